@@ -1,0 +1,61 @@
+"""The failures that a user can act on. Each carries the exit code of the command line."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class AituneError(Exception):
+    """Base of every error that aitune-triton raises on purpose."""
+
+    exit_code = 1
+
+
+class CheckFailedError(AituneError):
+    """The work was done, and its result is not good enough."""
+
+
+class BadInputError(AituneError):
+    """The options, the model or the samples cannot be used."""
+
+    exit_code = 2
+
+
+class MissingError(AituneError):
+    """This machine lacks something."""
+
+    exit_code = 3
+
+
+class UserCodeError(BadInputError):
+    """The user's own code raised; the message holds their frames and none of ours."""
+
+    def __init__(self, doing: str, error: BaseException) -> None:
+        package = str(Path(__file__).parent) + "/"
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not frame.filename.startswith((package, "<frozen")) and not frame.filename.endswith("contextlib.py")
+        ]
+        lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames)] if frames else []
+        lines += traceback.format_exception_only(type(error), error)
+        super().__init__(f"Your code raised an exception {doing}. Fix it and run again.\n{''.join(lines).rstrip()}")
+
+
+@contextmanager
+def user_code(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except AituneError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserCodeError(doing, error) from error
+
+
+def summarize(error: BaseException) -> str:
+    """One line for a report. Exporters wrap the useful message in pages of advice, so take the root cause."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+    return f"{type(error).__name__}: {first_line}"[:400]

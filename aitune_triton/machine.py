@@ -1,0 +1,57 @@
+"""Facts about this machine."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+import sysconfig
+from pathlib import Path
+
+_LIBRARIES = ("aitune-triton", "torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "tensorrt", "numpy")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "aitune-triton"
+
+
+def is_installed_code(path: str | Path) -> bool:
+    """Whether a file belongs to Python, a library or this package, rather than to the user."""
+    homes = (sysconfig.get_path("stdlib"), Path(__file__).parent)
+    path = Path(path)
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        if distribution := next(iter(importlib.metadata.distributions(name=name)), None):
+            versions[name] = distribution.version
+    return versions
+
+
+def hardware() -> dict[str, str]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
+    facts = {"cpu": model[1] if model else platform.machine(), "cores": str(usable_cores())}
+    return facts | ({"gpu": gpu} if (gpu := gpu_name()) else {})
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def gpu_name(device: str = "cuda") -> str | None:
+    """With its compute capability, which is what ties a TensorRT plan to it."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{torch.cuda.get_device_name(device)} (compute capability {major}.{minor})"
+
+
+def wait_for_gpu() -> None:
+    import torch
+
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

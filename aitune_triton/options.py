@@ -1,0 +1,95 @@
+"""What a user can ask of a build. The command line and the Python API both fill these in."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import BadInputError
+from .releases import NEWEST_RELEASE, find_release
+
+BACKENDS = ("torch", "onnxruntime", "tensorrt")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+STRATEGIES = ("throughput", "latency", "first")
+LAYOUTS = ("auto", "ensemble", "glue")
+
+
+@dataclass(frozen=True)
+class Programs:
+    """Where the user says that NVIDIA's programs are."""
+
+    tritonserver: Path | None = None
+    perf_analyzer: Path | None = None
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    """All that the choice of graphs depends on."""
+
+    backends: tuple[str, ...] = ()
+    """Empty: all that this machine can run."""
+    precisions: tuple[str, ...] = ()
+    device: str = "auto"
+    strategy: str = "throughput"
+    latency_budget: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    min_share: float = 0.05
+    min_depth: int = 0
+    max_depth: int = 5
+    max_batch_size: int | None = None
+    layout: str = "auto"
+    concurrency: tuple[int, ...] = (1, 8)
+    triton_release: str = NEWEST_RELEASE
+
+    def __post_init__(self) -> None:
+        for given, known in (
+            (self.backends, BACKENDS),
+            (self.precisions, PRECISIONS),
+            ((self.strategy,), STRATEGIES),
+            ((self.layout,), LAYOUTS),
+        ):
+            for value in given:
+                _require(value in known, f"{value!r} is not one of {', '.join(known)}.")
+        _require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device), "--device must be auto, cpu, cuda or cuda:N.")
+        _require(0 <= self.min_share <= 1, "--min-share is a fraction from 0 to 1.")
+        _require(0 <= self.min_depth <= self.max_depth, "--min-depth must be from 0 to --max-depth.")
+        _require(self.max_batch_size is None or self.max_batch_size >= 1, "--max-batch-size must be at least 1.")
+        _require(min(self.concurrency, default=0) >= 1, "--concurrency takes client counts from 1 up, such as 1,8.")
+        _require(self.latency_budget is None or self.latency_budget > 0, "--latency-budget must be above 0.")
+        for tolerance in (self.rtol, self.atol):
+            _require(tolerance is None or 0 <= tolerance < float("inf"), "--rtol and --atol must be 0 or more.")
+        _require(
+            self.layout != "ensemble" or set(self.backends) != {"torch"},
+            "An ensemble is made of graphs: add --backend onnxruntime, or use --layout glue.",
+        )
+        find_release(self.triton_release)
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    name: str
+    out: Path
+    report_dir: Path
+    tuning: TuneOptions = TuneOptions()
+    perf: bool = True
+    cache: bool = True
+    programs: Programs = Programs()
+
+    def __post_init__(self) -> None:
+        _require(
+            re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}", self.name),
+            f"{self.name!r} cannot name a Triton model. Give --name up to 100 ASCII letters, digits, '_', '-' or '.'.",
+        )
+        _require(
+            not self.report_dir.is_relative_to(self.out),
+            "Triton loads every folder of a repository as a model. Choose a --report-dir outside --out.",
+        )
+        _require(
+            self.perf or self.tuning.latency_budget is None,
+            "--latency-budget is checked with perf_analyzer. Leave out --no-perf.",
+        )
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise BadInputError(message)

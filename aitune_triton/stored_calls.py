@@ -1,0 +1,64 @@
+"""Requests with PyTorch's answers, and their file. It holds no pickles, so reading it runs no code."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .runtime.wire import Array, Arrays
+
+SEED = 20_240_229
+"""The seed of every call that a build makes."""
+
+
+@dataclass(frozen=True)
+class EntryCall:
+    request: Arrays
+    answer: Arrays
+    origin: str
+    promised: bool = True
+    """It must be answered. Other calls go beyond the samples, and may be refused."""
+    typical: bool = False
+    """It is a sample, or a sample with another number of rows."""
+
+
+def write_calls(path: Path, calls: Sequence[EntryCall]) -> None:
+    members: Arrays = {}
+
+    def store(array: Array) -> dict[str, object]:
+        key = str(len(members))
+        if array.dtype != object:
+            members[key] = array
+            return {"key": key}
+        members[key] = np.frombuffer(b"".join(array.flat), np.uint8)
+        return {"key": key, "shape": array.shape, "lengths": [len(row) for row in array.flat]}
+
+    index = [
+        vars(call)
+        | {side: {name: store(array) for name, array in vars(call)[side].items()} for side in ("request", "answer")}
+        for call in calls
+    ]
+    np.savez_compressed(path, index=np.frombuffer(json.dumps(index).encode(), np.uint8), **members)  # type: ignore[arg-type]
+
+
+def read_calls(path: Path) -> list[EntryCall]:
+    with np.load(path) as members:
+
+        def load(key: str, shape: Sequence[int] = (), lengths: Sequence[int] | None = None) -> Array:
+            array: Array = members[key]
+            if lengths is None:
+                return array
+            rows = np.split(array, np.cumsum(lengths, dtype=int))[:-1]
+            return np.array([row.tobytes() for row in rows], dtype=object).reshape(shape)
+
+        index = json.loads(members["index"].tobytes())
+        for call in index:
+            for side in ("request", "answer"):
+                call[side] = {name: load(**stored) for name, stored in call[side].items()}
+        return [EntryCall(**call) for call in index]
+
+
+def size_in_bytes(arrays: Arrays) -> int:
+    return sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in arrays.values())
