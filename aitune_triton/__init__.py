@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .runtime.declared_shapes import BatchDim, DynamicDim
+    from .runtime.onnx_module import OnnxModule
 
 __version__ = "0.1.0"
-__all__ = ["BatchDim", "DynamicDim"]
+__all__ = ["BatchDim", "DynamicDim", "OnnxModule"]
 
 # Imported on first use: `--help` must not wait for torch, and a repository holds only `runtime`.
 _HOMES = {
     "BatchDim": ".runtime.declared_shapes",
     "DynamicDim": ".runtime.declared_shapes",
+    "OnnxModule": ".runtime.onnx_module",
 }
 
 

@@ -1,5 +1,6 @@
 """Facts about this machine."""
 
+import hashlib
 import importlib.metadata
 import os
 import platform
@@ -20,6 +21,14 @@ def is_installed_code(path: str | Path) -> bool:
     homes = (sysconfig.get_path("stdlib"), Path(__file__).parent)
     path = Path(path)
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def library_versions() -> dict[str, str]:

@@ -25,7 +25,6 @@ def load_problems(
     config: Config, inputs: Sequence[Port], outputs: Sequence[Port], profiles: int = 0, bfloat16: bool = True
 ) -> list[str]:
     is_plan = config["backend"] == "tensorrt"
-    dtypes = _TENSORRT_DTYPES if is_plan else [dtype for dtype in DTYPES if bfloat16 or dtype != "bfloat16"]
     problems = list(_plan_problems(config, profiles) if is_plan else _session_problems(config))
     for side, ports in (("input", inputs), ("output", outputs)):
         listed = {tensor["name"]: tensor for tensor in config.get(side, ())}
@@ -34,26 +33,38 @@ def load_problems(
         if side == "input" or is_plan:
             problems += [f"the config must list {side} {name!r}" for name in known if name not in listed]
         for name in listed.keys() & known.keys():
-            if problem := _tensor_problem(config, listed[name], known[name], side, dtypes):
+            port = known[name]
+            if problem := port_problem(port, config["backend"], bfloat16) or _mismatch(
+                config, listed[name], port, side
+            ):
                 problems.append(f"{side} {name!r} {problem}")
     return problems
 
 
-def _tensor_problem(config: Config, tensor: Config, port: Port, side: str, dtypes: Sequence[str]) -> str | None:
-    is_plan, shape = config["backend"] == "tensorrt", backend_shape(config, tensor)
+def require_loadable(config: Config, inputs: Sequence[Port], outputs: Sequence[Port], profiles: int = 0) -> None:
+    if problems := load_problems(config, inputs, outputs, profiles):
+        raise ValueError(f"the native {config['backend']} backend refuses this config: {'; '.join(problems)}")
+
+
+def port_problem(port: Port, backend: str, bfloat16: bool) -> str | None:
+    """What no config can make up for. `bfloat16`: whether the release's onnxruntime backend exchanges it."""
+    dtypes = _TENSORRT_DTYPES if backend == "tensorrt" else [name for name in DTYPES if bfloat16 or name != "bfloat16"]
     if port.dtype not in dtypes:
         return f"is {port.dtype}, which this backend cannot exchange"
+    if 0 in port.shape:
+        return "has an axis of size 0, which a config cannot declare"
+    return "has rank 0, which a config cannot declare" if backend == "tensorrt" and not port.shape else None
+
+
+def _mismatch(config: Config, tensor: Config, port: Port, side: str) -> str | None:
+    is_plan, shape = config["backend"] == "tensorrt", backend_shape(config, tensor)
     if tensor["data_type"] != DTYPES[port.dtype].config:
         return f"is {DTYPES[port.dtype].config} in the graph, but {tensor['data_type']} in the config"
     if tensor.get("optional"):
         return "cannot be optional"
     if tensor.get("allow_ragged_batch"):
         return None if port.shape == (-1,) else "is ragged, so its shape in the graph must be [-1]"
-    if 0 in port.shape:
-        return "has an axis of size 0, which a config cannot declare"
     if not port.shape:
-        if is_plan:
-            return "has rank 0, which a config cannot declare"
         return None if set(shape) == {1} else "has rank 0, so it needs max_batch_size 0 and dims [1]"
     if config.get("max_batch_size", 0) and port.shape[0] != -1:
         return "must have a dynamic axis 0, as max_batch_size is above 0"

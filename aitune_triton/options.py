@@ -13,6 +13,11 @@ STRATEGIES = ("throughput", "latency", "first")
 LAYOUTS = ("auto", "ensemble", "glue")
 
 
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise BadInputError(message)
+
+
 @dataclass(frozen=True)
 class Programs:
     """Where the user says that NVIDIA's programs are."""
@@ -88,8 +93,3 @@ class BuildOptions:
             self.perf or self.tuning.latency_budget is None,
             "--latency-budget is checked with perf_analyzer. Leave out --no-perf.",
         )
-
-
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise BadInputError(message)

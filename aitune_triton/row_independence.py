@@ -54,7 +54,9 @@ def _varied(kinds: list[list[Arrays]]) -> list[list[Arrays]]:
     """A few kinds of request; first those with other inputs or flags, then other sizes."""
     by_form: dict[Hashable, list[Arrays]] = {}
     for rows in kinds:
-        form = tuple((name, array.ndim == 0 and array.dtype.kind in "bO" and array.item()) for name, array in rows[0].items())
+        form = tuple(
+            (name, array.ndim == 0 and array.dtype.kind in "bO" and array.item()) for name, array in rows[0].items()
+        )
         by_form.setdefault(form, rows)
     first = list(by_form.values())
     rest = [rows for rows in kinds if not any(rows is other for other in first)]

@@ -62,3 +62,10 @@ def read_calls(path: Path) -> list[EntryCall]:
 
 def size_in_bytes(arrays: Arrays) -> int:
     return sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in arrays.values())
+
+
+def raw_bytes(array: Array) -> bytes:
+    """A tensor's content as Triton takes it; each string has its length before it."""
+    if array.dtype != object:
+        return array.tobytes()
+    return b"".join(len(row).to_bytes(4, "little") + row for row in array.flat)

@@ -44,7 +44,9 @@ def _candidates(samples: Sequence[Arrays]) -> Iterator[Axes]:
             yield (leader,)
 
 
-def _rows_are_independent(answer: Answer, base: Arrays, axes: Axes, two: Arrays, three: Arrays, compare: Compare) -> bool:
+def _rows_are_independent(
+    answer: Answer, base: Arrays, axes: Axes, two: Arrays, three: Arrays, compare: Compare
+) -> bool:
     input_axes = {name: axis for name, axis in axes if name in base}
     output_axes = {}
     for name, array in two.items():
@@ -58,7 +60,9 @@ def _rows_are_independent(answer: Answer, base: Arrays, axes: Axes, two: Arrays,
         return {name: answered[name].swapaxes(0, axis) for name, axis in output_axes.items()}
 
     request = resize(base, dict.fromkeys(axes, 2))
-    return why_rows_depend(rows_first, [{n: request[n].swapaxes(0, a) for n, a in input_axes.items()}], 3, compare) is None
+    return (
+        why_rows_depend(rows_first, [{n: request[n].swapaxes(0, a) for n, a in input_axes.items()}], 3, compare) is None
+    )
 
 
 def largest_useful_batch(answer: Answer, base: Arrays, axes: Axes, start: int, budget_ms: float | None) -> int:

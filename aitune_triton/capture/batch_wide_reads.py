@@ -39,7 +39,9 @@ class _ReadCounter(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def find_batch_wide_read(answer: Callable[[Arrays], Arrays], row: Arrays, rows: Arrays, returns_tokens: bool) -> str | None:
+def find_batch_wide_read(
+    answer: Callable[[Arrays], Arrays], row: Arrays, rows: Arrays, returns_tokens: bool
+) -> str | None:
     """`rows` is `row` repeated. A library's loop counts if it decides how many tokens each row gets."""
     counts = []
     for request in (row, rows):

@@ -77,7 +77,9 @@ def resolve_bounds(declared: Mapping[str, Axes], seen: Sequence[Shapes], max_bat
         shapes = [shapes[name] for shapes in seen if name in shapes]
         for axis, dim in axes.items() if shapes else ():
             if not 0 <= axis < len(shapes[0]):
-                raise BadInputError(f"dynamic_shapes declares axis {axis} of {name!r}, which has {len(shapes[0])} axes.")
+                raise BadInputError(
+                    f"dynamic_shapes declares axis {axis} of {name!r}, which has {len(shapes[0])} axes."
+                )
             largest = max(dim.min, *(shape[axis] for shape in shapes), max_batch_size * isinstance(dim, BatchDim))
             bounds.append(Bound(name, axis, dim.name, dim.min, dim.max or largest))
     return tuple(bounds)

@@ -41,7 +41,9 @@ def apply_declared(recording: Recording, declared: Declared, classes: ClassTable
     return replace(recording, groups=tuple(groups))
 
 
-def _fits(call: RecordedCall, shapes: Mapping[str, Sequence[int]], bounds: Sequence[Bound], recording: Recording) -> bool:
+def _fits(
+    call: RecordedCall, shapes: Mapping[str, Sequence[int]], bounds: Sequence[Bound], recording: Recording
+) -> bool:
     try:
         check_bounds(shapes, bounds)
     except RefusedError as error:
@@ -65,7 +67,9 @@ def _resized(group: CallGroup, by_label: Mapping[str, int], bounds: Sequence[Bou
         sizes[declared] = by_label[bound.label]
     for (tensor, axis), size in sizes.items():
         if length := tensors[tensor].shape[axis]:
-            tensors[tensor] = tensors[tensor].index_select(axis, torch.arange(size, device=tensors[tensor].device) % length)
+            tensors[tensor] = tensors[tensor].index_select(
+                axis, torch.arange(size, device=tensors[tensor].device) % length
+            )
     file = base.file.with_suffix(f".bound{number}.pt")
     torch.save(tensors, file)
     rows = sizes.get((0, 0), base.entry_rows) if base.shapes[0][:1] == (base.entry_rows,) else base.entry_rows

@@ -44,15 +44,21 @@ def sizes_of(axis: Axis, requests: Sequence[Arrays]) -> list[int | None]:
 
 
 def move_together(first: Axis, second: Axis, requests: Sequence[Arrays]) -> bool:
-    pairs = [pair for pair in zip(sizes_of(first, requests), sizes_of(second, requests), strict=True) if None not in pair]
+    pairs = [
+        pair for pair in zip(sizes_of(first, requests), sizes_of(second, requests), strict=True) if None not in pair
+    ]
     return all(a == b for a, b in pairs)
 
 
 def one_of_each_form(requests: Sequence[Arrays]) -> list[Arrays]:
     """One request for each set of inputs and flags; one that is not empty, where there is a choice."""
     forms: dict[Hashable, Arrays] = {}
-    for request in sorted(requests, key=lambda r: not all(array.size and size_in_bytes({"": array}) for array in r.values())):
-        forms.setdefault(tuple((n, a.item() if a.dtype == bool and not a.ndim else None) for n, a in request.items()), request)
+    for request in sorted(
+        requests, key=lambda r: not all(array.size and size_in_bytes({"": array}) for array in r.values())
+    ):
+        forms.setdefault(
+            tuple((n, a.item() if a.dtype == bool and not a.ndim else None) for n, a in request.items()), request
+        )
     return list(forms.values())[:_MOST_FORMS]
 
 
@@ -93,7 +99,7 @@ class ProbeMaker:
     def _batch_sizes(self, base: Arrays) -> Iterator[Probe]:
         alike = [r for r in self._samples if self._batch_axes and _same_but_for_rows(r, base, self._batch_axes)]
         axis_of = dict(self._batch_axes)
-        pool = base | {n: np.concatenate([r[n] for r in [base, *alike] ], axis_of[n]) for n in base if n in axis_of}
+        pool = base | {n: np.concatenate([r[n] for r in [base, *alike]], axis_of[n]) for n in base if n in axis_of}
         for rows in (1, 2, 5, self._max_batch_size) if self._batch_axes else ():
             yield Probe(self._with_rows(pool, rows), f"batch size {min(rows, self._max_batch_size)}", typical=True)
         if self._batch_axes:
@@ -132,14 +138,25 @@ class ProbeMaker:
         if field.kind == "number":
             seen = [request[name].item() for request in self._samples if name in request]
             low, high = min(seen), max(seen)
-            values = {"bool": (False, True), "int64": (max(low - 1, min(low, 1)), high + 1), "float64": (low / 2, high * 2)}
+            values = {
+                "bool": (False, True),
+                "int64": (max(low - 1, min(low, 1)), high + 1),
+                "float64": (low / 2, high * 2),
+            }
             for value in values[field.dtype]:
-                yield Probe(base | {name: np.array(value, array.dtype)}, f"{name} = {value}", promised=field.dtype == "bool")
+                yield Probe(
+                    base | {name: np.array(value, array.dtype)}, f"{name} = {value}", promised=field.dtype == "bool"
+                )
         elif field.kind in ("text", "string"):
             rows = [row.decode() for request in self._samples if name in request for row in request[name].flat]
             shortest, longest = min(rows, key=len), max(rows, key=len)
             texts = {"shortest": shortest, "half the longest": longest[: len(longest) // 2], "longest": longest}
-            texts |= {"empty": "", "one-letter": "a", "doubled": f"{longest} {longest}", "long": " ".join([longest] * 4)}
+            texts |= {
+                "empty": "",
+                "one-letter": "a",
+                "doubled": f"{longest} {longest}",
+                "long": " ".join([longest] * 4),
+            }
             for word, text in texts.items():
                 single = self._with_rows(base, 1)
                 single[name] = np.full(single[name].shape, None)

@@ -102,7 +102,10 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
     # The ordinary ones first: they stand for the usual request.
     kept = {sample.number: sample for sample in ordinary + sorted(extremes.items(), key=lambda s: s.number)}.values()
     return Samples(
-        tuple(Sample(s.number, {n: a.astype(_numpy_dtype(fields[n]), copy=False) for n, a in s.request.items()}) for s in kept),
+        tuple(
+            Sample(s.number, {n: a.astype(_numpy_dtype(fields[n]), copy=False) for n, a in s.request.items()})
+            for s in kept
+        ),
         count,
         Interface(tuple(fields.values()), {name: tuple(seen) for name, seen in structures.items()}),
     )
@@ -147,7 +150,9 @@ def widen(known: Field, new: Field) -> Field:
         return replace(known, dtype="float64")
     kind = "json" if {known.kind, new.kind} == {"json", "text"} else known.kind
     if known.dtype != new.dtype or (known.kind != new.kind and kind != "json"):
-        raise UnsupportedValueError(f"{new.name!r} is {new.kind} of {new.dtype} here, but {known.kind} of {known.dtype} before")
+        raise UnsupportedValueError(
+            f"{new.name!r} is {new.kind} of {new.dtype} here, but {known.kind} of {known.dtype} before"
+        )
     if len(known.shape) != len(new.shape):
         return replace(known, shape=(-1,) * max(len(known.shape), len(new.shape)))
     shape = tuple(old if old == size else -1 for old, size in zip(known.shape, new.shape, strict=True))

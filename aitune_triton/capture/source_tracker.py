@@ -95,9 +95,13 @@ class SourceTracker:
 
     def modules(self) -> list[ModuleType]:
         new = [module for name, module in list(sys.modules.items()) if name not in self._modules_before]
-        files = [(module, getattr(module, "__dict__", {}).get("__file__")) for module in [sys.modules[MODULE_NAME], *new]]
+        files = [
+            (module, getattr(module, "__dict__", {}).get("__file__")) for module in [sys.modules[MODULE_NAME], *new]
+        ]
         own = [m for m, file in files if file and Path(file).is_absolute() and Path(file).is_file()]
-        return list(dict.fromkeys(m for m in own if m.__name__ == MODULE_NAME or not is_installed_code(str(m.__file__))))
+        return list(
+            dict.fromkeys(m for m in own if m.__name__ == MODULE_NAME or not is_installed_code(str(m.__file__)))
+        )
 
     def source(self) -> Source:
         modules = self.modules()

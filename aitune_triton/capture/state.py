@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime.discovery import members
+from ..runtime.discovery import Opaque, members
 from ..runtime.proxy import ForwardStandIn
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -18,7 +18,9 @@ _MISSING = object()
 
 def data_globals(namespace: Mapping[str, Any]) -> dict[str, Any]:
     code = (types.ModuleType, types.FunctionType, type)
-    return {name: value for name, value in namespace.items() if not name.startswith("__") and not isinstance(value, code)}
+    return {
+        name: value for name, value in namespace.items() if not name.startswith("__") and not isinstance(value, code)
+    }
 
 
 def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -27,7 +29,7 @@ def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     pending = collections.deque(roots.items())
     while pending:
         path, value = pending.popleft()
-        if id(value) not in seen and not isinstance(value, (*_PLAIN, ForwardStandIn)):
+        if id(value) not in seen and not isinstance(value, (*_PLAIN, Opaque)):
             seen[id(value)] = value
             yield path, value
             pending += members(value, path)

@@ -69,7 +69,9 @@ def require_stateless(
             return answer(request, SEED) | inner
 
     # With one sample, only other values can show that the first call is remembered.
-    halved = {name: array / 2 if array.ndim and array.dtype.kind == "f" else array for name, array in requests[0].items()}
+    halved = {
+        name: array / 2 if array.ndim and array.dtype.kind == "f" else array for name, array in requests[0].items()
+    }
     firsts = []
     for request in [*requests[:3], halved] if changes else requests[:3]:
         fresh.restore()

@@ -21,7 +21,7 @@ from ..runtime.leaves import UnsupportedValueError, split
 from ..runtime.merging import merge
 from ..runtime.pipeline import seed_everything
 from ..runtime.refusal import RefusedError
-from ..runtime.specs import Field, Interface, Node
+from ..runtime.specs import Field, Node
 from ..runtime.wire import Arrays, check_bounds, count_rows
 from ..stored_calls import SEED, EntryCall
 from .batch_axis import find_batch_axes, largest_useful_batch
@@ -82,13 +82,17 @@ class _Surveyor:
         interface = replace(
             self._interface,
             inputs=tuple(_with_dynamic_axes(field, dynamic) for field in self._interface.inputs),
-            outputs=tuple(_with_dynamic_axes(f, {(f.name, 0)} if max_batch_size else set()) for f in self._outputs.values()),
+            outputs=tuple(
+                _with_dynamic_axes(f, {(f.name, 0)} if max_batch_size else set()) for f in self._outputs.values()
+            ),
             results=tuple(self._results),
             max_batch_size=max_batch_size,
             merges=why_not_merged is None,
             seeded=seeded,
         )
-        return Survey(interface, calls, self._samples.count, why_not_merged, tuple(self._kept_values), tuple(self._notes))
+        return Survey(
+            interface, calls, self._samples.count, why_not_merged, tuple(self._kept_values), tuple(self._notes)
+        )
 
     def _answer(self, request: Arrays, seed: int = SEED) -> Arrays:
         return self._run(request, seed, "on a sample", lambda: None)[0]
@@ -156,7 +160,11 @@ class _Surveyor:
 
         calls: dict[bytes, EntryCall] = {}
         for probe in probes:
-            key = hashlib.sha256(pickle.dumps([(n, a.shape, a.tolist() if a.dtype == object else a.tobytes()) for n, a in probe.request.items()])).digest()
+            key = hashlib.sha256(
+                pickle.dumps(
+                    [(n, a.shape, a.tolist() if a.dtype == object else a.tobytes()) for n, a in probe.request.items()]
+                )
+            ).digest()
             if key in calls:
                 continue
             try:

@@ -14,9 +14,14 @@ from .tree import attributes_of
 
 logger = logging.getLogger(__name__)
 
+
+class Opaque:
+    """Base of our own objects that sit inside a model without being part of it."""
+
+
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.Tensor)
 # These lead to the whole process, not to parts of the model.
-_BORDERS = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, logging.Handler)
+_BORDERS = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, logging.Handler, Opaque)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 

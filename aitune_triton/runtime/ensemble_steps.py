@@ -8,13 +8,13 @@ import triton_python_backend_utils as pb_utils
 
 from .calls import flatten_call
 from .exchange import read_request, respond
-from .gate import Gate, UnprovenError, input_name
+from .gate import Gate, UnprovenError
 from .leaves import result_arrays
 from .pipeline import Pipeline
 from .remote_graph import receive_ports, send_ports
-from .specs import Serving
+from .specs import ROWS, Serving
 from .tree import Flattener
-from .wire import request_from_wire, response_to_wire
+from .wire import count_rows, request_from_wire, response_to_wire
 
 
 class _Step:
@@ -49,8 +49,10 @@ class Preprocess(_Step):
             raise UnprovenError(
                 f"the inputs {call.parts.tensor_paths} are empty, or differ from the samples' in structure or dtype"
             )
-        feed = self._gate.feed(call.parts)
-        return pb_utils.InferenceResponse(send_ports(self._middle.inputs, feed, self._middle.max_batch_size > 0))
+        feed = self._gate.feed(call.parts) | {ROWS.name: torch.zeros(count_rows(arrays), dtype=torch.uint8)}
+        return pb_utils.InferenceResponse(
+            send_ports((*self._middle.inputs, ROWS), feed, self._middle.max_batch_size > 0)
+        )
 
     def _canonical(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self._pipeline.run_binder.canonical(args, kwargs)
@@ -58,13 +60,11 @@ class Preprocess(_Step):
 
 class Postprocess(_Step):
     def _answer(self, request: Any) -> Any:
-        contract = self._middle.contract
-        tensors = receive_ports(self._middle.outputs, request.inputs())
-        rows = len(next(iter(tensors.values())))
-        # A result may hold some of the inputs as they are; those come straight from the first step.
+        rows = pb_utils.get_input_tensor_by_name(request, ROWS.name).shape()[0]
         call = Flattener(self._pipeline.classes)
-        for name, ranges in zip(contract.tensor_names, contract.ranges, strict=True):
-            echoed = tensors.pop(input_name(name), None)
-            call.tensors.append(torch.empty(0) if echoed is None else echoed if ranges else echoed.reshape(()))
-        result = self._pipeline.postprocess(self._gate.finish(call, tensors))
+        # The outputs are numbered after the inputs, none of which the result refers to.
+        call.tensors += [torch.empty(0)] * len(self._middle.contract.tensor_names)
+        result = self._pipeline.postprocess(
+            self._gate.finish(call, receive_ports(self._middle.outputs, request.inputs()))
+        )
         return respond(response_to_wire(result_arrays(result, self._interface.outputs), rows, self._interface))

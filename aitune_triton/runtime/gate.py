@@ -1,7 +1,8 @@
 """Holds calls to a graph's contract, and turns the graph's outputs back into what the module would have done."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ Tensors = dict[str, torch.Tensor]
 Runner = Callable[[Tensors], Tensors]
 """Runs a graph. It takes the inputs that it needs from those offered."""
 
+IN_RANGE = "in_range"
+
 
 class UnprovenError(RefusedError):
     """The graph was not proven for this call. The glue then uses PyTorch; an ensemble refuses."""
@@ -23,8 +26,21 @@ def input_name(path: str) -> str:
     return f"input.{path}"
 
 
+def output_name(index: int) -> str:
+    return f"output.{index}"
+
+
+def describe_condition(condition: str, tensor_names: Sequence[str]) -> str:
+    for index, name in enumerate(tensor_names):
+        condition = condition.replace(f"shape[{index}][", f"{name}.shape[")
+    return condition
+
+
+@functools.cache
 def compile_condition(condition: str) -> Callable[[Sequence[Sequence[int]]], bool]:
-    check: Callable[[Sequence[Sequence[int]]], bool] = eval(f"lambda shape: {condition}", {"math": math, "torch": torch})
+    check: Callable[[Sequence[Sequence[int]]], bool] = eval(
+        f"lambda shape: {condition}", {"math": math, "torch": torch}
+    )
     return check
 
 
@@ -38,12 +54,12 @@ class Gate:
         for name, shape, ranges in zip(contract.tensor_names, shapes, contract.ranges, strict=True):
             for axis, (low, high) in enumerate(ranges):
                 if not low <= shape[axis] <= high:
-                    raise UnprovenError(f"axis {axis} of {name!r} has size {shape[axis]}; the limits are {low} to {high}")
+                    raise UnprovenError(
+                        f"axis {axis} of {name!r} has size {shape[axis]}; the limits are {low} to {high}"
+                    )
         for text, holds in self._conditions:
             if not holds(shapes):
-                for index, name in enumerate(contract.tensor_names):
-                    text = text.replace(f"shape[{index}]", f"{name}.shape")
-                raise UnprovenError(f"the sizes must satisfy {text}")
+                raise UnprovenError(f"the sizes must satisfy {describe_condition(text, contract.tensor_names)}")
         for name, number, (least, most) in zip(contract.number_names, numbers, contract.number_ranges, strict=True):
             if not least <= number <= most:
                 raise UnprovenError(f"{name!r} is {number}; the limits are {least} to {most}")
@@ -57,15 +73,21 @@ class Gate:
             if least < 0 or most >= limit:
                 raise UnprovenError(f"the values of {contract.tensor_names[index]!r} must be from 0 to {limit - 1}")
         feed = graph_inputs(contract, call.tensors, call.numbers)
-        self._check_finite(feed)
+        for name, tensor in feed.items():
+            if not _is_finite(tensor) and (name not in contract.may_be_infinite or tensor.isnan().any()):
+                raise UnprovenError(f"{name.removeprefix(input_name(''))!r} must be finite, but holds NaN or inf")
         return feed
 
     def finish(self, call: Flattener, outputs: Tensors) -> Any:
         """Write back what the module changes in its arguments, and return its result."""
-        self._check_finite(outputs)
-        outcome = self.contract.outcome
+        contract, outcome = self.contract, self.contract.outcome
+        if contract.index_sources and not outputs[IN_RANGE].all():
+            sources = " or ".join(map(repr, contract.index_sources))
+            raise UnprovenError(f"the values of {sources} lead to an index past the end of a table")
         tensors = list(call.tensors)
         for name, rank, device in outcome.outputs:
+            if name not in contract.may_be_infinite and not _is_finite(outputs[name]):
+                raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
             tensors.append((outputs[name] if rank else outputs[name].reshape(())).to(device))
         for target, source in outcome.overwritten_tensors:
             tensors[target].copy_(tensors[source])
@@ -74,13 +96,10 @@ class Gate:
             builder.fill(call.objects[index], content)
         return builder.build(outcome.result)
 
-    def _check_finite(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        # Runtimes differ in how NaN passes through max, relu or sort, and a lower precision can overflow.
-        for name, tensor in tensors.items():
-            if tensor.is_floating_point() and not math.isfinite(tensor.sum()):
-                allowed = ~tensor.isnan() if name in self.contract.may_be_infinite else tensor.isfinite()
-                if not allowed.all():
-                    raise UnprovenError(f"{name.removeprefix(input_name(''))!r} must be finite, but holds NaN or inf")
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """Runtimes differ in how NaN passes through max, relu or sort, and a lower precision can overflow."""
+    return not tensor.is_floating_point() or math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
 def graph_inputs(contract: Contract, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Tensors:

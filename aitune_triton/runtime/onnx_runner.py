@@ -28,7 +28,9 @@ class OnnxRunner:
         binding = self._session.io_binding()
         for port in self.inputs:
             tensor = tensors[port.name]
-            binding.bind_input(port.name, "cuda", self._device.index, port.dtype, tuple(tensor.shape), tensor.data_ptr())
+            binding.bind_input(
+                port.name, "cuda", self._device.index, port.dtype, tuple(tensor.shape), tensor.data_ptr()
+            )
         for name in self._output_names:
             binding.bind_output(name, "cuda", self._device.index)
         # The session has its own stream.
@@ -48,4 +50,9 @@ class _CudaMemory:
 
     def __init__(self, pointer: int, shape: tuple[int, ...], dtype: str) -> None:
         typestr = torch.empty(0, dtype=getattr(torch, dtype)).numpy().dtype.str
-        self.__cuda_array_interface__ = {"data": (pointer or 0, False), "shape": shape, "typestr": typestr, "version": 2}
+        self.__cuda_array_interface__ = {
+            "data": (pointer or 0, False),
+            "shape": shape,
+            "typestr": typestr,
+            "version": 2,
+        }

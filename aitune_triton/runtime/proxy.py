@@ -10,6 +10,7 @@ import torch
 
 from .calls import Binder, flatten_call
 from .class_names import ClassTable
+from .discovery import Opaque
 from .gate import Gate, Runner, UnprovenError
 from .module_state import FrozenState
 from .specs import Contract, Node
@@ -18,7 +19,7 @@ from .tree import NotFlattenableError
 Route = tuple[Contract, Runner]
 
 
-class ForwardStandIn:
+class ForwardStandIn(Opaque):
     """Replaces `forward` on the module, not the module in its parent, so aliases and other methods keep working."""
 
     def __init__(self, module: torch.nn.Module) -> None:

@@ -25,6 +25,10 @@ class Port:
     optional: bool = False
 
 
+ROWS = Port("rows", "uint8", (-1,))
+"""Tells an ensemble's last step how many rows the request had."""
+
+
 @dataclass(frozen=True)
 class Field(Port):
     """An input or output of the entry model."""
@@ -84,11 +88,14 @@ class Contract:
     """Python expressions over `shape[tensor][axis]`."""
     constants: tuple[int | float | None, ...]
     """The value of each number; None where it is an input of the graph."""
+    number_ranges: tuple[tuple[int | float, int | float], ...]
     index_limits: tuple[tuple[int, int], ...]
     """Tensors that index a table, and the table's length."""
+    index_sources: tuple[str, ...]
+    """Inputs that the graph computes indices from. It then has an output that says whether they were in range."""
     may_be_infinite: tuple[str, ...]
+    """Inputs and outputs that were not finite in a recorded call, on which the graph agreed with PyTorch."""
     outcome: Outcome
-    number_ranges: tuple[tuple[int | float, int | float], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,13 @@ class Flattener:
         self._share_tensors = share_tensors
         self._seen: dict[int, Node] = {}
 
+    def adopt(self, other: "Flattener") -> None:
+        """Go on from another's tensors and objects, so that they keep their numbers."""
+        self.tensors += other.tensors
+        self.objects += other.objects
+        self.object_paths += other.object_paths
+        self._seen |= other._seen
+
     def visit(self, value: Any, path: str) -> Node:
         cls = type(value)
         if cls in _CONSTANTS:

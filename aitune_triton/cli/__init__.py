@@ -1,0 +1,5 @@
+"""The command line. Heavy imports wait until a command runs, so that `--help` is instant."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,59 @@
+"""Progress, errors and exit codes, the same for every command."""
+
+import functools
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ..errors import AituneError, MissingError, summarize
+
+
+class _Terminated(KeyboardInterrupt):
+    """Unwinds like Ctrl-C, so that servers stop and temporary folders go."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def reported(command: Callable[..., None]) -> Callable[..., None]:
+    @click.option("--debug", is_flag=True, help="Log each step, and show our own tracebacks.")
+    @functools.wraps(command)
+    def run(debug: bool, **arguments: Any) -> None:
+        _show_progress(debug)
+        signal.signal(signal.SIGTERM, _terminate)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits "ignore".
+        try:
+            command(**arguments)
+        except KeyboardInterrupt as interrupt:
+            click.echo("Stopped.", err=True)
+            sys.exit(128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT))
+        except Exception as error:
+            if debug:
+                logging.getLogger(__name__).exception("The command failed")
+            if isinstance(error, AituneError):
+                message, code = str(error), error.exit_code
+            elif isinstance(error, OSError):
+                message, code = f"{error}. Check the path, its permissions and the free space.", MissingError.exit_code
+            else:
+                message, code = f"{summarize(error)}\nThis is a fault in aitune-triton; --debug shows where.", 1
+            click.echo(f"Error: {message}", err=True)
+            sys.exit(code)
+
+    return run
+
+
+def _show_progress(debug: bool) -> None:
+    from rich.console import Console
+    from rich.logging import RichHandler
+
+    console = Console(stderr=True)
+    handler = RichHandler(console=console, show_path=False, show_level=debug, log_time_format="%X")
+    logger = logging.getLogger("aitune_triton")
+    logger.handlers = [handler if console.is_terminal else logging.StreamHandler()]
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    logger.propagate = False

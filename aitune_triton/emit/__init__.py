@@ -1,0 +1,1 @@
+"""Writes the model repository, and publishes it."""

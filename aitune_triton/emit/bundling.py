@@ -1,0 +1,105 @@
+"""Fills the folder of a Python model with all that it needs: the runtime, the user's files and the saved model."""
+
+import contextlib
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from ..errors import BadInputError, summarize
+from ..machine import is_installed_code
+from ..results.capture import Source, UserModel
+from ..runtime.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    source_file: str | None
+    model_is_saved: bool
+    notes: tuple[str, ...]
+
+
+def write_bundle(folder: Path, model: UserModel) -> Bundle:
+    shutil.copytree(
+        _PACKAGE / "runtime", folder / "aitune_triton" / "runtime", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    shutil.copyfile(_PACKAGE / "__init__.py", folder / "aitune_triton" / "__init__.py")
+    shutil.copyfile(_PACKAGE / "runtime" / "triton_model.py", folder / "model.py")
+    if model.source is None:
+        _save_live_object(folder, model)
+        return Bundle(None, True, ())
+    source, notes = model.source(), []
+    files, hub_folders = source.files, set(source.hub_folders)
+    problem = _try_save(folder, {"model": model.pipeline.model, "globals": source.globals})
+    if problem:
+        notes.append(f"The model cannot be saved ({problem}), so the server calls load_model() when it starts.")
+        _save_weights(folder, model, source)
+        files, hub_folders = source.files_to_load | files, {*hub_folders, *source.hub_folders_to_load}
+    for place, path in files.items():
+        (folder / SOURCE_FOLDER / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / SOURCE_FOLDER / place)
+    for hub_folder in hub_folders:
+        # Its links are followed, so the blobs behind them are not needed again.
+        shutil.copytree(hub_folder, folder / HUB_FOLDER / hub_folder.name, ignore=shutil.ignore_patterns("blobs"))
+    notes += [
+        f"The code reads {path}, outside its own folder. The server needs that file too."
+        for path in source.outside_files
+    ]
+    return Bundle(source.main_file, problem is None, tuple(notes))
+
+
+def _try_save(folder: Path, content: dict[str, Any]) -> str | None:
+    try:
+        torch.save(content, folder / SAVED_FILE, pickle_module=cloudpickle)
+        load_saved(folder)
+    except OSError:
+        raise
+    except Exception as error:
+        return summarize(error)
+    return None
+
+
+def _save_weights(folder: Path, model: UserModel, source: Source) -> None:
+    """`load_model()` sets its own globals again; random ones that the import drew have to be kept."""
+    plain = {
+        module: {name: value for name, value in values.items() if type(value).__name__ in ("Tensor", "ndarray")}
+        for module, values in source.globals.items()
+    }
+    weights = {key: tensor.detach() for key, tensor in weights_of(model.pipeline.model)}
+    if problem := _try_save(folder, {"weights": weights, "globals": plain}):
+        raise BadInputError(f"The model's weights cannot be saved: {problem}.")
+
+
+def _save_live_object(folder: Path, model: UserModel) -> None:
+    pipeline = model.pipeline
+    with _own_code_by_value():
+        problem = _try_save(
+            folder, {"model": pipeline.model, "steps": pipeline.steps, "classes": pipeline.classes.seen}
+        )
+    if problem:
+        raise BadInputError(
+            f"The object cannot be saved ({problem}). Put it behind load_model() in a model.py, and build that file."
+        )
+
+
+@contextlib.contextmanager
+def _own_code_by_value() -> Iterator[None]:
+    """The server cannot import the user's modules, so their classes and functions go into the file."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    own = [name for name, file in files.items() if file and Path(file).is_absolute() and not is_installed_code(file)]
+    modules = {sys.modules[name] for name in own if sys.modules[name].__name__ == name}
+    modules = {module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()}
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)

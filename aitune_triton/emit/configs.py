@@ -1,0 +1,68 @@
+"""Writes a model's `config.pbtxt` and its warm-up data, and holds the config to the native backends' rules."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf import json_format, text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from ..errors import CheckFailedError
+from ..native_rules import load_problems
+from ..releases import Release
+from ..results.tuning import GraphFile
+from ..runtime.wire import Arrays, count_rows, to_wire
+from ..stored_calls import EntryCall, raw_bytes, size_in_bytes
+from ..templating import render
+from .layout import ConfigTensor, ModelPlan
+
+
+def write_config(folder: Path, model: ModelPlan, calls: Sequence[EntryCall], release: Release) -> None:
+    arrays, warmup = _warmup_request(model, calls), []
+    for tensor in (tensor for tensor in model.inputs if tensor.name in arrays):
+        (folder / "warmup").mkdir(exist_ok=True)
+        (folder / "warmup" / f"input-{len(warmup)}").write_bytes(_warmup_bytes(arrays, tensor))
+        warmup.append(replace(tensor, dims=arrays[tensor.name].shape[model.max_batch_size > 0 :]))
+    text = render("config.pbtxt.j2", model=model, warmup=warmup)
+    config = json_format.MessageToDict(text_format.Parse(text, ModelConfig()), preserving_proto_field_name=True)
+    if graph := model.graph:
+        problems = load_problems(config, graph.inputs, graph.outputs, graph.profiles, release.has_onnx_bfloat16)
+        if problems := problems + _version_problems(graph, release):
+            raise CheckFailedError(f"Triton {release.name} would not load {model.name}: {'; '.join(problems)}.")
+    (folder / "config.pbtxt").write_text(text, encoding="utf-8")
+
+
+def _warmup_request(model: ModelPlan, calls: Sequence[EntryCall]) -> Arrays:
+    if model.graph:
+        with np.load(model.graph.warmup) as arrays:
+            return to_wire(dict(arrays), model.max_batch_size > 0)
+    # Triton loads models in no set order, so the glue cannot call its graphs while it loads.
+    if not model.serving or model.serving.role == "postprocess" or model.serving.modules:
+        return {}
+    batches = model.serving.interface.max_batch_size > 0
+    usable = [
+        call.request
+        for call in calls
+        if call.typical
+        and all(array.size for array in call.request.values())
+        and (count_rows(call.request) == 1 or not batches)
+    ]
+    return to_wire(min(usable, key=size_in_bytes), batches) if usable else {}
+
+
+def _warmup_bytes(arrays: Arrays, tensor: ConfigTensor) -> bytes:
+    array = arrays[tensor.name]
+    if tensor.data_type == "TYPE_BF16":  # Recorded as float32, of which it is the upper half.
+        array = (array.view(np.uint32) >> 16).astype(np.uint16)
+    return raw_bytes(array)
+
+
+def _version_problems(graph: GraphFile, release: Release) -> list[str]:
+    if graph.backend != "onnxruntime":
+        return []
+    model = onnx.load(graph.path, load_external_data=False)
+    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    versions = (("IR version", model.ir_version, release.ir_version), ("opset", opset, release.opset))
+    return [f"its {what} is {version}, above {limit}" for what, version, limit in versions if version > limit]

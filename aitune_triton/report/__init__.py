@@ -1,0 +1,1 @@
+"""Shows the results of a build: in files and in the terminal."""

@@ -1,0 +1,156 @@
+"""Keeps an index that is out of range from becoming a wrong answer, or the error of other requests.
+
+PyTorch raises on such an index. ONNX Runtime wraps a negative one and fails the whole merged batch on a large one;
+TensorRT reads zeros. An input that is used as an index gets a limit that is checked before the call. An index that
+the graph computes from values is clamped, and the graph reports, row by row, whether it was in range.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+_SAME_VALUES = {
+    "clone",
+    "view",
+    "reshape",
+    "unsqueeze",
+    "squeeze",
+    "contiguous",
+    "expand",
+    "flatten",
+    "detach",
+    "alias",
+}
+_SIZE_ONLY = {"sym_size", "sym_numel", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_ALWAYS_IN_RANGE = {"argmax", "argmin", "argsort", "topk", "sort", "nonzero", "max", "min"}
+_UNCHECKED = {"embedding_bag", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "take_along_dim"}
+
+
+@dataclass(frozen=True)
+class IndexChecks:
+    limits: dict[int, int]
+    """For inputs, by their place: the length of the table that they index."""
+    flagged: tuple[int, ...]
+    """The inputs that the graph computes indices from. If there are any, its last output is the flag."""
+    fails_together: bool
+    """One row's values can fail the whole batch."""
+
+
+def add_index_checks(graph: Graph, inputs: Sequence[Node]) -> IndexChecks:
+    sources = _value_sources(graph, inputs)
+    result = graph.output_node().args[0][-1]  # type: ignore[index]
+    assert isinstance(result, Node)
+    flag: Any = result.args[0]
+    rows = flag.meta["val"].shape[0]
+    limits: dict[int, int] = {}
+    flagged: set[int] = set()
+    fails_together = False
+    for node in list(graph.nodes):
+        if _name(node) in _UNCHECKED:
+            fails_together |= any(
+                sources[arg] and _is_integer(arg) and not _is_safe(arg) for arg in node.all_input_nodes
+            )
+        for index, table, axis, may_count_back in _lookups(node):
+            if not sources[index] or not _is_integer(index) or _is_safe(index, table):
+                continue
+            length = table if isinstance(table, int) else table.meta["val"].shape[axis]
+            if (origin := _origin(index)) in inputs and isinstance(length, int) and not may_count_back:
+                limits[inputs.index(origin)] = min(length, limits.get(inputs.index(origin), length))
+                continue
+            with graph.inserting_before(node):
+                call = functools.partial(_call, graph)
+                end = length if isinstance(length, int) else call(aten.sym_size.int, table, axis)
+                shifted = call(aten.add.Tensor, index, end) if may_count_back else index
+                good = call(
+                    aten.logical_and.default, call(aten.ge.Scalar, shifted, 0), call(aten.lt.Scalar, index, end)
+                )
+                node.replace_input_with(index, call(aten.where.ScalarOther, good, index, 0))
+                shape = index.meta["val"].shape
+                by_row = len(shape) > 0 and statically_known_true(shape[0] == rows)
+                fails_together |= not by_row
+                if not by_row:
+                    good = call(aten.all.default, good)
+                elif len(shape) > 1:
+                    good = call(aten.all.dim, call(aten.flatten.using_ints, good, 1), 1)
+                flag = call(aten.logical_and.default, flag, good)
+            flagged |= sources[index]
+    result.args = (flag,)
+    return IndexChecks(limits, tuple(sorted(flagged)), fails_together)
+
+
+def _call(graph: Graph, operator: Any, *args: Any) -> Node:
+    return graph.call_function(operator, args)
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", "")).partition(".")[0].removesuffix("_")
+
+
+def _is_integer(node: Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64)
+
+
+def _value_sources(graph: Graph, inputs: Sequence[Node]) -> dict[Node, set[int]]:
+    sources: dict[Node, set[int]] = {}
+    for node in graph.nodes:
+        parents = () if _name(node) in _SIZE_ONLY else node.all_input_nodes
+        sources[node] = (
+            {inputs.index(node)} if node in inputs else set().union(*(sources[parent] for parent in parents))
+        )
+        if _is_write(node):  # It changes the tensor that it is a view of, too.
+            for written in _view_chain(node.all_input_nodes[0]):
+                sources[written] = sources[written] | sources[node]
+    return sources
+
+
+def _is_write(node: Node) -> bool:
+    return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
+
+
+def _view_chain(node: Node) -> Iterator[Node]:
+    yield node
+    if getattr(node.target, "is_view", False):
+        yield from _view_chain(node.all_input_nodes[0])
+
+
+def _is_written(node: Node) -> bool:
+    users = [user for user in node.users if user.all_input_nodes[0] is node]
+    return any(_is_write(user) or (getattr(user.target, "is_view", False) and _is_written(user)) for user in users)
+
+
+def _origin(node: Node) -> Node:
+    """The node whose values these are."""
+    while _name(node) in _SAME_VALUES or (_name(node) == "to" and _is_integer(node.all_input_nodes[0])):
+        if _is_written(node):
+            break
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_safe(index: Node, table: Node | int | None = None) -> bool:
+    """Positions that the graph found itself, used on a tensor that is not a table of weights."""
+    origin = _origin(index)
+    found = _name(origin) in ("argmax", "argmin", "argsort") or (
+        _name(origin) == "getitem" and _name(origin.all_input_nodes[0]) in _ALWAYS_IN_RANGE and origin.args[1] == 1
+    )
+    return found and not isinstance(table, int) and (table is None or table.op != "placeholder")
+
+
+def _lookups(node: Node) -> Iterator[tuple[Node, Any, int, bool]]:
+    """The index, the table or its length, the table's axis, and whether a negative index is valid."""
+    args: Any = node.args
+    match _name(node):
+        case "embedding":
+            yield args[1], args[0], 0, False
+        case "index_select" | "gather":
+            yield args[2], args[0], args[1], False
+        case "one_hot" if len(args) > 1 and isinstance(args[1], int) and args[1] > 0:
+            yield args[0], args[1], 0, False
+        case "index" | "index_put" if all(index is None or _is_integer(index) for index in args[1]):
+            yield from ((index, args[0], axis, True) for axis, index in enumerate(args[1]) if index is not None)

@@ -1,0 +1,170 @@
+"""Tunes one module: exports it, proves each candidate, and ranks those that are right."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..comparison import Tolerance, tolerance_for
+from ..options import TuneOptions
+from ..results.capture import Recording
+from ..results.inspection import display_path
+from ..results.tuning import Attempt, TunedGraph, TunedModule
+from ..runtime.class_names import ClassTable
+from ..runtime.dtypes import own_precision
+from ..runtime.gate import Gate
+from .candidates import Candidate, Target
+from .cover import Cover, WholeRun
+from .failure import AttemptFailedError, NotRunError
+from .race import Entrant, race, rank, speedup
+from .realize import Export, realize
+from .replay import Replayer, open_graph
+
+logger = logging.getLogger(__name__)
+
+PYTORCH = "torch"
+_CALL_FROM_GLUE_SECONDS = 1e-3
+_ENSEMBLE_STEP_SECONDS = 4e-4
+
+
+@dataclass(frozen=True)
+class Setting:
+    options: TuneOptions
+    target: Target
+    classes: ClassTable
+    scratch: Path
+    merged_rows: int
+    """The most rows of different requests that one call can hold."""
+    has_accept: bool = False
+    is_served: bool = True
+
+
+@dataclass(frozen=True)
+class ModuleResult:
+    ranked: Sequence[TunedModule]
+    """Those that are right and beat PyTorch, the best first."""
+    attempts: Sequence[Attempt]
+    reason: str | None = None
+    """Why there is none."""
+    lost_race: bool = False
+    gaps: Sequence[str] = ()
+
+
+class ModuleTuner:
+    def __init__(self, recording: Recording, setting: Setting, whole_run: WholeRun | None = None) -> None:
+        self._recording = recording
+        self._setting = setting
+        self._whole_run = whole_run
+        self._replayer = Replayer(recording.module, setting.classes, sees_arguments=whole_run is None)
+        self._candidates = setting.target.candidates(own_precision(recording.module))
+        self._realized: dict[tuple[int, Candidate], tuple[TunedGraph, float] | AttemptFailedError] = {}
+        self._exports: list[Export] = []
+
+    def tune(self) -> ModuleResult:
+        path, setting = self._recording.path, self._setting
+        if self._recording.obstacle:
+            return ModuleResult(
+                (), [Attempt(path, "export", "not run", self._recording.obstacle)], self._recording.obstacle
+            )
+        logger.info("Exporting %s", display_path(path))
+        cover = Cover(
+            self._recording, setting.classes, setting.target.release, setting.scratch, self._prove, self._whole_run
+        )
+        try:
+            cover.find()
+        except AttemptFailedError as error:
+            return ModuleResult((), [Attempt(path, "export", "failed", str(error))], str(error))
+        right: dict[str, TunedModule] = {}
+        attempts: dict[str, Attempt] = {}
+        ranked: list[TunedModule] = []
+        for candidate in self._candidates:
+            if ranked:
+                attempts[candidate.name] = Attempt(
+                    path, candidate.name, "not run", "an earlier one is right and faster"
+                )
+                continue
+            try:
+                right[candidate.name] = self._variant(cover.exports, candidate)
+            except AttemptFailedError as error:
+                status = "not run" if isinstance(error, NotRunError) else "failed"
+                attempts[candidate.name] = Attempt(path, candidate.name, status, str(error))  # type: ignore[arg-type]
+            else:
+                if setting.options.strategy == "first":
+                    ranked = self._rank({candidate.name: right[candidate.name]}, cover.exports, attempts)
+        if right and setting.options.strategy != "first":
+            ranked = self._rank(right, cover.exports, attempts)
+        in_order = [attempts[candidate.name] for candidate in self._candidates]
+        reason = None if ranked else "no candidate is clearly faster than PyTorch" if right else in_order[0].reason
+        return ModuleResult(ranked, in_order, reason, bool(right) and not ranked, tuple(dict.fromkeys(cover.gaps)))
+
+    def _tolerance(self, candidate: Candidate) -> Tolerance | None:
+        options = self._setting.options
+        if candidate.conversion and self._setting.has_accept and options.rtol is options.atol is None:
+            return None  # accept() speaks of whole answers, so only the check of those can apply it.
+        return tolerance_for([candidate.precision], options.rtol, options.atol)
+
+    def _realize(self, export: Export, candidate: Candidate) -> tuple[TunedGraph, float]:
+        key, setting = (id(export), candidate), self._setting
+        if key not in self._realized:
+            self._exports.append(export)  # Its id must not be reused.
+            logger.info("Checking %s as %s", display_path(self._recording.path), candidate.name)
+            try:
+                tolerance = self._tolerance(candidate)
+                self._realized[key] = realize(
+                    export, candidate, setting.target, self._replayer, tolerance, setting.scratch
+                )
+            except AttemptFailedError as error:
+                self._realized[key] = type(error)(str(error))
+        if isinstance(outcome := self._realized[key], AttemptFailedError):
+            raise outcome
+        return outcome
+
+    def _prove(self, export: Export) -> None:
+        """An export is good if some backend gets it right in the module's own precision."""
+        failures = []
+        for candidate in (candidate for candidate in self._candidates if not candidate.conversion):
+            try:
+                self._realize(export, candidate)
+            except AttemptFailedError as error:
+                failures.append(f"{candidate.name}: {error}")
+            else:
+                return
+        raise AttemptFailedError("; ".join(failures))
+
+    def _variant(self, exports: Sequence[Export], candidate: Candidate) -> TunedModule:
+        graphs, errors = zip(*(self._realize(export, candidate) for export in exports), strict=True)
+        path = self._recording.path
+        return TunedModule(path, candidate.name, candidate.precision, graphs, candidate.mixes_rows, max(errors))
+
+    def _rank(
+        self, right: Mapping[str, TunedModule], exports: Sequence[Export], attempts: dict[str, Attempt]
+    ) -> list[TunedModule]:
+        target, costs = self._setting.target, {}
+        if target.races_pytorch or len(right) > 1:
+            logger.info("Racing the candidates for %s", display_path(self._recording.path))
+            entrants = {PYTORCH: Entrant([self._replayer.in_pytorch] * len(exports), self._rows(merges=True))}
+            costs = race(
+                entrants | {name: self._entrant(v) for name, v in right.items()}, exports, self._replayer, target.device
+            )
+        order = rank({n: c for n, c in costs.items() if n != PYTORCH or target.races_pytorch}) if costs else list(right)
+        winners = order[: order.index(PYTORCH)] if PYTORCH in order else order
+        timed = {
+            name: replace(v, speedup=speedup(costs[name], costs[PYTORCH]) if costs else None)
+            for name, v in right.items()
+        }
+        for name, variant in timed.items():
+            reason = "" if name == order[0] else f"not clearly faster than {order[0]}"
+            attempts[name] = Attempt(variant.path, name, "passed", reason, variant.largest_error, variant.speedup)
+        return [timed[name] for name in winners]
+
+    def _rows(self, merges: bool) -> list[int]:
+        options = self._setting.options
+        loads = [min(options.concurrency)] if options.strategy == "latency" else options.concurrency
+        return [min(load, self._setting.merged_rows) if merges else 1 for load in loads]
+
+    def _entrant(self, variant: TunedModule) -> Entrant:
+        device = self._setting.target.device
+        functions = [self._replayer.through(Gate(g.contract), open_graph(g.files, device)) for g in variant.graphs]
+        steps = len(variant.graphs[0].files) + 1
+        overhead = steps * _ENSEMBLE_STEP_SECONDS if self._whole_run else _CALL_FROM_GLUE_SECONDS
+        return Entrant(functions, self._rows(not variant.mixes_rows), overhead * self._setting.is_served)

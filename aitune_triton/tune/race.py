@@ -1,0 +1,100 @@
+"""Times candidates in alternating rounds, and counts a win only when it is clear of the noise."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..results.capture import RecordedCall
+from ..runtime.tensorrt_runner import cuda_seconds
+from .realize import Export, call_size
+from .replay import Function, Replayer
+
+_LEAST_ROUNDS, _MOST_ROUNDS, _RACE_SECONDS = 5, 21, 4
+_BLOCK_SECONDS = 0.02
+_CLEAR_MARGIN, _CLEAR_SHARE = 1.03, 0.75
+
+
+@dataclass(frozen=True)
+class Entrant:
+    functions: Sequence[Function]
+    """One for each export."""
+    rows: Sequence[int]
+    """For each load, the rows of requests that it can answer with one call."""
+    overhead: float = 0
+    """The seconds that a call loses on its way to another process and back."""
+
+
+def race(
+    entrants: Mapping[str, Entrant], exports: Sequence[Export], replayer: Replayer, device: str
+) -> dict[str, list[float]]:
+    """For each entrant and round, the seconds that a row of a request costs."""
+    clock = _cpu_seconds if device == "cpu" else cuda_seconds
+    costs: dict[str, list[float]] = {name: [] for name in entrants}
+    deadline = time.monotonic() + _RACE_SECONDS
+    for number in range(-1, _MOST_ROUNDS):
+        if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
+            break
+        for name in list(entrants)[:: 1 if number % 2 else -1]:
+            entrant, by_rows = entrants[name], {}
+            for rows in set(entrant.rows):
+                by_rows[rows] = 0.0
+                for export, function in zip(exports, entrant.functions, strict=True):
+                    call = _usual_call(export.calls, rows)
+                    seconds = _best_of_block(function, lambda e=export, c=call: replayer.arguments(e.group, c), clock)  # type: ignore[misc]
+                    by_rows[rows] += (seconds + entrant.overhead) / max(call.entry_rows, 1) * _weight(export)
+            if number >= 0:  # The first round warms up.
+                costs[name].append(statistics.geometric_mean(by_rows[rows] for rows in entrant.rows))
+    return costs
+
+
+def speedup(costs: Sequence[float], over: Sequence[float]) -> float:
+    return statistics.median(theirs / ours for ours, theirs in zip(costs, over, strict=True))
+
+
+def is_clearly_faster(costs: Sequence[float], than: Sequence[float]) -> bool:
+    wins = sum(ours < theirs for ours, theirs in zip(costs, than, strict=True))
+    return speedup(costs, than) > _CLEAR_MARGIN and wins >= _CLEAR_SHARE * len(costs)
+
+
+def rank(costs: Mapping[str, Sequence[float]]) -> list[str]:
+    """The best first. An entrant passes an earlier one only by being clearly faster."""
+    left, ranked = list(costs), []
+    while left:
+        best = left[0]
+        for name in left[1:]:
+            if is_clearly_faster(costs[name], costs[best]):
+                best = name
+        left.remove(best)
+        ranked.append(best)
+    return ranked
+
+
+def _weight(export: Export) -> float:
+    return sum(call.weight for call in export.calls if call.typical) or 0.01
+
+
+def _usual_call(calls: Sequence[RecordedCall], rows: int) -> RecordedCall:
+    def distance(call: RecordedCall) -> tuple[bool, int]:
+        return not call.typical, abs(call.entry_rows - rows)
+
+    nearest = sorted((call for call in calls if distance(call) == min(map(distance, calls))), key=call_size)
+    return nearest[len(nearest) // 2]
+
+
+def _cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _best_of_block(
+    function: Function, arguments: Callable[[], Any], clock: Callable[[Callable[[], object]], float]
+) -> float:
+    # The first calls pay for the threads of the entrant before, which spin on for a while.
+    times: list[float] = []
+    while sum(times) < _BLOCK_SECONDS and len(times) < 10:
+        fresh = arguments()
+        times.append(clock(lambda fresh=fresh: function(fresh)))  # type: ignore[misc]
+    return min(times)

@@ -1,0 +1,82 @@
+"""Makes a recorded call again, in PyTorch or through a graph, and compares all that the caller could see."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..comparison import Difference, Tolerance, compare
+from ..results.capture import CallGroup, RecordedCall
+from ..results.tuning import GraphFile
+from ..runtime.calls import Binder, flatten_call, rebuild_call
+from ..runtime.class_names import ClassTable
+from ..runtime.gate import Gate, Runner, Tensors
+from ..runtime.specs import Node
+from ..runtime.tree import Flattener
+from ..runtime.wire import Array, Arrays
+from .candidates import load_backend
+
+Function = Callable[[Mapping[str, Any]], Any]
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def chain(runners: Sequence[Runner]) -> Runner:
+    def run(feed: Tensors) -> Tensors:
+        made: Tensors = {}
+        for runner in runners:
+            made |= runner(feed | made)
+        return made
+
+    return runners[0] if len(runners) == 1 else run
+
+
+def open_graph(files: Sequence[GraphFile], device: str) -> Runner:
+    return chain([load_backend(file.backend).open_runner(file.path, device) for file in files])
+
+
+class Replayer:
+    def __init__(self, module: torch.nn.Module, classes: ClassTable, sees_arguments: bool) -> None:
+        self._module = module
+        self._binder = Binder(inspect.signature(module.forward))
+        self._classes = classes
+        self._sees_arguments = sees_arguments
+
+    def arguments(self, group: CallGroup, call: RecordedCall) -> dict[str, Any]:
+        return rebuild_call(group.signature, call.tensors(), call.numbers, self._classes)
+
+    def in_pytorch(self, arguments: Mapping[str, Any]) -> Any:
+        with torch.no_grad():
+            return self._binder.call(self._module.forward, arguments)
+
+    def through(self, gate: Gate, runner: Runner) -> Function:
+        def run(arguments: Mapping[str, Any]) -> Any:
+            parts = flatten_call(arguments, self._classes).parts
+            return gate.finish(parts, runner(gate.feed(parts)))
+
+        return run
+
+    def difference(
+        self, group: CallGroup, call: RecordedCall, graph: Function, tolerance: Tolerance | None
+    ) -> Difference:
+        (structure, expected), (graph_structure, actual) = (
+            self._observe(f, group, call) for f in (self.in_pytorch, graph)
+        )
+        if structure != graph_structure:
+            return Difference(0, "the result has another structure than PyTorch's")
+        return compare(expected, actual, tolerance, inner=True)
+
+    def _observe(self, function: Function, group: CallGroup, call: RecordedCall) -> tuple[list[Node], Arrays]:
+        arguments = self.arguments(group, call)
+        seen = {"result": function(arguments)} | {
+            f"argument {n}": v for n, v in arguments.items() if self._sees_arguments
+        }
+        parts = Flattener(self._classes, share_tensors=False)
+        structure = [parts.visit(value, name) for name, value in seen.items()]
+        structure += [(str(tensor.dtype), str(tensor.device)) for tensor in parts.tensors]
+        arrays = dict(zip(parts.tensor_paths, map(as_array, parts.tensors), strict=True))
+        return structure, arrays | dict(zip(parts.number_paths, map(np.array, parts.numbers), strict=True))

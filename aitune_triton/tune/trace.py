@@ -1,0 +1,194 @@
+"""Traces a module with `torch.export`, which refuses to guess at a branch on values."""
+
+import builtins
+import contextlib
+import io
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.export._patches as rnn_patches
+import torch.fx.experimental._config as shape_config
+
+from ..errors import summarize
+from ..machine import is_installed_code
+from ..results.capture import CallGroup, RecordedCall
+from ..runtime.class_names import ClassTable
+from ..runtime.gate import input_name, number_tensor
+from ..runtime.onnx_module import OnnxModule
+from ..runtime.specs import Outcome
+from .conditions import Axis, Condition, assumed_conditions
+from .failure import AttemptFailedError
+from .flat_module import Constants, Findings, FlatModule
+from .index_checks import IndexChecks, add_index_checks
+
+logger = logging.getLogger(__name__)
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Any
+    input_names: tuple[str, ...]
+    outcome: Outcome
+    taps: tuple[tuple[str, int], ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    index_limits: tuple[tuple[int, int], ...] = ()
+    index_sources: tuple[str, ...] = ()
+    fails_together: bool = False
+
+
+def trace_module(
+    module: torch.nn.Module,
+    group: CallGroup,
+    example: RecordedCall,
+    dynamic: Sequence[Axis],
+    constants: Constants,
+    classes: ClassTable,
+    cut_at: Mapping[str, torch.nn.Module] | None = None,
+) -> Trace:
+    if any(isinstance(member, OnnxModule) for member in module.modules()):
+        raise AttemptFailedError("it holds an ONNX file, which is tuned on its own")
+    tensors = {place: t if t.ndim else t.reshape(1) for place, t in enumerate(example.tensors()) if t.numel()}
+    numbers = {
+        n: number_tensor(v) for n, v, c in zip(group.number_names, example.numbers, constants, strict=True) if c is None
+    }
+    names = [*(group.tensor_names[place] for place in tensors), *numbers]
+    if not tensors:
+        raise AttemptFailedError("it is given no tensor, or only empty ones")
+    axes = [{axis: torch.export.Dim.AUTO for tensor, axis in dynamic if tensor == place} for place in tensors]
+    findings = Findings()
+    with exporting(module):
+        program = torch.export.export(
+            FlatModule(module, group.signature, constants, classes, cut_at, findings),
+            (*tensors.values(), *numbers.values()),
+            dynamic_shapes={"inputs": (*axes, *({} for _ in numbers))},
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=False,
+        )
+        inputs = [
+            n for n in program.graph.find_nodes(op="placeholder") if n.name in program.graph_signature.user_inputs
+        ]
+        conditions = assumed_conditions(
+            {place: n.meta["val"] for place, n in zip(tensors, inputs, strict=False)}, dynamic
+        )
+        checks: IndexChecks = add_index_checks(program.graph, inputs)
+        _zero_masked_rows(program.graph)
+        program.graph_module.recompile()
+    if not findings.outcome.outputs:
+        raise AttemptFailedError("it computes nothing")
+    return Trace(
+        program,
+        tuple(map(input_name, names)),
+        findings.outcome,
+        tuple(findings.taps),
+        tuple(conditions),
+        tuple((list(tensors)[place], limit) for place, limit in checks.limits.items()),
+        tuple(names[place] for place in checks.flagged),
+        checks.fails_together,
+    )
+
+
+@contextlib.contextmanager
+def exporting(module: torch.nn.Module) -> Iterator[None]:
+    """The exporter's settings. Its failures become one line each."""
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            # Without this, the exporter takes every dynamic size to be 2 or more, and keeps no note of it.
+            stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+            stack.enter_context(_symbolic_len(module))
+            if any(isinstance(member, torch.nn.RNNBase) for member in module.modules()):
+                stack.enter_context(rnn_patches.register_lstm_while_loop_decomposition())
+                stack.enter_context(rnn_patches.register_gru_while_loop_decomposition())
+            if not logger.isEnabledFor(logging.DEBUG):
+                stack.enter_context(_quiet())
+            yield
+    except AttemptFailedError:
+        raise
+    except Exception as error:
+        logger.debug("the export failed", exc_info=True)
+        raise AttemptFailedError(_explain(error)) from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
+    """The built-in `len(tensor)` must return an int, which would fix the batch size."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else builtins.len(value)
+
+    forwards = [getattr(member.forward, "__wrapped__", member.forward) for member in module.modules()]
+    homes = {getattr(getattr(forward, "func", forward), "__module__", "") or "" for forward in forwards}
+    spaces = [
+        vars(sys.modules[home])
+        for home in homes
+        if home in sys.modules and not home.startswith(("torch.", "aitune_triton."))
+    ]
+    spaces = [space for space in spaces if "len" not in space]
+    for space in spaces:
+        space["len"] = length
+    try:
+        yield
+    finally:
+        for space in spaces:
+            del space["len"]
+
+
+def _explain(error: BaseException) -> str:
+    frames = []
+    cause: BaseException | None = error
+    while cause is not None:
+        frames += traceback.extract_tb(cause.__traceback__)
+        cause = cause.__cause__
+    frames = [frame for frame in frames if not frame.filename.startswith("<")]
+    own = [frame for frame in frames if not is_installed_code(frame.filename)]
+    outside = [
+        frame for frame in frames if not {"torch", "aitune_triton", "contextlib.py"} & set(Path(frame.filename).parts)
+    ]
+    summary = summarize(error)
+    if "GuardOnDataDependentSymNode" in summary or "DataDependentOutputException" in summary:
+        summary = "the code depends on the values in a tensor"
+    elif ".numpy()" in summary:
+        summary = "the code leaves PyTorch for NumPy"
+    if not (frame := next(reversed(own or outside), None)):
+        return summary
+    return f"{summary} ({Path(frame.filename).name}, line {frame.lineno}: {frame.line})"
+
+
+def _zero_masked_rows(graph: torch.fx.Graph) -> None:
+    """PyTorch's attention gives zeros for a query that may see no key; the exporter's translation does not."""
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+        if mask is None:
+            continue
+        users = list(node.users)
+        with graph.inserting_before(node.next):
+            if mask.meta["val"].dtype != torch.bool:
+                mask = graph.call_function(aten.ne.Scalar, (mask, float("-inf")))
+            sees_a_key = graph.call_function(aten.any.dim, (mask, -1, True))
+            zeroed = graph.call_function(aten.where.ScalarOther, (sees_a_key, node, 0.0))
+        for user in users:
+            user.replace_input_with(node, zeroed)

@@ -1,0 +1,1 @@
+"""Runs a real Triton, and checks and measures what it serves."""

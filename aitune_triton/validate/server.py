@@ -1,0 +1,144 @@
+"""The lifetime of a Triton server. No process outlives its `with` block, or this process."""
+
+import contextlib
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+from ..errors import BadInputError, CheckFailedError
+from ..results.manifest import read_manifests
+from .programs import Program, tritonserver
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 900
+_HARMLESS = re.compile(r"CUDA driver|[Pp]inned|NVML|DCGM|CudaDriverHelper|number of CUDA devices|CUDA memory pool")
+
+
+@dataclass(frozen=True)
+class Ports:
+    http: int
+    grpc: int
+    metrics: int
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    description: str
+    process_id: int
+
+
+def free_ports() -> Ports:
+    with contextlib.ExitStack() as stack:
+        return Ports(*(stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(3)))
+
+
+@contextlib.contextmanager
+def watched(
+    program: Program, arguments: Sequence[str], scratch: Path, log: IO[bytes] | None, grace: float = 0, prefix: str = ""
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """The program runs in `scratch`, which is removed when it ends."""
+    watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py"))]
+    command = [*watchdog, str(grace), prefix or secrets.token_hex(8), str(scratch), *program.command, *arguments]
+    environment = os.environ | program.environment
+    with subprocess.Popen(
+        command, cwd=scratch, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            assert process.stdin is not None
+            process.stdin.close()
+            process.wait()
+
+
+@contextlib.contextmanager
+def _launched(
+    repository: Path,
+    given: Path | None,
+    host: str,
+    ports: Ports,
+    log: IO[bytes] | None,
+    environment: Mapping[str, str],
+    grace: float,
+    flags: Sequence[str] = (),
+) -> Iterator[tuple["subprocess.Popen[bytes]", Program]]:
+    with tempfile.TemporaryDirectory(prefix="aitune-server-") as folder:
+        program = tritonserver(given, Path(folder))
+        prefix = f"aitune_{secrets.token_hex(6)}_"
+        arguments = [
+            f"--model-repository={repository}",
+            f"--backend-config=python,shm-region-prefix-name={prefix}",
+            *flags,
+        ]
+        for service, port in vars(ports).items():
+            arguments += [f"--{service}-address={host}", f"--{service}-port={port}"]
+        ours = {model for manifest in read_manifests(repository) for model in manifest.models}
+        if program.is_embedded and all(path.name in ours for path in repository.iterdir() if path.is_dir()):
+            arguments.append("--disable-auto-complete-config")  # It would start each Python process twice.
+        # Bytecode in the repository would count as a change to it.
+        variables = {**program.environment, **environment, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": folder}
+        with watched(Program(program.command, variables), arguments, Path(folder), log, grace, prefix) as process:
+            yield process, program
+
+
+@contextlib.contextmanager
+def running_server(repository: Path, given: Path | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
+    """On loopback and free ports, and out of reach of any model hub: a repository has to stand alone."""
+    ports = free_ports()
+    with tempfile.TemporaryDirectory() as no_hub, tempfile.TemporaryFile() as log:
+        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": no_hub, "HF_HUB_CACHE": no_hub}
+        with _launched(repository, given, LOOPBACK, ports, log, offline, 0, flags) as (process, program):
+            url, deadline = f"{LOOPBACK}:{ports.grpc}", time.monotonic() + _START_SECONDS
+            while not (version := _version_if_ready(url)):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise CheckFailedError(f"Triton did not start. From its log:\n{relevant_lines(log.read())}")
+                time.sleep(0.1)
+            backends = "embedded, with Python-based backends" if program.is_embedded else "with its native backends"
+            yield Server(url, f"tritonserver {version}, {backends}", process.pid)
+
+
+def serve_in_foreground(repository: Path, given: Path | None, host: str, ports: Ports) -> None:
+    if len(set(vars(ports).values())) < 3:
+        raise BadInputError("The HTTP, gRPC and metrics ports must differ.")
+    for service, port in vars(ports).items():
+        try:
+            socket.create_server(
+                (host.strip("[]"), port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            ).close()
+        except OSError as error:
+            raise BadInputError(
+                f"Cannot listen on {host}:{port}: {error.strerror}. Change --{service}-port or --host."
+            ) from None
+    with _launched(repository, given, host, ports, None, {}, grace=20) as (process, _):
+        if process.wait():
+            raise CheckFailedError("Triton stopped with an error. Its log is above.")
+
+
+def _version_if_ready(url: str) -> str | None:
+    with contextlib.suppress(InferenceServerException), triton.InferenceServerClient(url) as client:
+        if client.is_server_ready(client_timeout=5):
+            return str(client.get_server_metadata().version)
+    return None
+
+
+def relevant_lines(log: bytes) -> str:
+    """The errors, each with the lines that continue it; or else the end of the log."""
+    text = log.decode(errors="replace")
+    entries = re.split(r"^(?=[IWEF]\d{4} )", text, flags=re.MULTILINE)
+    errors = [e.partition("] ")[2].strip().strip('"').replace("\\n", "\n") for e in entries if re.match(r"[EF]\d{4}", e)]
+    lines = "\n".join(dict.fromkeys(e for e in errors if not _HARMLESS.search(e))).splitlines()[:20]
+    return "\n".join(f"  {line[:600]}" for line in lines or text.splitlines()[-12:] if line.strip())
