@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
 _LIBRARIES = ("aitune-triton", "torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "tensorrt", "numpy")
@@ -18,9 +19,12 @@ def cache_folder() -> Path:
 
 def is_installed_code(path: str | Path) -> bool:
     """Whether a file belongs to Python, a library or this package, rather than to the user."""
-    homes = (sysconfig.get_path("stdlib"), Path(__file__).parent)
-    path = Path(path)
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
+    path, homes = Path(path), (sysconfig.get_path("stdlib"), Path(__file__).parent)
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or is_inside(path, homes)
+
+
+def is_inside(path: Path, folders: Iterable[str | Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
 
 
 def file_digest(path: Path) -> str:

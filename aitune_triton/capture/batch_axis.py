@@ -69,7 +69,8 @@ def largest_useful_batch(answer: Answer, base: Arrays, axes: Axes, start: int, b
     """Doubles the batch while that clearly raises the rows answered in a second."""
 
     def seconds(rows: int) -> float:
-        request, times = resize(base, dict.fromkeys(axes, rows)), []
+        request = resize(base, dict.fromkeys(axes, rows))
+        times: list[float] = []
         while len(times) < 3 and sum(times) < 2:
             begin = time.perf_counter()
             if isinstance(answer_alone(request, answer), Exception):  # Out of memory, most often.

@@ -56,7 +56,8 @@ def _fits(
 
 def _resized(group: CallGroup, by_label: Mapping[str, int], bounds: Sequence[Bound], number: int) -> RecordedCall:
     base = group.calls[0]
-    tensors, sizes = base.tensors(), {}
+    tensors = base.tensors()
+    sizes: dict[tuple[int, int], int] = {}
     for bound in bounds:
         declared = (group.tensor_names.index(bound.input), bound.axis)
         series = [call.shapes[declared[0]][bound.axis] for call in group.calls]

@@ -182,7 +182,7 @@ def _edge_values(base: Arrays) -> Iterator[Probe]:
         return np.concatenate([array[:-1], np.zeros_like(array[-1:])])
 
     def second_half_zero(array: Array) -> Array:
-        return (array * (np.arange(array.shape[-1]) < (array.shape[-1] + 1) // 2)).astype(array.dtype)
+        return np.where(np.arange(array.shape[-1]) < (array.shape[-1] + 1) // 2, array, np.zeros_like(array))
 
     for_all: dict[str, tuple[str, Callable[[Array], Array]]] = {
         "negated": ("f", np.negative),

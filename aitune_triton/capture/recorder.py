@@ -105,9 +105,9 @@ class Recorder(ForwardStandIn):
         return Recording(self.module, self._path, groups, obstacle, tuple(self._skipped))
 
     def _check_state(self) -> None:
-        if not self._obstacle and self._calls_in_request <= _STATE_CHECKS_PER_REQUEST:
-            if changes := self._state.changes():
-                self._obstacle = f"its attribute {changes[0]!r} changes as it is used, and a graph would freeze it"
+        is_due = not self._obstacle and self._calls_in_request <= _STATE_CHECKS_PER_REQUEST
+        if is_due and (changes := self._state.changes()):
+            self._obstacle = f"its attribute {changes[0]!r} changes as it is used, and a graph would freeze it"
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FlatCall | None:
         try:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ..errors import BadInputError, user_code
-from ..machine import cache_folder, is_installed_code
+from ..machine import cache_folder, is_inside, is_installed_code
 from ..results.capture import Source
 from ..runtime.user_source import MODULE_NAME
 from .state import Snapshot, data_globals, walk
@@ -88,7 +88,7 @@ class SourceTracker:
             iterator = iter(samples)
         while True:
             with self.sampling(), user_code("while the samples were read"):
-                sample = next(iterator, self)
+                sample: Any = next(iterator, self)
             if sample is self:
                 return
             yield tuple(sample) if isinstance(samples, torch.utils.data.DataLoader) and _is_columns(sample) else sample
@@ -163,12 +163,12 @@ class SourceTracker:
         return {str(path.relative_to(self._folder)): path for path in sorted(inside)}
 
     def _is_users(self, path: Path) -> bool:
-        is_ignored = any(map(path.is_relative_to, self._ignored)) or "__pycache__" in path.parts
+        is_ignored = is_inside(path, self._ignored) or "__pycache__" in path.parts
         return not (is_ignored or is_installed_code(path) or _hub_folder(path)) and os.path.isfile(path)  # noqa: PTH113
 
     def _is_outside(self, path: Path) -> bool:
         usual = (self._folder, tempfile.gettempdir(), *_SYSTEM_FOLDERS)
-        return not any(map(path.is_relative_to, usual)) and self._is_users(path)
+        return not is_inside(path, usual) and self._is_users(path)
 
     def _globals_to_save(self, module: ModuleType) -> dict[str, Any]:
         def was_changed(path: str) -> bool:

@@ -20,7 +20,8 @@ from .layout import ConfigTensor, ModelPlan
 
 
 def write_config(folder: Path, model: ModelPlan, calls: Sequence[EntryCall], release: Release) -> None:
-    arrays, warmup = _warmup_request(model, calls), []
+    arrays = _warmup_request(model, calls)
+    warmup: list[ConfigTensor] = []
     for tensor in (tensor for tensor in model.inputs if tensor.name in arrays):
         (folder / "warmup").mkdir(exist_ok=True)
         (folder / "warmup" / f"input-{len(warmup)}").write_bytes(_warmup_bytes(arrays, tensor))

@@ -58,7 +58,7 @@ def write_repository(
         tolerance=tuning.tolerance,
         triton_release=release.name,
         plans={plan.name: plan.graph.built_with for plan in plans if plan.graph and plan.graph.built_with},
-        accept_file=model.accept and f"{python_model}/{VERSION_FOLDER}/{SOURCE_FOLDER}/{bundle.source_file}",
+        accept_file=f"{python_model}/{VERSION_FOLDER}/{SOURCE_FOLDER}/{bundle.source_file}" if model.accept else None,
         checksums={
             str(path.relative_to(folder)): file_digest(path) for path in sorted(folder.rglob("*")) if path.is_file()
         },
@@ -71,8 +71,8 @@ def write_repository(
         ServedModel(
             plan.name,
             plan.backend,
-            plan.graph and plan.graph.module,
-            plan.graph and candidates[plan.graph.path],
+            plan.graph.module if plan.graph else None,
+            candidates[plan.graph.path] if plan.graph else None,
             plan.max_batch_size,
             plan.why_not_merged,
         )
@@ -90,7 +90,8 @@ def _link_if_large(source: str, target: str) -> None:
 
 
 def _worth_storing(calls: Sequence[EntryCall]) -> list[EntryCall]:
-    stored, total = [], 0
+    stored: list[EntryCall] = []
+    total = 0
     for call in calls:
         size = size_in_bytes(call.request) + size_in_bytes(call.answer)
         if not stored or total + size <= _MOST_STORED_BYTES:

@@ -37,7 +37,8 @@ def print_summary(report: Report, report_dir: Path) -> None:
 
 def describe_validation(validation: Validation) -> str:
     refused = f" {len(validation.refused)} probes beyond the samples were refused." if validation.refused else ""
-    return f"{validation.requests} served requests agree with PyTorch (largest error {validation.largest_error:.2g}).{refused}"
+    error = f"largest error {validation.largest_error:.2g}"
+    return f"{validation.requests} served requests agree with PyTorch ({error}).{refused}"
 
 
 def _print_some(console: Console, lines: list[str]) -> None:

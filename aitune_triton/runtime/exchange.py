@@ -27,13 +27,14 @@ def respond(answer: Arrays | Exception) -> Any:
 def to_torch(tensor: Any, dtype: str) -> Any:
     """Triton may hand over a tensor on either device, whatever was asked for."""
     import torch
+    from torch.utils.dlpack import from_dlpack
 
     if tensor.is_cpu():
         if dtype == "bfloat16":
-            return torch.from_dlpack(tensor.to_dlpack()).clone()
+            return from_dlpack(tensor.to_dlpack()).clone()
         return torch.from_numpy(tensor.as_numpy())
     # The memory goes back to Triton's pool with the last reference, and nothing waits for our stream.
-    copy = torch.from_dlpack(tensor.to_dlpack()).clone()
+    copy = from_dlpack(tensor.to_dlpack()).clone()
     torch.cuda.current_stream(copy.device).synchronize()
     return copy
 

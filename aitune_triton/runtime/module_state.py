@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ class FrozenState:
     def __init__(self, module: torch.nn.Module) -> None:
         members = list(module.modules())
         # Identity is enough, and cheap enough to check on every call.
-        self._tables = [
+        self._tables: list[dict[Any, Any]] = [
             table
             for member in members
             for table in (vars(member), member._parameters, member._buffers, member._modules)
@@ -27,7 +28,7 @@ class FrozenState:
         return not same_values or self._current_versions() != self._versions
 
     def _current_values(self) -> list[object]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))  # type: ignore[arg-type]
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
 
     def _current_versions(self) -> list[int]:
         return [tensor._version for tensor in self._tensors]

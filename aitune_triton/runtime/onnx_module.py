@@ -106,7 +106,7 @@ class OnnxModule(torch.nn.Module):
             name: torch.frombuffer(bytearray((self.path.parent / name).read_bytes()), dtype=torch.uint8)
             for name in (self.path.name, *self._weight_files)
         }
-        return {**super().__getstate__(), "_packed": packed}
+        return {**super().__getstate__(), "_packed": packed}  # type: ignore[no-untyped-call]
 
 
 def _port(value: Any) -> Port:

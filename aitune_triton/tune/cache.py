@@ -116,7 +116,8 @@ def _content_of(value: Any) -> Iterable[Any]:
     elif isinstance(value, set | frozenset):
         yield repr(sorted(repr(item) for item in value if isinstance(item, str | int | float))).encode()
     elif isinstance(value, types.FunctionType | types.BuiltinFunctionType | type):
-        yield f"{value.__module__}.{value.__qualname__}{getattr(getattr(value, '__code__', None), 'co_firstlineno', '')}".encode()
+        line = getattr(getattr(value, "__code__", None), "co_firstlineno", "")
+        yield f"{value.__module__}.{value.__qualname__}{line}".encode()
     if isinstance(value, OnnxModule):
         yield from (
             file_digest(value._file().parent / name).encode() for name in (value.path.name, *value._weight_files)

@@ -43,7 +43,7 @@ def export_trace(trace: Trace, module: torch.nn.Module, path: str, folder: Path)
     del program
     model = onnx.load(whole / "model.onnx", load_external_data=False)
     _drop_metadata(model.graph)
-    pieces = []
+    pieces: list[Piece] = []
     for owner, part in cut(model, taps or [(path, [])], outputs + [IN_RANGE] * bool(trace.index_sources)):
         if not part.graph.input:
             raise AttemptFailedError("its result does not depend on its inputs")

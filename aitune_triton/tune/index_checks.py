@@ -137,7 +137,7 @@ def _is_safe(index: Node, table: Node | int | None = None) -> bool:
     """Positions that the graph found itself, used on a tensor that is not a table of weights."""
     origin = _origin(index)
     found = _name(origin) in ("argmax", "argmin", "argsort") or (
-        _name(origin) == "getitem" and _name(origin.all_input_nodes[0]) in _ALWAYS_IN_RANGE and origin.args[1] == 1
+        _name(origin) == "getitem" and _name(origin.all_input_nodes[0]) in _ALWAYS_IN_RANGE and origin.args[1:] == (1,)
     )
     return found and not isinstance(table, int) and (table is None or table.op != "placeholder")
 

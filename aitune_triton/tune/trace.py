@@ -158,7 +158,7 @@ def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> str:
-    frames = []
+    frames: list[traceback.FrameSummary] = []
     cause: BaseException | None = error
     while cause is not None:
         frames += traceback.extract_tb(cause.__traceback__)

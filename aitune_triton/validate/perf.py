@@ -75,8 +75,8 @@ def measure_load(url: str, model: str, data: str, clients: int, window: float, g
                 except subprocess.TimeoutExpired:
                     raise CheckFailedError(f"perf_analyzer did not finish with {clients} clients.") from None
             if code == 0 and table.exists() and (rows := list(csv.DictReader(table.read_text().splitlines()))):
-                latencies = (float(rows[0][f"p{percentile} latency"]) / 1e3 for percentile in (50, 90, 95, 99))
-                return Load(clients, float(rows[0]["Inferences/Second"]), *latencies, stable=tolerance < 999)  # type: ignore[misc]
+                p50, p90, p95, p99 = (float(rows[0][f"p{percentile} latency"]) / 1e3 for percentile in (50, 90, 95, 99))
+                return Load(clients, float(rows[0]["Inferences/Second"]), p50, p90, p95, p99, tolerance < 999)
             log.seek(0)
             last_lines = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-6:])
             if code != _UNSTABLE:

@@ -139,6 +139,8 @@ def relevant_lines(log: bytes) -> str:
     """The errors, each with the lines that continue it; or else the end of the log."""
     text = log.decode(errors="replace")
     entries = re.split(r"^(?=[IWEF]\d{4} )", text, flags=re.MULTILINE)
-    errors = [e.partition("] ")[2].strip().strip('"').replace("\\n", "\n") for e in entries if re.match(r"[EF]\d{4}", e)]
+    errors = [
+        e.partition("] ")[2].strip().strip('"').replace("\\n", "\n") for e in entries if re.match(r"[EF]\d{4}", e)
+    ]
     lines = "\n".join(dict.fromkeys(e for e in errors if not _HARMLESS.search(e))).splitlines()[:20]
     return "\n".join(f"  {line[:600]}" for line in lines or text.splitlines()[-12:] if line.strip())

@@ -155,8 +155,8 @@ class Build:
         release = self._target.release
         versions = {built_with["tensorrt"] for built_with in emitted.manifest.plans.values()}
         plan_notes = [
-            f"The plans need TensorRT {version} exactly, and Triton {release.name} has a TensorRT {release.tensorrt_major}. "
-            "Build inside the image that will serve them."
+            f"The plans need TensorRT {version} exactly, and Triton {release.name} has a TensorRT "
+            f"{release.tensorrt_major}. Build inside the image that will serve them."
             for version in versions
         ]
         return Report(

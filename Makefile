@@ -1,0 +1,34 @@
+# Each target does its own set-up, in .venv. `make PYTHON=python3.12 ...` picks the interpreter.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/ready
+export PATH := $(BIN):$(PATH)
+
+# The versions that the project is developed and measured with. The package itself only bounds them.
+PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transformers==5.27.1 diffusers==0.43.0 \
+	tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
+
+.PHONY: demo test test-gpu test-models lint example bench
+
+$(READY): pyproject.toml Makefile
+	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet $(PINS) --editable ".[dev,examples]"
+	touch $@
+
+demo: $(READY)
+	"$(BIN)/aitune-triton" build examples/text_embedding/model.py --name embed --out build/model_repository
+
+test: $(READY)
+	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup
+
+test-gpu: $(READY)
+	"$(BIN)/pytest" -m gpu -rs
+
+test-models: $(READY)
+	"$(BIN)/pytest" -m models
+
+lint: $(READY)
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
