@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.calls import Binder, flatten_call, rebuild_call
+from ..runtime.calls import Binder, rebuild_call
 from ..runtime.class_names import ClassTable
 from ..runtime.gate import output_name
 from ..runtime.proxy import ForwardStandIn, installed
@@ -128,8 +128,10 @@ def _unpack(
 def _with_writes(
     binder: Binder, module: torch.nn.Module, arguments: Mapping[str, Any], classes: ClassTable
 ) -> tuple[Outcome, list[torch.Tensor]]:
-    parts = _OutputFlattener(classes)
-    parts.adopt(flatten_call(arguments, classes).parts)
+    before, parts = Flattener(classes), _OutputFlattener(classes)
+    for name, value in arguments.items():
+        before.visit(value, name)
+    parts.adopt(before)
     given = list(parts.tensors)
     objects = list(zip(parts.objects, parts.object_paths, strict=True))
     versions = [tensor._version for tensor in given]
