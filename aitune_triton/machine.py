@@ -1,5 +1,7 @@
 """Facts about this machine."""
 
+import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import os
@@ -7,10 +9,11 @@ import platform
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 _LIBRARIES = ("aitune-triton", "torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "tensorrt", "numpy")
+STAGING_PREFIX = ".aitune-"
 
 
 def cache_folder() -> Path:
@@ -43,14 +46,32 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
+def distributions_of(modules: Iterable[str]) -> dict[str, str]:
+    """Their names and versions."""
+    homes = _distributions_by_package()
+    names = {name for module in modules for name in homes.get(module.partition(".")[0], ())}
+    return {name: importlib.metadata.version(name) for name in sorted(names, key=str.lower)}
+
+
+@functools.cache
+def _distributions_by_package() -> Mapping[str, list[str]]:
+    return importlib.metadata.packages_distributions()
+
+
 def hardware() -> dict[str, str]:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
     facts = {"cpu": model[1] if model else platform.machine(), "cores": str(usable_cores())}
     return facts | ({"gpu": gpu} if (gpu := gpu_name()) else {})
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all the host's cores, but is stopped when it has used its quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
+            return min(cores, max(1, quota // period)) if quota > 0 else cores
+    return cores
 
 
 def gpu_name(device: str = "cuda") -> str | None:

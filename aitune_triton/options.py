@@ -18,6 +18,19 @@ def _require(condition: object, message: str) -> None:
         raise BadInputError(message)
 
 
+def _require_client_counts(counts: tuple[int, ...]) -> None:
+    _require(
+        counts and min(counts) >= 1 and max(counts) <= 1024, "--concurrency takes counts from 1 to 1024, as in 1,8."
+    )
+
+
+def require_outside(folder: Path, repository: Path, option: str) -> None:
+    _require(
+        not folder.is_relative_to(repository),
+        f"Triton loads every folder of a repository as a model. Put {option} outside {repository}.",
+    )
+
+
 @dataclass(frozen=True)
 class Programs:
     """Where the user says that NVIDIA's programs are."""
@@ -59,7 +72,7 @@ class TuneOptions:
         _require(0 <= self.min_share <= 1, "--min-share is a fraction from 0 to 1.")
         _require(0 <= self.min_depth <= self.max_depth, "--min-depth must be from 0 to --max-depth.")
         _require(self.max_batch_size is None or self.max_batch_size >= 1, "--max-batch-size must be at least 1.")
-        _require(min(self.concurrency, default=0) >= 1, "--concurrency takes client counts from 1 up, such as 1,8.")
+        _require_client_counts(self.concurrency)
         _require(self.latency_budget is None or self.latency_budget > 0, "--latency-budget must be above 0.")
         for tolerance in (self.rtol, self.atol):
             _require(tolerance is None or 0 <= tolerance < float("inf"), "--rtol and --atol must be 0 or more.")
@@ -68,6 +81,11 @@ class TuneOptions:
             "An ensemble is made of graphs: add --backend onnxruntime, or use --layout glue.",
         )
         find_release(self.triton_release)
+
+    @property
+    def allows_pytorch(self) -> bool:
+        """PyTorch is a candidate, and so is a glue that runs graphs in its own process."""
+        return (not self.backends or "torch" in self.backends) and self.layout != "ensemble"
 
 
 @dataclass(frozen=True)
@@ -79,17 +97,51 @@ class BuildOptions:
     perf: bool = True
     cache: bool = True
     programs: Programs = Programs()
+    search_time: float = 150
+    model_version: int | None = None
 
     def __post_init__(self) -> None:
         _require(
             re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}", self.name),
             f"{self.name!r} cannot name a Triton model. Give --name up to 100 ASCII letters, digits, '_', '-' or '.'.",
         )
-        _require(
-            not self.report_dir.is_relative_to(self.out),
-            "Triton loads every folder of a repository as a model. Choose a --report-dir outside --out.",
-        )
+        require_outside(self.report_dir, self.out, "--report-dir")
+        _require(self.search_time >= 0, "--search-time is in seconds, from 0 up.")
+        _require(self.model_version is None or 1 <= self.model_version < 2**63, "--model-version must be at least 1.")
         _require(
             self.perf or self.tuning.latency_budget is None,
             "--latency-budget is checked with perf_analyzer. Leave out --no-perf.",
         )
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    max_regression: float = 0.1
+    max_p99: float | None = None
+    min_throughput: float | None = None
+
+    def __post_init__(self) -> None:
+        _require(self.max_regression >= 0, "--max-regression must be 0 or more.")
+        for limit in (self.max_p99, self.min_throughput):
+            _require(limit is None or limit > 0, "--max-p99 and --min-throughput must be above 0.")
+
+
+@dataclass(frozen=True)
+class PerfOptions:
+    report_dir: Path
+    name: str | None = None
+    url: str | None = None
+    concurrency: tuple[int, ...] | None = None
+    baseline: Path | None = None
+    against: Path | None = None
+    gate: GateOptions = GateOptions()
+    max_time: float = 120
+    junit: Path | None = None
+    programs: Programs = Programs()
+
+    def __post_init__(self) -> None:
+        _require(not (self.baseline and self.against), "Give --baseline or --against, not both.")
+        _require(not (self.url and self.against), "--against starts both servers itself. Leave out --url.")
+        _require(self.max_time > 0, "--max-time must be above 0.")
+        if self.concurrency is not None:
+            _require_client_counts(self.concurrency)

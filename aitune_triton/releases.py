@@ -15,6 +15,10 @@ class Release:
     tensorrt_major: int
 
     @property
+    def python(self) -> str:
+        return "3.10" if self.name <= "24.10" else "3.12"
+
+    @property
     def has_onnx_bfloat16(self) -> bool:
         return self.name >= "26.03"
 

@@ -23,6 +23,10 @@ class EntryCall:
     typical: bool = False
     """It is a sample, or a sample with another number of rows."""
 
+    @property
+    def is_sample(self) -> bool:
+        return self.origin.startswith("sample")
+
 
 def write_calls(path: Path, calls: Sequence[EntryCall]) -> None:
     members: Arrays = {}

@@ -1,6 +1,7 @@
 """Renders the files in `templates/`."""
 
 import functools
+import html
 import json
 import re
 from pathlib import Path
@@ -17,17 +18,20 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
+        autoescape=jinja2.select_autoescape(("html.j2", "xml.j2")),
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters["quoted"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.filters["text"] = _markdown_text
+    # XML has no way to write these, and a server's log may hold them.
+    environment.filters["printable"] = functools.partial(re.sub, r"[\x00-\x08\x0b-\x1f\ufffe\uffff]", "?")
     return environment
 
 
 def _markdown_text(value: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(str(value).split()))
+    return re.sub(r"([\\`*_\[\]|~$])", r"\\\1", html.escape(" ".join(str(value).split()), quote=False))
 
 
 def render(template: str, **values: Any) -> str:

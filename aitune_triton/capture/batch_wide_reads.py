@@ -14,8 +14,10 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from ..comparison import Compare
 from ..machine import is_installed_code
-from ..runtime.merging import answer_alone
+from ..runtime.merging import answer_alone, merge, split_rows
+from ..runtime.votes import Votes
 from ..runtime.wire import Arrays
 
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item")
@@ -49,6 +51,22 @@ def find_batch_wide_read(
             answer_alone(request, answer)
         counts.append(counter.counts)
     return next((place for place, count in counts[0].items() if counts[1][place] <= count), None)
+
+
+def watch_votes(
+    answer: Callable[[Arrays], Arrays], rows: Sequence[Arrays], compare: Compare
+) -> tuple[set[str], set[str]]:
+    """The places of all votes, and of those where these rows disagreed and still got their own answers."""
+    with Votes(len(rows)) as votes:
+        together = answer_alone(merge(rows), answer)
+    if isinstance(together, Exception) or not votes.split:
+        return votes.held, set()
+    parts = zip(rows, split_rows(together, [1] * len(rows)), strict=True)
+    is_harmless = all(
+        not isinstance(alone := answer_alone(row, answer), Exception) and not compare(alone, part).problem
+        for row, part in parts
+    )
+    return votes.held, votes.split if is_harmless else set()
 
 
 def _is_inside_a_module(frame: FrameType | None) -> bool:

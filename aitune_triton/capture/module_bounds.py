@@ -1,12 +1,13 @@
 """Holds a module's recorded calls to its declared sizes, and adds calls at the bounds."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from ..errors import BadInputError, user_code
+from ..errors import BadInputError, UserCodeError, user_code
 from ..results.capture import CallGroup, RecordedCall, Recording
 from ..results.inspection import display_path
 from ..runtime.calls import Binder, rebuild_call
@@ -34,11 +35,34 @@ def apply_declared(recording: Recording, declared: Declared, classes: ClassTable
         if calls:
             added = [_resized(group, sizes, bounds, n) for n, sizes in enumerate(sizes_at_bounds(bounds))]
             for call in added:
-                with torch.no_grad(), user_code(f"in module {display_path(recording.path)!r} on {call.origin}"):
-                    arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
-                    Binder(inspect.signature(recording.module.forward)).call(recording.module.forward, arguments)
+                _run(recording, group, call, classes)
             groups.append(replace(group, calls=(*calls, *added)))
     return replace(recording, groups=tuple(groups))
+
+
+def with_other_batch_sizes(recording: Recording, largest: int, classes: ClassTable) -> Recording:
+    """For calls recorded with no entry model to resize. Axis 0 is taken as the batch wherever the module lets it."""
+    groups = []
+    for group in recording.groups:
+        leading = {
+            name: shape[0] for name, shape in zip(group.tensor_names, group.calls[0].shapes, strict=True) if shape
+        }
+        rows = next(iter(leading.values()), 0)
+        bounds = [Bound(name, 0, "batch", 1, largest) for name, size in leading.items() if size == rows > 0]
+        added = []
+        for size in sorted({min(size, largest) for size in (1, 2, 5, largest)}) if bounds else ():
+            with contextlib.suppress(UserCodeError):
+                call = _resized(group, {"batch": size}, bounds, size)
+                _run(recording, group, call, classes)
+                added.append(call)
+        groups.append(replace(group, calls=(*group.calls, *added)))
+    return replace(recording, groups=tuple(groups))
+
+
+def _run(recording: Recording, group: CallGroup, call: RecordedCall, classes: ClassTable) -> None:
+    with torch.no_grad(), user_code(f"in module {display_path(recording.path)!r} on {call.origin}"):
+        arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
+        Binder(inspect.signature(recording.module.forward)).call(recording.module.forward, arguments)
 
 
 def _fits(

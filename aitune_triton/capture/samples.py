@@ -53,6 +53,20 @@ class _ShapeWatcher(ForwardStandIn):
         return self.original(*args, **kwargs)
 
 
+def each_sample(samples: Any) -> Iterator[Any]:
+    is_one_call = isinstance(samples, Mapping | str | bytes | torch.Tensor | np.ndarray)
+    if is_one_call or not (isinstance(samples, Iterable) or hasattr(samples, "__getitem__")):
+        raise BadInputError(
+            f"The samples must be several calls, not a {type(samples).__name__}. For one call, give [call]."
+        )
+    is_loader = isinstance(samples, torch.utils.data.DataLoader)
+    with user_code("while the samples were read"):
+        for sample in samples:
+            # A DataLoader turns tuples into lists.
+            is_columns = is_loader and isinstance(sample, list) and not all(isinstance(r, str | bytes) for r in sample)
+            yield tuple(sample) if is_columns else sample
+
+
 def as_call(sample: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     if isinstance(sample, Mapping):
         return (), sample

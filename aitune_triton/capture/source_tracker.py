@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import BadInputError, user_code
-from ..machine import cache_folder, is_inside, is_installed_code
+from ..machine import STAGING_PREFIX, cache_folder, is_inside, is_installed_code
 from ..results.capture import Source
 from ..runtime.user_source import MODULE_NAME
+from .samples import each_sample
 from .state import Snapshot, data_globals, walk
 
 _SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys", "/usr", sys.prefix, sys.base_prefix)
@@ -78,20 +78,13 @@ class SourceTracker:
 
     def untracked(self, samples: Any) -> Iterator[Any]:
         """The samples, without counting the files that they are read from."""
-        if isinstance(samples, Mapping | str | bytes | torch.Tensor | np.ndarray) or not (
-            isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
-        ):
-            raise BadInputError(
-                f"The samples must be several calls, not a {type(samples).__name__}. For one call, give [call]."
-            )
-        with self.sampling(), user_code("while the samples were read"):
-            iterator = iter(samples)
+        iterator = each_sample(samples)
         while True:
-            with self.sampling(), user_code("while the samples were read"):
+            with self.sampling():
                 sample: Any = next(iterator, self)
             if sample is self:
                 return
-            yield tuple(sample) if isinstance(samples, torch.utils.data.DataLoader) and _is_columns(sample) else sample
+            yield sample
 
     def modules(self) -> list[ModuleType]:
         new = [module for name, module in list(sys.modules.items()) if name not in self._modules_before]
@@ -163,7 +156,9 @@ class SourceTracker:
         return {str(path.relative_to(self._folder)): path for path in sorted(inside)}
 
     def _is_users(self, path: Path) -> bool:
-        is_ignored = is_inside(path, self._ignored) or "__pycache__" in path.parts
+        is_ignored = is_inside(path, self._ignored) or any(
+            part == "__pycache__" or part.startswith(STAGING_PREFIX) for part in path.parts
+        )
         return not (is_ignored or is_installed_code(path) or _hub_folder(path)) and os.path.isfile(path)  # noqa: PTH113
 
     def _is_outside(self, path: Path) -> bool:
@@ -180,10 +175,6 @@ class SourceTracker:
             if was_changed(f"{module.__name__}:{name}")
             or any(isinstance(item, torch.Tensor | np.ndarray) for _, item in walk({"": value}))
         }
-
-
-def _is_columns(sample: Any) -> bool:
-    return isinstance(sample, list) and not all(isinstance(row, str | bytes) for row in sample)
 
 
 def _hub_folder(path: Path) -> Path | None:

@@ -18,14 +18,14 @@ from ..runtime.declared_shapes import BatchDim
 from ..runtime.discovery import find_modules
 from ..runtime.dtypes import own_precision
 from ..runtime.leaves import UnsupportedValueError, split
-from ..runtime.merging import merge
+from ..runtime.merging import merge, merge_key
 from ..runtime.pipeline import seed_everything
 from ..runtime.refusal import RefusedError
 from ..runtime.specs import Field, Node
 from ..runtime.wire import Arrays, check_bounds, count_rows
 from ..stored_calls import SEED, EntryCall
 from .batch_axis import find_batch_axes, largest_useful_batch
-from .batch_wide_reads import find_batch_wide_read
+from .batch_wide_reads import find_batch_wide_read, watch_votes
 from .declared import Declared, read_declared, resolve_bounds
 from .probes import Axes, Probe, ProbeMaker, one_of_each_form, resize, sizes_of
 from .samples import MOST_SAMPLES, Samples, describe_leaf, read_samples, widen
@@ -213,7 +213,11 @@ class _Surveyor:
         returns_tokens = any(len(field.shape) > 1 and "int" in field.dtype for field in self._outputs.values())
         for request in one_of_each_form([call.request for call in calls]):
             row = take_rows(request, slice(1))
-            if place := find_batch_wide_read(self._answer, row, merge([row, row]), returns_tokens):
+            others = [take_rows(c.request, slice(1)) for c in calls if merge_key(c.request) == merge_key(request)]
+            held, harmless = watch_votes(self._answer, [row, *others][: min(max_rows, 5)], self._compare)
+            unproven = sorted({*self._interface.unproven_votes, *held - harmless})
+            self._interface = replace(self._interface, unproven_votes=tuple(unproven))
+            if place := find_batch_wide_read(self._answer, row, merge([row, row]), returns_tokens and not held):
                 return f"the code reads one value for the whole batch ({place})"
         return None
 

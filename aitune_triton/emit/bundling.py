@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import sys
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ _PACKAGE = Path(__file__).parents[1]
 class Bundle:
     source_file: str | None
     model_is_saved: bool
+    python: str | None
     notes: tuple[str, ...]
 
 
@@ -34,7 +36,7 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
     shutil.copyfile(_PACKAGE / "runtime" / "triton_model.py", folder / "model.py")
     if model.source is None:
         _save_live_object(folder, model)
-        return Bundle(None, True, ())
+        return Bundle(None, True, _python_needed(folder), ())
     source, notes = model.source(), []
     files, hub_folders = source.files, set(source.hub_folders)
     problem = _try_save(folder, {"model": model.pipeline.model, "globals": source.globals})
@@ -52,7 +54,14 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
         f"The code reads {path}, outside its own folder. The server needs that file too."
         for path in source.outside_files
     ]
-    return Bundle(source.main_file, problem is None, tuple(notes))
+    return Bundle(source.main_file, problem is None, _python_needed(folder), tuple(notes))
+
+
+def _python_needed(folder: Path) -> str | None:
+    """A lambda or a local class is saved as bytecode, which only this version of Python can run."""
+    with zipfile.ZipFile(folder / SAVED_FILE) as archive:
+        pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    return "{}.{}".format(*sys.version_info) if b"cloudpickle" in pickled and b"_make_function" in pickled else None
 
 
 def _try_save(folder: Path, content: dict[str, Any]) -> str | None:

@@ -19,14 +19,18 @@ from ..templating import render
 from .layout import ConfigTensor, ModelPlan
 
 
-def write_config(folder: Path, model: ModelPlan, calls: Sequence[EntryCall], release: Release) -> None:
+def header(model: str, entry: str) -> str:
+    return f"# {model}: written by aitune-triton for {entry}. A rebuild replaces it."
+
+
+def write_config(folder: Path, model: ModelPlan, entry: str, calls: Sequence[EntryCall], release: Release) -> None:
     arrays = _warmup_request(model, calls)
     warmup: list[ConfigTensor] = []
     for tensor in (tensor for tensor in model.inputs if tensor.name in arrays):
         (folder / "warmup").mkdir(exist_ok=True)
         (folder / "warmup" / f"input-{len(warmup)}").write_bytes(_warmup_bytes(arrays, tensor))
         warmup.append(replace(tensor, dims=arrays[tensor.name].shape[model.max_batch_size > 0 :]))
-    text = render("config.pbtxt.j2", model=model, warmup=warmup)
+    text = render("config.pbtxt.j2", header=header(model.name, entry), model=model, warmup=warmup)
     config = json_format.MessageToDict(text_format.Parse(text, ModelConfig()), preserving_proto_field_name=True)
     if graph := model.graph:
         problems = load_problems(config, graph.inputs, graph.outputs, graph.profiles, release.has_onnx_bfloat16)
@@ -40,7 +44,9 @@ def _warmup_request(model: ModelPlan, calls: Sequence[EntryCall]) -> Arrays:
         with np.load(model.graph.warmup) as arrays:
             return to_wire(dict(arrays), model.max_batch_size > 0)
     # Triton loads models in no set order, so the glue cannot call its graphs while it loads.
-    if not model.serving or model.serving.role == "postprocess" or model.serving.modules:
+    if not model.serving or model.serving.role == "postprocess":
+        return {}
+    if any(step.file is None for graphs in model.serving.modules.values() for g in graphs for step in g.steps):
         return {}
     batches = model.serving.interface.max_batch_size > 0
     usable = [

@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..results.capture import Survey
-from ..results.tuning import GraphFile, TunedGraph, Tuning
+from ..results.settings import Settings
+from ..results.tuning import GraphFile, TunedGraph, TunedModule, Tuning
 from ..runtime.dtypes import DTYPES
 from ..runtime.gate import IN_RANGE
-from ..runtime.specs import ROWS, GraphModel, Interface, Port, Serving
+from ..runtime.specs import ROWS, GraphModel, Interface, Port, ServedGraph, Serving
 from ..runtime.wire import wire_shape
+
+GRAPHS_FOLDER = "graphs"
 
 
 @dataclass(frozen=True)
@@ -37,25 +39,19 @@ class ModelPlan:
     outputs: tuple[ConfigTensor, ...]
     why_not_merged: str | None
     instances: int = 1
+    queue_delay_us: int = 0
+    most_merged: int = 0
     gpu: int | None = None
     parameters: dict[str, str] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     graph: GraphFile | None = None
     serving: Serving | None = None
+    own_graphs: dict[str, GraphFile] = field(default_factory=dict)
+    """The graphs that a glue runs itself, by name."""
 
     @property
     def merges(self) -> bool:
         return self.why_not_merged is None and self.backend != "ensemble"
-
-
-def plan_models(name: str, survey: Survey, tuning: Tuning, serving: Serving) -> list[ModelPlan]:
-    """The entry first. `serving` holds what all the Python models have in common."""
-    planner = _Planner(name, tuning)
-    if tuning.layout == "ensemble":
-        return planner.ensemble(tuning.modules[0].graphs[0], serving)
-    mixing = next((module.candidate for module in tuning.modules if module.mixes_rows), None)
-    reason = survey.why_not_merged or (mixing and f"{mixing} makes each row depend on the others")
-    return planner.glue(replace(serving, interface=replace(serving.interface, merges=reason is None)), reason)
 
 
 def _tensors(ports: Iterable[Port], batches: bool, for_graph: bool = False) -> tuple[ConfigTensor, ...]:
@@ -78,27 +74,47 @@ def _entry_tensors(ports: Sequence[Port], interface: Interface, batches: bool) -
     )
 
 
-class _Planner:
-    def __init__(self, name: str, tuning: Tuning) -> None:
+class Planner:
+    def __init__(self, name: str, part_prefix: str, tuning: Tuning, settings: Settings) -> None:
         self._name = name
+        self._prefix = f"{name}__{part_prefix}"
         self._tuning = tuning
+        self._settings = settings
         self._taken = {"preprocess", "postprocess"}
 
-    def glue(self, serving: Serving, why_not_merged: str | None) -> list[ModelPlan]:
-        parts, modules = [], {}
-        for module in self._tuning.modules:
-            graphs = []
-            for graph in module.graphs:
-                (file,) = graph.files
-                parts.append(self._graph_model(file))
-                graphs.append(
-                    GraphModel(parts[-1].name, graph.contract, file.inputs, file.outputs, file.max_batch_size)
-                )
-            modules[module.path] = tuple(graphs)
-        entry = self._entry("python", serving.interface, why_not_merged)
-        return [replace(entry, serving=replace(serving, role="glue", modules=modules)), *parts]
+    def plan(self, serving: Serving, why_not_merged: str | None) -> list[ModelPlan]:
+        """The entry first. `serving` holds what all the Python models have in common."""
+        if self._settings.layout == "ensemble":
+            plans = self._ensemble(self._tuning.modules[0].graphs[0], serving)
+        else:
+            plans = self._glue(self._tuning.modules if self._settings.uses_graphs else (), serving, why_not_merged)
+        return [replace(plan, instances=self._settings.instances) for plan in plans]
 
-    def ensemble(self, graph: TunedGraph, serving: Serving) -> list[ModelPlan]:
+    def _glue(self, modules: Sequence[TunedModule], serving: Serving, why_not_merged: str | None) -> list[ModelPlan]:
+        mixing = next((module.candidate for module in modules if module.mixes_rows), None)
+        reason = why_not_merged or (mixing and f"{mixing} makes each row depend on the others")
+        parts: list[ModelPlan] = []
+        own_graphs: dict[str, GraphFile] = {}
+
+        def place(file: GraphFile, module: TunedModule) -> GraphModel:
+            plan = self._graph_model(file)
+            model = GraphModel(plan.name, file.inputs, file.outputs, file.max_batch_size)
+            if module.path not in self._settings.in_process:
+                parts.append(plan)
+                return model
+            name = plan.name.removeprefix(self._prefix)
+            own_graphs[name] = file
+            return replace(model, name=name, file=f"{GRAPHS_FOLDER}/{name}.onnx")
+
+        routes = {
+            module.path: tuple(ServedGraph(g.contract, tuple(place(f, module) for f in g.files)) for g in module.graphs)
+            for module in modules
+        }
+        serving = replace(serving, modules=routes, interface=replace(serving.interface, merges=reason is None))
+        entry = self._queued(self._entry("python", serving.interface, reason))
+        return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
+
+    def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[ModelPlan]:
         interface, first = serving.interface, graph.files[0]
         # The steps batch all or none: Triton cannot pass a rank-1 tensor between the two kinds.
         max_rows = interface.max_batch_size if first.max_batch_size >= interface.max_batch_size else 0
@@ -108,28 +124,30 @@ class _Planner:
         read = {port.name: port for file in files for port in file.inputs}
         final = [name for name, _, _ in graph.contract.outcome.outputs] + [IN_RANGE] * (IN_RANGE in made)
         given = tuple(port for name, port in read.items() if name not in made)
-        middle = GraphModel(self._name, graph.contract, given, tuple(made[name] for name in final), max_rows)
+        middle = GraphModel(self._name, given, tuple(made[name] for name in final), max_rows)
+        serving = replace(serving, middle=ServedGraph(graph.contract, (middle,)))
         batches = max_rows > 0
         first_step = ModelPlan(
-            f"{self._name}__preprocess",
+            f"{self._prefix}preprocess",
             "python",
             max_rows,
             _entry_tensors(interface.inputs, interface, batches),
             _tensors((*middle.inputs, ROWS), batches),
             reason,
-            serving=replace(serving, role="preprocess", middle=middle),
+            most_merged=1,  # It answers one request at a time, and none should wait for those behind it.
+            serving=replace(serving, role="preprocess"),
         )
         last_step = ModelPlan(
-            f"{self._name}__postprocess",
+            f"{self._prefix}postprocess",
             "python",
             max_rows,
             _tensors((*middle.outputs, ROWS), batches),
             _entry_tensors(interface.outputs, interface, batches),
             reason,
             parameters={} if self._tuning.device == "cpu" else {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"},
-            serving=replace(serving, role="postprocess", middle=middle),
+            serving=replace(serving, role="postprocess"),
         )
-        parts = [first_step, *map(self._graph_model, files), last_step]
+        parts = [first_step, *(self._queued(self._graph_model(file)) for file in files), last_step]
         inner = {*read, *final, ROWS.name}
 
         def wiring(tensors: Sequence[ConfigTensor], is_outer: bool) -> dict[str, str]:
@@ -141,6 +159,10 @@ class _Planner:
 
         steps = tuple(Step(p.name, wiring(p.inputs, p is first_step), wiring(p.outputs, p is last_step)) for p in parts)
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
+
+    def _queued(self, plan: ModelPlan) -> ModelPlan:
+        most_merged = min(self._settings.most_merged, plan.max_batch_size)
+        return replace(plan, queue_delay_us=self._settings.queue_delay_us, most_merged=most_merged)
 
     def _entry(self, backend: str, interface: Interface, why_not_merged: str | None) -> ModelPlan:
         inputs, outputs = (
@@ -155,8 +177,15 @@ class _Planner:
         inputs, outputs = (
             _tensors(ports, file.max_batch_size > 0, for_graph=True) for ports in (file.inputs, file.outputs)
         )
-        gpu = None if self._tuning.device == "cpu" else int(self._tuning.device.partition(":")[2])
-        name = f"{self._name}__{part}"
+        threads = self._settings.threads if file.backend == "onnxruntime" else 0
         return ModelPlan(
-            name, file.backend, file.max_batch_size, inputs, outputs, file.why_not_merged, gpu=gpu, graph=file
+            f"{self._prefix}{part}",
+            file.backend,
+            file.max_batch_size,
+            inputs,
+            outputs,
+            file.why_not_merged,
+            gpu=None if self._tuning.device == "cpu" else int(self._tuning.device.partition(":")[2]),
+            parameters={"intra_op_thread_count": str(threads)} if threads else {},
+            graph=file,
         )

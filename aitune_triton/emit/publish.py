@@ -1,79 +1,71 @@
-"""Builds beside the repository, and moves the result in only when it is proven."""
+"""Moves proven models into the repository, so that at every moment the old or the new ones serve, whole.
 
-import contextlib
-import fcntl
+Parts arrive first, then one exchange replaces the entry, then unused parts leave. A part that the present entry uses
+cannot be replaced that way, so the same build goes in first under other part names: the bridge.
+"""
+
+import ctypes
+import errno
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..errors import BadInputError
-from ..results.manifest import Manifest, read_manifest
+from ..results.manifest import Manifest, read_versions
+from .repository import link
+from .staging import locked, remove_abandoned, staging_in
+from .versions import kept_versions, our_parts, require_free, require_one_config
+
+_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
-def require_writable(folder: Path, option: str) -> None:
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    try:
-        with tempfile.TemporaryFile(dir=existing):
-            pass
-    except OSError as error:
-        raise BadInputError(
-            f"Cannot write to {folder} ({error.strerror}: {existing}). Choose another {option}."
-        ) from None
-
-
-def require_free(out: Path, name: str, models: Iterable[str]) -> tuple[str, ...]:
-    """Returns the models of the build that this one replaces."""
-    previous = read_manifest(out / name)
-    ours = previous.models if previous and previous.name == name else ()
-    for model in models:
-        if os.path.lexists(out / model) and model not in ours:
-            raise BadInputError(
-                f"{out / model} exists, and is not part of a build of {name!r}. Move it, or choose another --name."
-            )
-    return tuple(model for model in ours if model == name or (model.startswith(f"{name}__") and "/" not in model))
-
-
-@contextlib.contextmanager
-def staging(out: Path) -> Iterator[Path]:
-    """An empty folder: outside the repository, where Triton would load it, but where a rename can reach it."""
-    with contextlib.suppress(OSError):
-        out.parent.mkdir(parents=True, exist_ok=True)
-    beside = os.access(out.parent, os.W_OK) and not out.is_mount()
-    with tempfile.TemporaryDirectory(prefix=".aitune-", dir=out.parent if beside else None) as folder:
-        (Path(folder) / "new").mkdir()
-        yield Path(folder) / "new"
-
-
-def publish(staged: Path, out: Path, manifest: Manifest) -> None:
+def publish(
+    staged: Path, out: Path, manifest: Manifest, version: int | None, write_bridge: Callable[[Path], Manifest]
+) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    retired = staged.parent / "old"
-    retired.mkdir()
-    with _locked(out):
-        old = [model for model in require_free(out, manifest.name, manifest.models) if (out / model).exists()]
-        # The entry leaves first and arrives last, so it is never there without its own parts.
-        moves = [(out / model, retired / model) for model in old]
-        moves += [(staged / model, out / model) for model in reversed(manifest.models)]
-        with contextlib.ExitStack() as undo:
-            for source, target in moves:
-                undo.callback(_move_back, source, target)
-                shutil.move(source, target)
-            undo.pop_all()
+    with locked(out):
+        remove_abandoned(out)
+        kept = kept_versions(out, manifest.name, version)
+        require_one_config(kept, manifest.interface, manifest.settings.layout)
+        builds = [(staged, manifest)]
+        in_use = {model for old in read_versions(out / manifest.name) for model in old.models[1:]}
+        if in_use.intersection(manifest.models):
+            bridge = staged.with_name("bridge")
+            builds.insert(0, (bridge, write_bridge(bridge)))
+        for folder, build in builds:
+            require_free(out, manifest.name, build.models)
+            for old in kept:
+                shutil.copytree(out / old.folder, folder / old.folder, copy_function=link)
+        for folder, build in builds:
+            if folder.stat().st_dev == out.stat().st_dev and not out.is_mount():
+                _install(folder, out, build, kept)
+                continue
+            with staging_in(out) as inside:  # No other place is in reach of a rename.
+                _install(Path(shutil.copytree(folder, inside / "new")), out, build, kept)
 
 
-def _move_back(source: Path, target: Path) -> None:
-    if source.exists():
-        shutil.rmtree(target, ignore_errors=True)
-    else:
-        shutil.move(target, source)
+def _install(staged: Path, out: Path, manifest: Manifest, kept: Sequence[Manifest]) -> None:
+    retired = Path(tempfile.mkdtemp(dir=staged.parent))
+    for model in reversed(manifest.models):
+        if os.path.lexists(out / model):
+            _exchange(staged / model, out / model, retired / model)
+        else:
+            (staged / model).rename(out / model)
+    for part in our_parts(out, manifest.name) - {model for version in (manifest, *kept) for model in version.models}:
+        (out / part).rename(retired / part)
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _exchange(new: Path, old: Path, spare: Path) -> None:
+    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if rename and rename(_CURRENT_FOLDER, bytes(new), _CURRENT_FOLDER, bytes(old), _RENAME_EXCHANGE) == 0:
+        return
+    if rename and (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        raise OSError(code, os.strerror(code), str(old))
+    # NFS and some others have no exchange. There the model is absent between two renames.
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        old.rename(spare)
+        new.rename(old)
     finally:
-        os.close(descriptor)
+        if not old.exists():
+            spare.rename(old)

@@ -1,10 +1,11 @@
-"""The results of a build, as `report.json` holds them."""
+"""The results of a build or a measurement, as `report.json` holds them. `docs/ci.md` describes each field."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ..comparison import Tolerance
 from ..runtime.specs import Field
+from .settings import Settings
 from .tuning import Attempt
 
 
@@ -16,6 +17,9 @@ class ServedModel:
     candidate: str | None
     max_batch_size: int
     why_not_merged: str | None
+    in_process: bool = False
+    """A graph that the glue runs itself, not a Triton model."""
+    fed_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,17 @@ class Validation:
 
 
 @dataclass(frozen=True)
+class TimeSpent:
+    """What one model adds to the mean request. A glue's time includes that of the models that it calls."""
+
+    model: str
+    queue_ms: float
+    compute_ms: float
+
+
+@dataclass(frozen=True)
 class Load:
-    """What perf_analyzer measured with this many clients."""
+    """What perf_analyzer measured with this many clients: the medians of its rounds."""
 
     concurrency: int
     throughput: float
@@ -39,16 +52,35 @@ class Load:
     p95_ms: float
     p99_ms: float
     stable: bool
+    throughput_rounds: tuple[float, ...] = ()
+    p95_rounds: tuple[float, ...] = ()
+    time_spent: tuple[TimeSpent, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    description: str
+    outcome: str
+    throughput: dict[str, float]
+    """By number of clients."""
+    ratio: float | None
+    """Its speed over that of the best settings before it, in alternating rounds."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
 
 
 @dataclass(frozen=True)
 class Report:
     name: str
-    repository: str
-    failure: str | None
-    """Why the repository was not published; None if it was."""
+    version: int
     layout: str
     layout_reason: str
+    settings: Settings
     triton_release: str
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
@@ -56,12 +88,23 @@ class Report:
     attempts: tuple[Attempt, ...]
     left_in_pytorch: dict[str, str]
     models: tuple[ServedModel, ...]
+    trials: tuple[Trial, ...]
+    gain_over_eager: dict[str, float]
+    """By number of clients: throughput over that of PyTorch in the Python backend, request by request."""
     tolerance: Tolerance
     uses_accept: bool
-    validation: Validation | None
-    performance: tuple[Load, ...]
-    server: str
     notes: tuple[str, ...]
     seconds: dict[str, float]
     versions: dict[str, str]
     hardware: dict[str, str]
+    repository: str = ""
+    failure: str | None = None
+    """Why the command failed; a build is then not published."""
+    server: str = ""
+    validation: Validation | None = None
+    performance: tuple[Load, ...] = ()
+    inputs_digest: str = ""
+    """Of the requests that perf_analyzer sent."""
+    checks: tuple[Check, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What makes these figures less sure, or less comparable with the baseline's."""

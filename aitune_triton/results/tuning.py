@@ -32,6 +32,8 @@ class GraphFile:
     """The inputs of its smallest recorded call."""
     max_batch_size: int = 0
     why_not_merged: str | None = None
+    largest_exchange: int = 0
+    """The bytes of its inputs and outputs in its largest recorded call."""
     profiles: int = 0
     cuda_graphs: bool = False
     built_with: dict[str, str] | None = None

@@ -1,6 +1,7 @@
 """The first and last steps of an ensemble. Besides the user's functions, they hold the graphs to their contract."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +19,11 @@ from .wire import count_rows, request_from_wire, response_to_wire
 
 
 class _Step:
-    def __init__(self, pipeline: Pipeline, serving: Serving) -> None:
+    def __init__(self, pipeline: Pipeline, serving: Serving, folder: Path) -> None:
         assert serving.middle is not None
         self._pipeline = pipeline
         self._interface = serving.interface
-        self._middle = serving.middle
+        (self._middle,) = serving.middle.steps
         self._gate = Gate(serving.middle.contract)
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
@@ -45,7 +46,7 @@ class Preprocess(_Step):
         arrays = request_from_wire(read_request(request), self._interface)
         inputs = pipeline.preprocess(pipeline.arguments(arrays, self._interface))
         call = flatten_call(pipeline.run_binder.call(self._canonical, inputs), pipeline.classes)
-        if call.signature != self._middle.contract.signature:
+        if call.signature != self._gate.contract.signature:
             raise UnprovenError(
                 f"the inputs {call.parts.tensor_paths} are empty, or differ from the samples' in structure or dtype"
             )
@@ -63,7 +64,7 @@ class Postprocess(_Step):
         rows = pb_utils.get_input_tensor_by_name(request, ROWS.name).shape()[0]
         call = Flattener(self._pipeline.classes)
         # The outputs are numbered after the inputs, none of which the result refers to.
-        call.tensors += [torch.empty(0)] * len(self._middle.contract.tensor_names)
+        call.tensors += [torch.empty(0)] * len(self._gate.contract.tensor_names)
         result = self._pipeline.postprocess(
             self._gate.finish(call, receive_ports(self._middle.outputs, request.inputs()))
         )

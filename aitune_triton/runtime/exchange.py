@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from .cancellation import Cancelled
 from .refusal import RefusedError
 from .wire import Arrays
 
@@ -13,12 +14,14 @@ def read_request(request: Any) -> Arrays:
     return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
 
 
-def respond(answer: Arrays | Exception) -> Any:
-    if not isinstance(answer, Exception):
+def respond(answer: Arrays | BaseException) -> Any:
+    if not isinstance(answer, BaseException):
         tensors = [pb_utils.Tensor(name, np.ascontiguousarray(array)) for name, array in answer.items()]
         return pb_utils.InferenceResponse(tensors)
     if isinstance(answer, RefusedError):
         error = pb_utils.TritonError(str(answer), pb_utils.TritonError.INVALID_ARG)
+    elif isinstance(answer, Cancelled):
+        error = pb_utils.TritonError("the request was cancelled", pb_utils.TritonError.CANCELLED)
     else:
         error = pb_utils.TritonError(f"{type(answer).__name__}: {answer}", pb_utils.TritonError.INTERNAL)
     return pb_utils.InferenceResponse(error=error)

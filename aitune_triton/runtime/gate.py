@@ -22,6 +22,16 @@ class UnprovenError(RefusedError):
     """The graph was not proven for this call. The glue then uses PyTorch; an ensemble refuses."""
 
 
+def chain(runners: Sequence[Runner]) -> Runner:
+    def run(feed: Tensors) -> Tensors:
+        made: Tensors = {}
+        for runner in runners:
+            made |= runner(feed | made)
+        return made
+
+    return runners[0] if len(runners) == 1 else run
+
+
 def input_name(path: str) -> str:
     return f"input.{path}"
 

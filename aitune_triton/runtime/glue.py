@@ -1,70 +1,84 @@
-"""The glue model: the user's own code, with each tuned module's `forward` sent to its Triton model."""
+"""The glue model: runs the user's own code on waiting requests, merged where the build showed that to be safe."""
 
-import functools
 import json
-import re
 import secrets
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import triton_python_backend_utils as pb_utils
-
-from .discovery import find_modules
+from .cancellation import Cancellation, Cancelled
 from .exchange import read_request, respond
-from .merging import answer_alone, answer_together
+from .length_groups import LengthGroups
+from .merging import answer_alone, equal_groups, merge, split_rows
 from .pipeline import Pipeline
-from .proxy import Proxy
 from .refusal import RefusedError
-from .remote_graph import RemoteGraph
+from .routing import route_modules
 from .specs import Serving
+from .votes import Votes
 from .wire import Arrays, count_rows, request_from_wire, response_to_wire
 
 
 class Glue:
-    def __init__(self, pipeline: Pipeline, serving: Serving) -> None:
-        self._pipeline = pipeline
-        self._interface = serving.interface
-        self._logged: set[tuple[str, str]] = set()
-        found = find_modules(pipeline.model)
-        proxies = [
-            Proxy(
-                found[path].module,
-                [(graph.contract, RemoteGraph(graph)) for graph in graphs],
-                pipeline.classes,
-                functools.partial(self._log_fallback, path),
-            )
-            for path, graphs in serving.modules.items()
-        ]
-        for proxy in proxies:
-            proxy.install()
-        for proxy in proxies:
-            proxy.freeze()
+    def __init__(self, pipeline: Pipeline, serving: Serving, folder: Path) -> None:
+        self._cancellation = Cancellation()
+        self._pipeline = route_modules(pipeline, serving, folder, self._cancellation.check)
+        self._interface = interface = serving.interface
+        texts = [field.name for field in interface.inputs if field.kind == "text"]
+        self._lengths = LengthGroups(texts) if texts and interface.merges else None
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         read = [answer_alone(read_request(request), self._from_wire) for request in requests]
-        if self._interface.merges:
-            merged = iter(answer_together([arrays for arrays in read if isinstance(arrays, dict)], self._answer))
-            return [respond(next(merged) if isinstance(arrays, dict) else arrays) for arrays in read]
-        return [
-            respond(answer_alone(arrays, functools.partial(self._answer, request=request)))
-            if isinstance(arrays, dict)
-            else respond(arrays)
-            for arrays, request in zip(read, requests, strict=True)
-        ]
+        answers: list[Arrays | BaseException] = list(read)
+        valid = {index: arrays for index, arrays in enumerate(read) if isinstance(arrays, dict)}
+        for group in self._groups(valid):
+            answered = self._answer_group([valid[index] for index in group], [requests[index] for index in group])
+            for index, answer in zip(group, answered, strict=True):
+                answers[index] = answer
+        self._cancellation.watch(())  # Triton frees the requests when this returns.
+        return [respond(answer) for answer in answers]
 
     def _from_wire(self, arrays: Arrays) -> Arrays:
         return request_from_wire(arrays, self._interface)
 
-    def _answer(self, arrays: Arrays, request: Any = None) -> Arrays:
-        seed = _seed_of(request) if self._interface.seeded else None
-        answer = self._pipeline.answer(arrays, self._interface, seed)
-        return response_to_wire(answer, count_rows(arrays), self._interface)
+    def _groups(self, requests: dict[int, Arrays]) -> list[list[int]]:
+        if not self._interface.merges or len(requests) == 1:
+            return [[index] for index in requests]
+        groups = equal_groups(requests)
+        if self._lengths is None:
+            return groups
+        parts = [(group, self._lengths.split([requests[index] for index in group])) for group in groups]
+        return [[group[place] for place in places] for group, split in parts for places in split]
 
-    def _log_fallback(self, path: str, reason: str) -> None:
-        kind_of_reason = (path, re.sub(r"[-\d.e]+", "", reason))
-        if kind_of_reason not in self._logged:
-            self._logged.add(kind_of_reason)
-            pb_utils.Logger.log_warn(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
+    def _answer_group(self, group: Sequence[Arrays], requests: Sequence[Any]) -> Sequence[Arrays | BaseException]:
+        self._cancellation.watch(requests)
+        try:
+            if len(group) == 1:
+                return [self._answer(group[0], _seed_of(requests[0]) if self._interface.seeded else None)]
+            return split_rows(self._answer_merged(merge(group)), [count_rows(arrays) for arrays in group])
+        except Cancelled as cancelled:
+            return [cancelled] * len(group)
+        except Exception as error:
+            if len(group) == 1:
+                return [error]
+        # The error belongs to some of the requests only; alone, each shows whether it is one of them.
+        return [self._answer_group([arrays], [request])[0] for arrays, request in zip(group, requests, strict=True)]
+
+    def _answer_merged(self, arrays: Arrays) -> Arrays:
+        if not self._interface.unproven_votes:
+            return self._answer(arrays, None)
+        with Votes(count_rows(arrays)) as votes:
+            answer = self._answer(arrays, None)
+        if votes.split.intersection(self._interface.unproven_votes):
+            raise RefusedError("some rows ended before others")
+        return answer
+
+    def _answer(self, arrays: Arrays, seed: int | None) -> Arrays:
+        start = time.perf_counter()
+        answer = self._pipeline.answer(arrays, self._interface, seed)
+        if self._lengths:
+            self._lengths.observe(arrays, time.perf_counter() - start)
+        return response_to_wire(answer, count_rows(arrays), self._interface)
 
 
 def _seed_of(request: Any) -> int:

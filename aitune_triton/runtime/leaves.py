@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from .class_names import ClassTable
+from .limits import MOST_NESTING, MOST_TENSORS
 from .refusal import RefusedError
 from .specs import Field, Kind, Node
 from .wire import Array, Arrays
@@ -30,17 +31,23 @@ def split(value: Any, name: str, classes: ClassTable, is_result: bool = False) -
     """The structure of a value, and its leaves by name. A whole result has the name ""."""
     leaves: dict[str, Any] = {}
 
-    def visit(item: Any, path: str) -> Node:
+    def visit(item: Any, path: str, depth: int) -> Node:
+        if depth > MOST_NESTING:
+            raise UnsupportedValueError(f"{path[:60]}... is nested more than {MOST_NESTING} deep")
         if item is None:
             return ("none",)
         if kind_of(item, is_result) is not None:
             path = path or "output"
             if path in leaves:
                 raise UnsupportedValueError(f"two values would be named {path!r}; rename one")
+            if len(leaves) == MOST_TENSORS:
+                raise UnsupportedValueError(f"{name or 'the result'} holds more than {MOST_TENSORS} values; stack them")
             leaves[path] = item
             return ("leaf", path)
         if isinstance(item, list | tuple):
-            children = tuple(visit(child, f"{path}.{i}" if path else f"output_{i}") for i, child in enumerate(item))
+            children = tuple(
+                visit(child, f"{path}.{i}" if path else f"output_{i}", depth + 1) for i, child in enumerate(item)
+            )
             return ("sequence", classes.add(type(item)), children)
         if isinstance(item, Mapping):
             form, pairs = "mapping", list(item.items())
@@ -53,10 +60,10 @@ def split(value: Any, name: str, classes: ClassTable, is_result: bool = False) -
             )
         if not all(isinstance(key, str | int) for key, _ in pairs):
             raise UnsupportedValueError(f"the keys of {path or 'the result'} must be strings or integers")
-        members = tuple((key, visit(child, f"{path}.{key}" if path else str(key))) for key, child in pairs)
+        members = tuple((key, visit(child, f"{path}.{key}" if path else str(key), depth + 1)) for key, child in pairs)
         return (form, classes.add(dict if isinstance(item, collections.defaultdict) else type(item)), members)
 
-    return visit(value, name), leaves
+    return visit(value, name, 0), leaves
 
 
 def join(structure: Node, leaves: Mapping[str, Any], classes: ClassTable) -> Any:
@@ -107,11 +114,13 @@ def kind_of(value: Any, is_result: bool = False) -> Kind | None:
     return None
 
 
-def _is_json_like(value: Any) -> bool:
+def _is_json_like(value: Any, depth: int = 0) -> bool:
+    if depth > MOST_NESTING:
+        return False
     if isinstance(value, dict):
-        return all(isinstance(key, str | int) and _is_json_like(item) for key, item in value.items())
+        return all(isinstance(key, str | int) and _is_json_like(item, depth + 1) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return all(map(_is_json_like, value))
+        return all(_is_json_like(item, depth + 1) for item in value)
     return value is None or isinstance(value, str | bool | int | float | np.number | np.bool_)
 
 

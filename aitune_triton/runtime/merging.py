@@ -1,7 +1,7 @@
 """Answering several waiting requests with one call, where the build showed that rows are independent."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -28,13 +28,19 @@ def split_rows(response: Arrays, rows: Sequence[int]) -> list[Arrays]:
     return [{name: array[start:end] for name, array in response.items()} for start, end in edges]
 
 
+def equal_groups(requests: Mapping[int, Arrays]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for index, request in requests.items():
+        groups.setdefault(merge_key(request), []).append(index)
+    return list(groups.values())
+
+
 def answer_together(requests: Sequence[Arrays], answer: Callable[[Arrays], Arrays]) -> list[Arrays | Exception]:
     """Each request's own answer or error."""
-    groups: dict[Hashable, list[int]] = {}
-    for index, request in enumerate(requests):
-        groups.setdefault(merge_key(request), []).append(index)
+    if len(requests) == 1:
+        return [answer_alone(requests[0], answer)]
     answers: dict[int, Arrays | Exception] = {}
-    for indices in groups.values():
+    for indices in equal_groups(dict(enumerate(requests))):
         answers.update(zip(indices, _answer_group([requests[i] for i in indices], answer), strict=True))
     return [answers[index] for index in range(len(requests))]
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import onnxruntime
 import torch
 
 from .gate import Tensors
@@ -9,11 +10,16 @@ from .onnx_session import open_session, session_ports
 
 
 class OnnxRunner:
-    def __init__(self, path: Path, device: str = "cpu", threads: int = 0, spin: bool = True) -> None:
+    def __init__(self, path: Path, device: str = "cpu", threads: int = 0) -> None:
         self._device = torch.device(device)
         if self._device.type == "cuda" and self._device.index is None:
             self._device = torch.device("cuda", torch.cuda.current_device())
-        self._session = open_session(path, self._device.index if self._device.type == "cuda" else None, threads, spin)
+        options = onnxruntime.SessionOptions()
+        # Threads that spin on after a run would take the cores from whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = open_session(
+            path, self._device.index if self._device.type == "cuda" else None, threads, options
+        )
         self.inputs, self.outputs = session_ports(self._session)
         self._output_names = [port.name for port in self.outputs]
 

@@ -11,15 +11,10 @@ from .specs import Port
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
-def open_session(
-    path: Path, gpu: int | None = None, threads: int = 0, spin: bool = True, options: Any | None = None
-) -> Any:
+def open_session(path: Path, gpu: int | None = None, threads: int = 0, options: Any | None = None) -> Any:
     options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Failures arrive as exceptions.
-    # Threads that spin on after a run would take the cores from whatever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
     if gpu is None:
         return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     if CUDA_PROVIDER not in onnxruntime.get_available_providers():

@@ -24,6 +24,16 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+class WithoutModel:
+    """A step made of a function that does not take the model, as it holds it already."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
 class Pipeline:
     def __init__(self, model: Any, steps: Mapping[str, Callable[..., Any]], classes: ClassTable | None = None) -> None:
         self.model = model
@@ -33,7 +43,9 @@ class Pipeline:
         self.binder = Binder(self.signature_of("preprocess")) if "preprocess" in steps else self.run_binder
 
     def function(self, step: str) -> Callable[..., Any]:
-        return functools.partial(self.steps[step], self.model) if step in self.steps else self.model
+        if isinstance(function := self.steps.get(step), WithoutModel):
+            return function.function
+        return functools.partial(function, self.model) if function else self.model
 
     def signature_of(self, step: str) -> inspect.Signature:
         function = self.function(step)

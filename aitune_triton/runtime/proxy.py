@@ -61,11 +61,17 @@ def unusual_mode(device: str) -> str | None:
 
 class Proxy(ForwardStandIn):
     def __init__(
-        self, module: torch.nn.Module, routes: Sequence[Route], classes: ClassTable, on_fallback: Callable[[str], None]
+        self,
+        module: torch.nn.Module,
+        routes: Sequence[Route],
+        classes: ClassTable,
+        on_fallback: Callable[[str], None],
+        before_call: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(module)
         self._classes = classes
         self._on_fallback = on_fallback
+        self._before_call = before_call
         self._state: FrozenState | None = None
         self._device = "cuda" if any(parameter.is_cuda for parameter in module.parameters()) else "cpu"
         self._routes: dict[Node, list[tuple[Gate, Runner]]] = {}
@@ -73,10 +79,10 @@ class Proxy(ForwardStandIn):
             self._routes.setdefault(contract.signature, []).append((Gate(contract), runner))
 
     def freeze(self) -> None:
-        """Call once all stand-ins are installed, as each one changes its module."""
         self._state = FrozenState(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_call()
         try:
             return self.through_graph(self.binder.canonical(args, kwargs))
         except (UnprovenError, NotFlattenableError) as reason:
@@ -98,3 +104,10 @@ class Proxy(ForwardStandIn):
             else:
                 return gate.finish(call.parts, runner(feed))
         raise refusal
+
+
+def install_for_good(proxies: Sequence[Proxy]) -> None:
+    for proxy in proxies:
+        proxy.install()
+    for proxy in proxies:  # Only now, as each one has changed its module.
+        proxy.freeze()

@@ -33,7 +33,7 @@ class RemoteGraph:
         graph = self._graph
         inputs = send_ports(graph.inputs, feed, graph.max_batch_size > 0)
         request = pb_utils.InferenceRequest(
-            model_name=graph.name, inputs=inputs, requested_output_names=self._output_names
+            model_name=graph.name, model_version=1, inputs=inputs, requested_output_names=self._output_names
         )
         response = request.exec()
         if response.has_error():

@@ -62,6 +62,8 @@ class Interface:
     """0: the entry does not batch."""
     merges: bool = False
     seeded: bool = False
+    unproven_votes: tuple[str, ...] = ()
+    """Places where a loop asks all rows at once, and the build never saw them disagree. See `votes`."""
 
 
 @dataclass(frozen=True)
@@ -100,13 +102,20 @@ class Contract:
 
 @dataclass(frozen=True)
 class GraphModel:
-    """A graph as a Triton model."""
+    """A graph as a Triton model, or as a file that the glue runs itself."""
 
     name: str
-    contract: Contract
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     max_batch_size: int
+    file: str | None = None
+    """Within the glue's folder."""
+
+
+@dataclass(frozen=True)
+class ServedGraph:
+    contract: Contract
+    steps: tuple[GraphModel, ...]
 
 
 @dataclass(frozen=True)
@@ -116,8 +125,13 @@ class Serving:
     source_file: str | None
     """The user's file within `source/`; None for a live object, whose code is in the saved file."""
     model_is_saved: bool
+    python: str | None
+    """The version that the saved file needs, if it holds compiled code."""
+    device: str
     threads: int
-    modules: dict[str, tuple[GraphModel, ...]]
+    graph_threads: int
+    """For PyTorch, and for the graphs that run in this process. 0: the library's default."""
+    modules: dict[str, tuple[ServedGraph, ...]]
     """For the glue: the graphs of each tuned module, by the module's path."""
-    middle: GraphModel | None = None
+    middle: ServedGraph | None = None
     """For an ensemble's steps: all that lies between them, as if it were one graph."""

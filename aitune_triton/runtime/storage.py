@@ -15,9 +15,12 @@ class FormatError(ValueError):
     """A file is damaged, or newer than this code."""
 
 
+def to_json(value: Any) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(value)}, indent=1, default=str) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    data = {"format_version": FORMAT_VERSION, **dataclasses.asdict(value)}
-    path.write_text(json.dumps(data, indent=1, default=str) + "\n", encoding="utf-8")
+    path.write_text(to_json(value), encoding="utf-8")
 
 
 def read_json(path: Path, cls: type[T]) -> T:

@@ -14,6 +14,7 @@ import torch
 
 from .class_names import ClassTable
 from .dtypes import dtype_name
+from .limits import MOST_NESTING, MOST_TENSORS
 from .specs import Node
 
 _CONSTANTS = (type(None), bool, str)
@@ -64,12 +65,16 @@ class Flattener:
         if id(value) in self._seen:
             return self._seen[id(value)]
         if isinstance(value, torch.Tensor):
+            if len(self.tensors) == MOST_TENSORS:
+                raise NotFlattenableError(f"{path!r} is past the limit of {MOST_TENSORS} tensors; stack them")
             node = ("tensor", len(self.tensors))
             self.tensors.append(value)
             self.tensor_paths.append(path)
             if self._share_tensors:
                 self._seen[id(value)] = node
             return node
+        if path.count(".") > MOST_NESTING:
+            raise NotFlattenableError(f"'{path[:60]}...' is nested more than {MOST_NESTING} deep; flatten it")
         if isinstance(value, tuple):
             return ("tuple", self.classes.add(cls), self._visit_items(value, path))
         if isinstance(value, enum.Enum):

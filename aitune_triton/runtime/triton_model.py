@@ -17,6 +17,8 @@ class TritonPythonModel:
         from aitune_triton.runtime.storage import read_json
 
         serving = read_json(folder / SERVING_FILE, Serving)
+        if serving.python not in (None, python := "{}.{}".format(*sys.version_info)):
+            raise RuntimeError(f"this model holds code compiled by Python {serving.python}; build it with {python}")
         if serving.threads:
             for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
                 os.environ.setdefault(variable, str(serving.threads))
@@ -26,7 +28,7 @@ class TritonPythonModel:
         from aitune_triton.runtime.glue import Glue
 
         roles: dict[str, Any] = {"glue": Glue, "preprocess": Preprocess, "postprocess": Postprocess}
-        self._role = roles[serving.role](load_pipeline(folder, serving), serving)
+        self._role = roles[serving.role](load_pipeline(folder, serving), serving, folder)
 
     def execute(self, requests: Sequence[Any]) -> Any:
         return self._role.execute(requests)

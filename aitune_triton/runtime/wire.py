@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .dtypes import dtype_name
+from .limits import MOST_REQUEST_BYTES, MOST_TEXT_BYTES
 from .refusal import RefusedError
-from .specs import Bound, Interface, Shape
+from .specs import Bound, Field, Interface, Shape
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -37,10 +38,15 @@ def to_wire(arrays: Arrays, batches: bool) -> Arrays:
 
 
 def request_from_wire(arrays: Arrays, interface: Interface) -> Arrays:
-    request = {}
+    request, size = {}, 0
     for field in interface.inputs:
         if (array := arrays.get(field.name)) is None:
             continue
+        size += _checked_size(array, field)
+        if size > MOST_REQUEST_BYTES:
+            raise RefusedError(
+                f"input {field.name!r} takes the request over its limit of {MOST_REQUEST_BYTES >> 20} MiB"
+            )
         if not field.shape:
             values = array.reshape(-1)
             if len(values) > 1 and (values != values[:1]).any():
@@ -51,6 +57,15 @@ def request_from_wire(arrays: Arrays, interface: Interface) -> Arrays:
         request[field.name] = array
     check_bounds({name: array.shape for name, array in request.items()}, interface.bounds)
     return request
+
+
+def _checked_size(array: Array, field: Field) -> int:
+    if field.dtype != "bytes":
+        return array.nbytes
+    lengths = [len(row) for row in array.flat]
+    if field.kind in ("text", "string") and max(lengths, default=0) > MOST_TEXT_BYTES:
+        raise RefusedError(f"a text in input {field.name!r} is over the limit of {MOST_TEXT_BYTES >> 20} MiB")
+    return sum(lengths)
 
 
 def response_to_wire(arrays: Arrays, rows: int, interface: Interface) -> Arrays:

@@ -2,13 +2,15 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..errors import MissingError
+from ..errors import CheckFailedError, MissingError
 from ..machine import file_digest, gpu_name
 from ..results.manifest import Manifest
 from .programs import installed_program
+
+_MOST_SHOWN = 10
 
 
 def require_matching_plans(manifest: Manifest, tritonserver: Path | None) -> None:
@@ -28,12 +30,19 @@ def plan_mismatches(manifest: Manifest, tensorrt: str | None, gpu: str | None) -
             yield f"The plan of {model} needs TensorRT {built_with['tensorrt']}, but this server has {tensorrt}."
 
 
-def changed_files(repository: Path, manifest: Manifest) -> Iterator[str]:
-    for name, digest in manifest.checksums.items():
+def require_unchanged(repository: Path, manifests: Sequence[Manifest], but_for_configs: bool = False) -> None:
+    digests: dict[str, set[str]] = {}
+    for manifest in manifests:  # Versions share the entry's config, which the last build wrote.
+        for name, digest in manifest.checksums.items():
+            digests.setdefault(name, set()).add(digest)
+    damage = []
+    for name, known in digests.items():
         if not (repository / name).is_file():
-            yield f"{name} is missing"
-        elif file_digest(repository / name) != digest:
-            yield f"{name} has changed since the build"
+            damage.append(f"{name} is missing")
+        elif file_digest(repository / name) not in known and not (but_for_configs and name.endswith("/config.pbtxt")):
+            damage.append(f"{name} has changed since the build")
+    if damage:
+        raise CheckFailedError("\n  ".join(["The repository is not as it was built:", *damage[:_MOST_SHOWN]]))
 
 
 def _capability(gpu: str) -> str:

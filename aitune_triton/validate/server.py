@@ -18,7 +18,8 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
 from ..errors import BadInputError, CheckFailedError
-from ..results.manifest import read_manifests
+from ..results.manifest import Manifest, read_manifests
+from .entry import Entry
 from .programs import Program, tritonserver
 
 LOOPBACK = "127.0.0.1"
@@ -37,7 +38,10 @@ class Ports:
 class Server:
     url: str
     description: str
-    process_id: int
+    process_id: int | None = None
+
+    def entry(self, manifest: Manifest) -> Entry:
+        return Entry(self.url, manifest.name, manifest.version, manifest.interface, manifest.models)
 
 
 def free_ports() -> Ports:

@@ -3,8 +3,10 @@
 They are unpacked, not installed: their pins on NumPy and protobuf would break the user's environment.
 """
 
+import compileall
 import logging
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -90,6 +92,8 @@ def unpacked(wheel: Wheel) -> Path:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
                 _unzip(_download(wheel, draft), draft / "files")
+                if wheel.per_python:  # The server writes no bytecode, and would compile it at every start.
+                    compileall.compile_dir(draft / "files", quiet=2, rx=re.compile("/tests/"), ddir=wheel.folder)
                 (draft / "files").rename(wheel.folder)
                 shutil.rmtree(draft)
     except OSError as error:

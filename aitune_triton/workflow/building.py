@@ -1,47 +1,34 @@
-"""The main job: inspect, record, tune, emit, validate, publish."""
+"""The main job: inspect, record, tune, search, emit, validate, publish."""
 
-import contextlib
-import logging
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from ..capture.declared import Declared
-from ..capture.module_bounds import apply_declared
-from ..capture.recorder import record_modules
-from ..capture.survey import BatchSearch, survey_model
 from ..comparison import Judge
-from ..emit.publish import publish, require_free, require_writable, staging
-from ..emit.repository import Emitted, write_repository
+from ..emit.publish import publish
+from ..emit.repository import Emitted, Emitter, Naming
+from ..emit.staging import require_writable, staging_beside
+from ..emit.versions import kept_versions, require_free, require_one_config
 from ..errors import CheckFailedError
-from ..machine import hardware, library_versions
+from ..machine import hardware, library_versions, usable_cores
 from ..options import BuildOptions
 from ..report.files import require_own_reports, write_reports
-from ..results.capture import Recording, Survey, UserModel
-from ..results.inspection import Inspection, module_rows
+from ..results.capture import UserModel
+from ..results.inspection import module_rows
+from ..results.manifest import REPORT_FILE, Manifest, read_versions
 from ..results.report import Report
-from ..results.tuning import Tuning
-from ..runtime.pipeline import Pipeline
-from ..tune.cache import TuningCache
-from ..tune.candidates import choose_target
-from ..tune.module_tuner import Setting
-from ..tune.search import Search
-from ..validate.answers import check_answers
+from ..runtime.storage import write_json
+from ..tuner.candidates import choose_target
+from ..validate.answers import check_answers, require_right
 from ..validate.compatibility import require_matching_plans
-from ..validate.perf import measure
+from ..validate.perf import Meter, usual_requests
 from ..validate.programs import fetch_perf_analyzer, fetch_server
+from ..validate.rounds import measure
 from ..validate.server import running_server
-from .loading import inspect_calls
-from .verifying import require_right
+from .placement import Choices, is_mostly_tuned
+from .serving_search import Found, ServingSearch
+from .tuning import Stopwatch, Tuned, tune_model
 
-logger = logging.getLogger(__name__)
-
-_INSPECTED_CALLS = 6
-_MOSTLY_TUNED = 0.8
+_MEASURING_SECONDS = 45
 
 
 class Build:
@@ -51,91 +38,79 @@ class Build:
         require_writable(options.report_dir, "--report-dir")
         require_free(options.out, options.name, [options.name])
         require_own_reports(options.report_dir)
-        self._options = options
+        self._kept = kept_versions(options.out, options.name, options.model_version)
+        self._options = _beside(options, self._kept)
         self._target = choose_target(options.tuning)
-        self._seconds: dict[str, float] = {}
+        self._stopwatch = Stopwatch()
         fetch_server(options.programs.tritonserver)
         if options.perf:
             fetch_perf_analyzer(options.programs.perf_analyzer)
 
     def run(self, model: UserModel) -> Report:
-        options = self._options
-        cache = TuningCache(model, options.tuning) if options.cache else None
-        with self._stage("record", "Running the samples, and probing around them"):
-            search: BatchSearch = cache.batch_size if cache else _search_afresh
-            survey, declared = survey_model(model, options.tuning, search if options.perf else None)
-        with self._stage("inspect", "Timing the modules"):
-            calls = [
-                model.pipeline.arguments(c.request, survey.interface)
-                for c in survey.calls
-                if c.origin.startswith("sample")
-            ]
-            depths = range(options.tuning.max_depth + 1)
-            inspection = inspect_calls(model, calls, max(len(calls), _INSPECTED_CALLS), 1, depths)
-        with tempfile.TemporaryDirectory(prefix="aitune-tuning-") as folder, staging(options.out) as staged:
-            with self._stage("tune", "Tuning"):
-
-                def tune() -> Tuning:
-                    return self._tune(model, survey, declared, inspection, Path(folder))
-
-                tuning = cache.tuning((survey.interface, survey.calls), Path(folder), tune) if cache else tune()
-            with self._stage("emit", "Writing the repository"):
-                threads = _python_threads(inspection, tuning)
-                emitted = write_repository(staged, options.name, model, survey, tuning, self._target.release, threads)
-            self._report = self._first_report(model, survey, inspection, tuning, emitted)
+        options, stage = self._options, self._stopwatch.stage
+        version = options.model_version or 1
+        naming = Naming(options.name, version, f"v{version}__" * (version != 1), bool(self._kept))
+        with staging_beside(options.out) as scratch:
+            tuned = tune_model(model, options, self._target, scratch / "tuning", self._stopwatch)
+            survey, tuning = tuned.survey, tuned.tuning
+            require_one_config(self._kept, survey.interface, tuning.layout)
+            judge = Judge(survey.interface, tuning.tolerance, model.accept, model.pipeline.classes)
+            with stage("save", "Saving the model"):
+                mostly_tuned = is_mostly_tuned(tuned.inspection, tuning)
+                emitter = Emitter(scratch, model, survey, tuning, self._target.release, mostly_tuned)
+            found = self._search(tuned, emitter, judge, scratch / "trials")
+            with stage("emit", "Writing the repository"):
+                staged = scratch / "new"
+                emitted = emitter.write(staged, naming, found.settings)
+            self._report = self._first_report(model, tuned, found, emitted, emitter.notes)
             try:
-                self._prove(staged, model, survey, emitted)
+                self._prove(staged, tuned, emitted.manifest, judge)
             except CheckFailedError as error:
-                self._write_reports(failure=str(error))
-                raise CheckFailedError(
-                    f"{error}\nNothing was published. See {options.report_dir / 'report.md'}."
-                ) from None
-            publish(staged, options.out, emitted.manifest)
-        return self._write_reports(failure=None)
+                write_reports(replace(self._report, failure=f"Not published. {error}"), options.report_dir)
+                where = options.report_dir / "report.md"
+                raise CheckFailedError(f"{error}\nNothing was published. See {where}.") from None
 
-    @contextlib.contextmanager
-    def _stage(self, name: str, doing: str) -> Iterator[None]:
-        logger.info(doing)
-        start = time.monotonic()
-        yield
-        self._seconds[name] = time.monotonic() - start
+            def with_report(folder: Path, manifest: Manifest) -> Manifest:
+                write_json(folder / manifest.folder / REPORT_FILE, replace(self._report, repository=""))
+                return manifest
 
-    def _tune(
-        self, model: UserModel, survey: Survey, declared: Declared, inspection: Inspection, scratch: Path
-    ) -> Tuning:
-        interface, classes = survey.interface, model.pipeline.classes
+            def write_bridge(folder: Path) -> Manifest:
+                bridge = replace(naming, part_prefix=f"{naming.part_prefix}next__")
+                return with_report(folder, emitter.write(folder, bridge, found.settings).manifest)
 
-        def record(pipeline: Pipeline, modules: Mapping[str, torch.nn.Module]) -> list[Recording]:
-            recordings = record_modules(pipeline, modules, interface, survey.calls, scratch)
-            return [apply_declared(recording, declared, classes) for recording in recordings]
+            publish(staged, options.out, with_report(staged, emitted.manifest), options.model_version, write_bridge)
+        write_reports(self._report, options.report_dir)
+        return self._report
 
-        merged_rows = interface.max_batch_size if interface.merges else 1
-        setting = Setting(self._options.tuning, self._target, classes, scratch, merged_rows, model.accept is not None)
-        inner = next((path for path in declared.modules if path is not None), None)
-        obstacle = (
-            inner and f"dynamic_shapes sets sizes for {inner!r}, where an ensemble takes them from the inputs of run"
-        )
-        return Search(model, survey, inspection, setting, record).run(obstacle)
+    def _search(self, tuned: Tuned, emitter: Emitter, judge: Judge, folder: Path) -> Found:
+        options = self._options
+        fixed = self._kept[-1].settings if self._kept else None
+        choices = Choices(tuned.tuning, options.tuning, usable_cores(), tuned.survey.interface.merges, fixed)
+        first = choices.first(tuned.inspection)
+        if not (options.perf and options.search_time):
+            return Found(first)
+        with self._stopwatch.stage("search", "Searching for the fastest way to serve it"):
+            try:
+                return ServingSearch(emitter, tuned.survey, judge, options, folder).run(first, choices)
+            except CheckFailedError as error:  # If the first settings are at fault, validation says how.
+                return Found(first, notes=(f"The serving search was given up: {error}",))
 
-    def _prove(self, staged: Path, model: UserModel, survey: Survey, emitted: Emitted) -> None:
-        options, manifest = self._options, emitted.manifest
+    def _prove(self, staged: Path, tuned: Tuned, manifest: Manifest, judge: Judge) -> None:
+        options, stage, calls = self._options, self._stopwatch.stage, tuned.survey.calls
         require_matching_plans(manifest, options.programs.tritonserver)
-        with contextlib.ExitStack() as stack:
-            with self._stage("validate", "Checking the answers of a live Triton"):
-                server = stack.enter_context(running_server(staged, options.programs.tritonserver))
-                judge = Judge(survey.interface, manifest.tolerance, model.accept, model.pipeline.classes)
-                validation = check_answers(server.url, manifest, survey.calls, judge)
-            idle = [f"No checked request reached {name}." for name, count in validation.executions.items() if not count]
-            self._report = replace(
-                self._report, server=server.description, validation=validation, notes=(*self._report.notes, *idle)
-            )
+        with running_server(staged, options.programs.tritonserver) as server:
+            entry = server.entry(manifest)
+            with stage("validate", "Checking the answers of a live Triton"):
+                validation = check_answers(entry, calls, judge)
+            self._report = replace(self._report, server=server.description, validation=validation)
+            self._note([f"No checked request reached {name}." for name, n in validation.executions.items() if not n])
             require_right(validation)
             if options.perf:
-                with self._stage("measure", "Measuring with perf_analyzer"):
-                    loads = measure(
-                        server.url, manifest, survey.calls, options.tuning.concurrency, options.programs.perf_analyzer
-                    )
-                self._report = replace(self._report, performance=loads)
+                with stage("measure", "Measuring with perf_analyzer"):
+                    requests = usual_requests(calls, manifest.interface.max_batch_size > 0)
+                    meter = Meter(entry, requests, options.programs.perf_analyzer)
+                    (loads,) = measure([meter], options.tuning.concurrency, _MEASURING_SECONDS)
+                self._report = replace(self._report, performance=loads, inputs_digest=meter.inputs_digest)
         if budget := options.tuning.latency_budget:
             best = min(self._report.performance, key=lambda load: load.p95_ms)
             if best.p95_ms > budget:
@@ -144,58 +119,58 @@ class Build:
                     f"The best p95 reached is {best.p95_ms:.2f} ms, at concurrency {best.concurrency}."
                 )
             over = [load for load in self._report.performance if load.p95_ms > budget]
-            notes = [
-                f"At concurrency {load.concurrency}, p95 is over the budget: {load.p95_ms:.2f} ms." for load in over
-            ]
-            self._report = replace(self._report, notes=(*self._report.notes, *notes))
+            self._note([f"At concurrency {o.concurrency}, p95 is over the budget: {o.p95_ms:.2f} ms." for o in over])
+
+    def _note(self, notes: list[str]) -> None:
+        self._report = replace(self._report, notes=(*self._report.notes, *notes))
 
     def _first_report(
-        self, model: UserModel, survey: Survey, inspection: Inspection, tuning: Tuning, emitted: Emitted
+        self, model: UserModel, tuned: Tuned, found: Found, emitted: Emitted, saving_notes: tuple[str, ...]
     ) -> Report:
-        release = self._target.release
-        versions = {built_with["tensorrt"] for built_with in emitted.manifest.plans.values()}
-        plan_notes = [
+        options, release, tuning, settings = self._options, self._target.release, tuned.tuning, found.settings
+        notes = [*model.notes, *tuned.survey.notes, *tuning.notes, *saving_notes, *found.notes]
+        notes += [
             f"The plans need TensorRT {version} exactly, and Triton {release.name} has a TensorRT "
             f"{release.tensorrt_major}. Build inside the image that will serve them."
-            for version in versions
+            for version in {built_with["tensorrt"] for built_with in emitted.manifest.plans.values()}
         ]
+        replaced = {old.version for old in read_versions(options.out / options.name)} - {emitted.manifest.version}
+        if replaced and options.model_version is None:
+            notes.append(f"Versions {sorted(replaced)} were replaced too. --model-version keeps the others.")
+        reason = "--model-version" if options.model_version else tuning.layout_reason
+        if settings.layout != tuning.layout:
+            reason = "the dataflow is static, but the hops of an ensemble cost more than they gain"
+        slower = {} if settings.uses_graphs else {m.path: "served, PyTorch is faster" for m in tuning.modules}
         return Report(
-            name=self._options.name,
-            repository=str(self._options.out),
-            failure=None,
-            layout=tuning.layout,
-            layout_reason=tuning.layout_reason,
+            name=options.name,
+            version=emitted.manifest.version,
+            layout=settings.layout,
+            layout_reason=reason,
+            settings=settings,
             triton_release=release.name,
-            inputs=survey.interface.inputs,
-            outputs=survey.interface.outputs,
-            modules=module_rows(inspection),
+            inputs=tuned.survey.interface.inputs,
+            outputs=tuned.survey.interface.outputs,
+            modules=module_rows(tuned.inspection),
             attempts=tuning.attempts,
-            left_in_pytorch=tuning.left_in_pytorch,
+            left_in_pytorch=tuning.left_in_pytorch | slower,
             models=emitted.models,
+            trials=found.trials,
+            gain_over_eager=found.gain_over_eager or {},
             tolerance=tuning.tolerance,
             uses_accept=model.accept is not None,
-            validation=None,
-            performance=(),
-            server="",
-            notes=(*model.notes, *survey.notes, *tuning.notes, *plan_notes, *emitted.notes),
-            seconds={},
+            notes=tuple(notes),
+            seconds=self._stopwatch.seconds,
             versions=library_versions(),
             hardware=hardware(),
+            repository=str(options.out),
         )
 
-    def _write_reports(self, failure: str | None) -> Report:
-        report = replace(self._report, failure=failure, seconds=self._seconds)
-        write_reports(report, self._options.report_dir)
-        return report
 
-
-def _search_afresh(_: object, search: Callable[[], int]) -> int:
-    return search()
-
-
-def _python_threads(inspection: Inspection, tuning: Tuning) -> int:
-    """Where the graphs do the work, PyTorch's idle threads would only spin on their cores. 0: its default."""
-    tuned = {module.path for module in tuning.modules}
-    share = sum(info.share for info in inspection.modules if info.object_path in tuned)
-    untuned = sum(info.share for info in inspection.modules if info.parent is None) - share
-    return int(tuning.layout == "ensemble" or (bool(tuned) and share >= _MOSTLY_TUNED * (share + untuned)))
+def _beside(options: BuildOptions, kept: list[Manifest]) -> BuildOptions:
+    """Versions share the entry's config: only a glue can serve several, and they have one largest batch."""
+    if options.model_version is None:
+        return options
+    tuning = options.tuning
+    rows = tuning.max_batch_size or (kept[-1].interface.max_batch_size if kept else None) or None
+    layout = "glue" if tuning.layout == "auto" else tuning.layout
+    return replace(options, tuning=replace(tuning, layout=layout, max_batch_size=rows))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import MissingError
 from ..machine import cache_folder, hardware, library_versions
 from ..options import Programs
-from ..tune.candidates import load_backend
+from ..tuner.candidates import load_backend
 from ..validate import wheels
 from ..validate.programs import installed_program, python_library
 

@@ -1,4 +1,4 @@
-"""The jobs on a finished repository: serve it, and verify it."""
+"""Serves and verifies a finished repository."""
 
 import contextlib
 import sys
@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..comparison import Judge
-from ..errors import BadInputError, CheckFailedError, user_code
-from ..results.manifest import CALLS_FILE, VERSION_FOLDER, Manifest, read_manifests
+from ..errors import BadInputError, user_code
+from ..results.manifest import CALLS_FILE, Manifest, read_manifests
 from ..results.report import Validation
 from ..stored_calls import read_calls
-from ..validate.answers import check_answers
-from ..validate.compatibility import changed_files, require_matching_plans
-from ..validate.server import Ports, running_server, serve_in_foreground
-
-_MOST_SHOWN = 5
+from ..validate.answers import check_answers, require_right
+from ..validate.compatibility import require_matching_plans, require_unchanged
+from ..validate.server import Ports, Server, running_server, serve_in_foreground
 
 
 def serve(repository: Path, tritonserver: Path | None, host: str, ports: Ports) -> None:
@@ -25,35 +23,35 @@ def serve(repository: Path, tritonserver: Path | None, host: str, ports: Ports) 
     serve_in_foreground(repository, tritonserver, host, ports)
 
 
-def verify(repository: Path, url: str | None, tritonserver: Path | None) -> Iterator[tuple[str, Validation, list[str]]]:
-    """For each entry model: its name, its check, and the configs that were edited."""
-    manifests = read_manifests(repository)
-    if not manifests:
-        raise BadInputError(f"{repository} holds no model that aitune-triton built. Give the --out folder of a build.")
-    changes = {manifest.name: list(changed_files(repository, manifest)) for manifest in manifests}
-    # Tuning a config by hand is fair, and the answers show whether it did harm.
-    if damage := [line for lines in changes.values() for line in lines if "/config.pbtxt has" not in line]:
-        raise CheckFailedError("\n  ".join(["The repository is not as it was built:", *damage[:_MOST_SHOWN]]))
+def verify(repository: Path, url: str | None, tritonserver: Path | None) -> Iterator[tuple[Manifest, Validation]]:
+    manifests = built_entries(repository)
+    require_unchanged(repository, manifests)
     with contextlib.ExitStack() as stack:
-        if url is None:
-            for manifest in manifests:
-                require_matching_plans(manifest, tritonserver)
-            url = stack.enter_context(running_server(repository, tritonserver)).url
+        for manifest in () if url else manifests:
+            require_matching_plans(manifest, tritonserver)
+        server = Server(url, url) if url else stack.enter_context(running_server(repository, tritonserver))
         for manifest in manifests:
-            calls = read_calls(repository / manifest.name / VERSION_FOLDER / CALLS_FILE)
-            validation = check_answers(url, manifest, calls, _judge(repository, manifest))
+            calls = read_calls(repository / manifest.folder / CALLS_FILE)
+            validation = check_answers(server.entry(manifest), calls, stored_judge(repository, manifest))
             require_right(validation)
-            yield manifest.name, validation, changes[manifest.name]
+            yield manifest, validation
 
 
-def require_right(validation: Validation) -> None:
-    if failures := validation.failures:
-        raise CheckFailedError(
-            "\n  ".join([f"{len(failures)} served answers are not PyTorch's:", *failures[:_MOST_SHOWN]])
-        )
+def built_entries(repository: Path) -> list[Manifest]:
+    if not (manifests := read_manifests(repository)):
+        raise BadInputError(f"{repository} holds no model that aitune-triton built. Give the --out folder of a build.")
+    return manifests
 
 
-def _judge(repository: Path, manifest: Manifest) -> Judge:
+def choose_entry(repository: Path, name: str | None, or_only: bool = False) -> Manifest:
+    """Its newest version. With `or_only`, a repository's only entry will do under any name."""
+    newest = {manifest.name: manifest for manifest in built_entries(repository)}
+    if name in newest or (len(newest) == 1 and (name is None or or_only)):
+        return newest.get(name or "") or next(iter(newest.values()))
+    raise BadInputError(f"{repository} holds {', '.join(newest)}. Give one of them as --name.")
+
+
+def stored_judge(repository: Path, manifest: Manifest) -> Judge:
     if manifest.accept_file is None:
         return Judge(manifest.interface, manifest.tolerance)
     from ..runtime.bundle import import_bundled_source

@@ -167,4 +167,6 @@ class ModuleTuner:
         functions = [self._replayer.through(Gate(g.contract), open_graph(g.files, device)) for g in variant.graphs]
         steps = len(variant.graphs[0].files) + 1
         overhead = steps * _ENSEMBLE_STEP_SECONDS if self._whole_run else _CALL_FROM_GLUE_SECONDS
-        return Entrant(functions, self._rows(not variant.mixes_rows), overhead * self._setting.is_served)
+        may_skip_hop = self._setting.options.allows_pytorch and variant.graphs[0].files[0].backend == "onnxruntime"
+        hops = self._setting.is_served and not may_skip_hop
+        return Entrant(functions, self._rows(not variant.mixes_rows), overhead * hops)

@@ -16,7 +16,7 @@ from ..native_rules import port_problem
 from ..results.capture import CallGroup, RecordedCall
 from ..results.tuning import GraphFile, TunedGraph
 from ..row_independence import why_rows_depend
-from ..runtime.gate import Gate, Runner, Tensors, graph_inputs
+from ..runtime.gate import Gate, Runner, Tensors, chain, graph_inputs
 from ..runtime.specs import Contract
 from ..runtime.wire import Arrays
 from .backend import Job
@@ -24,7 +24,7 @@ from .candidates import Candidate, Target, load_backend
 from .child import run_in_child
 from .export import Piece
 from .failure import AttemptFailedError
-from .replay import Replayer, as_array, chain
+from .replay import Replayer, as_array
 
 BUILD_SECONDS = 1800
 _MOST_FEEDS = 32
@@ -62,7 +62,16 @@ def realize(
     except Exception as error:
         raise AttemptFailedError(summarize(error)) from error
     max_rows = 0 if reason else max(len(next(iter(_feed(export, call).values()))) for call in export.calls)
-    files = [replace(file, max_batch_size=max_rows, why_not_merged=reason) for file in files]
+    sizes = {name: tensor.nbytes for name, tensor in _feed(export, max(export.calls, key=call_size), runners).items()}
+    files = [
+        replace(
+            file,
+            max_batch_size=max_rows,
+            why_not_merged=reason,
+            largest_exchange=sum(sizes[port.name] for port in (*file.inputs, *file.outputs)),
+        )
+        for file in files
+    ]
     return TunedGraph(contract, tuple(files)), largest_error
 
 

@@ -16,16 +16,16 @@ from ..runtime.discovery import find_modules
 from ..runtime.dtypes import own_precision
 from ..runtime.pipeline import Pipeline
 from ..runtime.proxy import Proxy, installed
+from ..runtime.run_step import WHOLE_RUN, through_run_step
 from ..stored_calls import SEED
 from .cover import WholeRun
+from .ensemble_obstacles import why_no_ensemble
 from .module_tuner import ModuleResult, ModuleTuner, Setting
 from .replay import open_graph
-from .whole_run import through_run_step, why_no_ensemble
 
 logger = logging.getLogger(__name__)
 
 Record = Callable[[Pipeline, Mapping[str, torch.nn.Module]], list[Recording]]
-WHOLE_RUN = "(ensemble)"
 
 
 class Search:
@@ -54,7 +54,7 @@ class Search:
             or (None if self._setting.target.backends else "--backend torch")
             or (None if heavy else "no module is heavy at this --min-share and these depths")
             or obstacle
-            or why_no_ensemble(self._survey, is_required)
+            or why_no_ensemble(self._survey, "preprocess" in self._model.pipeline.steps, is_required)
             or self._try_ensemble(heavy, is_required)
         )
         if reason is None:

@@ -12,7 +12,7 @@ from ..results.capture import CallGroup, RecordedCall
 from ..results.tuning import GraphFile
 from ..runtime.calls import Binder, flatten_call, rebuild_call
 from ..runtime.class_names import ClassTable
-from ..runtime.gate import Gate, Runner, Tensors
+from ..runtime.gate import Gate, Runner, chain
 from ..runtime.specs import Node
 from ..runtime.tree import Flattener
 from ..runtime.wire import Array, Arrays
@@ -23,16 +23,6 @@ Function = Callable[[Mapping[str, Any]], Any]
 
 def as_array(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
-
-def chain(runners: Sequence[Runner]) -> Runner:
-    def run(feed: Tensors) -> Tensors:
-        made: Tensors = {}
-        for runner in runners:
-            made |= runner(feed | made)
-        return made
-
-    return runners[0] if len(runners) == 1 else run
 
 
 def open_graph(files: Sequence[GraphFile], device: str) -> Runner:

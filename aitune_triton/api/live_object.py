@@ -1,0 +1,39 @@
+"""Presents a live object to the stages as a loaded `model.py` would be, and leaves it as it was found."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..capture.model_file import make_pipeline, put_in_eval_mode
+from ..capture.samples import each_sample
+from ..results.capture import UserModel
+from ..runtime.discovery import find_modules
+from ..runtime.pipeline import WithoutModel
+from ..runtime.proxy import ForwardStandIn
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def as_user_model(obj: Any, dataset: Iterable[Any], steps: Mapping[str, Function | None]) -> Iterator[UserModel]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for found in find_modules(obj).values():
+            stack.callback(setattr, found.module, "training", found.module.training)
+            if isinstance(stand_in := found.module.forward, ForwardStandIn):
+                stand_in.remove()
+                stack.callback(stand_in.install)
+        pipeline = make_pipeline(obj, {name: as_step(function) for name, function in steps.items() if function})
+        yield UserModel(pipeline, each_sample(dataset), notes=put_in_eval_mode(obj))
+
+
+def as_step(function: Function) -> Function:
+    """A function whose first parameter is named `model` is given the object, as in a `model.py`."""
+    return function if next(iter(inspect.signature(function).parameters), None) == "model" else WithoutModel(function)

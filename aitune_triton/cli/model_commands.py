@@ -1,0 +1,158 @@
+"""The commands that take a model."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..options import (
+    BACKENDS,
+    LAYOUTS,
+    PRECISIONS,
+    STRATEGIES,
+    BuildOptions,
+    Programs,
+    TuneOptions,
+)
+from .parameters import (
+    DEFAULTS,
+    PATH,
+    client_counts,
+    inputs_option,
+    max_depth_option,
+    min_depth_option,
+    model_argument,
+    perf_analyzer_option,
+    report_dir_option,
+    tritonserver_option,
+)
+from .reporting import reported
+
+
+@click.command()
+@model_argument
+@inputs_option
+@min_depth_option
+@max_depth_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@reported
+def inspect(model: Path, inputs: Path | None, min_depth: int, max_depth: int, as_json: bool) -> None:
+    """Show the modules that run, and their share of the time."""
+    TuneOptions(min_depth=min_depth, max_depth=max_depth)
+    from ..results.inspection import module_rows
+    from ..workflow.loading import inspect_samples, loaded
+
+    with _stdout_to_stderr(), loaded(model, inputs) as user_model:
+        inspection = inspect_samples(user_model, 10, 5, range(min_depth, max_depth + 1))
+    for note in user_model.notes:
+        click.echo(note, err=True)
+    if as_json:
+        click.echo(
+            json.dumps(
+                {"total_execution_time": inspection.total_execution_time, "modules": module_rows(inspection)}, indent=1
+            )
+        )
+    else:
+        inspection.describe()
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """What the user's code prints must not end up in the JSON."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@click.command()
+@model_argument
+@click.option("--out", type=PATH, required=True, help="The model repository. Other models in it are left alone.")
+@click.option("--name", help="The entry model's name.  [default: the file's stem]")
+@inputs_option
+@click.option(
+    "--backend",
+    "backends",
+    type=click.Choice(BACKENDS),
+    multiple=True,
+    help="A candidate; repeatable.  [default: all that can run]",
+)
+@click.option(
+    "--precision", "precisions", type=click.Choice(PRECISIONS), multiple=True, help="Let it compete; repeatable."
+)
+@click.option("--device", default=DEFAULTS.device, help="Where the graphs run: auto, cpu, cuda or cuda:N.")
+@click.option("--strategy", type=click.Choice(STRATEGIES), default=DEFAULTS.strategy, help="What decides the race.")
+@click.option("--latency-budget", type=float, metavar="MS", help="The most that p95 may be.")
+@click.option("--rtol", type=float, help="Relative tolerance.  [default: by precision]")
+@click.option("--atol", type=float, help="Absolute tolerance.  [default: by precision]")
+@click.option(
+    "--min-share", type=float, default=DEFAULTS.min_share, help="The share of the time that makes a module heavy."
+)
+@min_depth_option
+@max_depth_option
+@click.option("--max-batch-size", type=int, help="The most rows in a request.  [default: at least 8]")
+@click.option("--layout", type=click.Choice(LAYOUTS), default=DEFAULTS.layout, help="The kind of entry model.")
+@click.option("--concurrency", default="1,8", callback=client_counts, help="The client counts to tune for and report.")
+@click.option(
+    "--triton-release", default=DEFAULTS.triton_release, metavar="YY.MM", help="The release that must load the result."
+)
+@click.option(
+    "--search-time",
+    type=float,
+    default=BuildOptions.search_time,
+    metavar="SECONDS",
+    help="For trying server settings; 0 skips it.",
+)
+@click.option("--model-version", type=int, help="Add or replace this version, and keep the others.")
+@click.option("--no-perf", is_flag=True, help="Skip perf_analyzer and the searches. Served answers are still checked.")
+@click.option("--no-cache", is_flag=True, help="Neither reuse nor keep tuned graphs.")
+@report_dir_option
+@tritonserver_option
+@perf_analyzer_option
+@reported
+def build(
+    model: Path,
+    out: Path,
+    name: str | None,
+    inputs: Path | None,
+    no_perf: bool,
+    no_cache: bool,
+    search_time: float,
+    model_version: int | None,
+    report_dir: Path | None,
+    tritonserver: Path | None,
+    perf_analyzer: Path | None,
+    **tuning: Any,
+) -> None:
+    """Tune MODEL (a model.py or an ONNX file), write a repository, and prove it on a live Triton."""
+    programs = Programs(tritonserver, perf_analyzer)
+    options = BuildOptions(
+        name or model.stem,
+        out,
+        report_dir or out.parent,
+        TuneOptions(**tuning),
+        not no_perf,
+        not no_cache,
+        programs,
+        search_time,
+        model_version,
+    )
+    from ..report.files import REPORT_FILES
+    from ..report.terminal import print_build
+    from ..workflow.building import Build
+    from ..workflow.loading import loaded, require_file
+
+    require_file(model)
+    job = Build(options)
+    with loaded(model, inputs, ignored=[out, *(options.report_dir / file for file in REPORT_FILES)]) as user_model:
+        report = job.run(user_model)
+    print_build(report, options.report_dir)

@@ -1,0 +1,66 @@
+"""The arguments and options that commands share."""
+
+from pathlib import Path
+
+import click
+
+from ..options import (
+    TuneOptions,
+)
+
+DEFAULTS = TuneOptions()
+PATH = click.Path(path_type=Path, resolve_path=True)
+PORT = click.IntRange(1, 65535)
+
+
+def client_counts(_: object, __: object, text: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(sorted({int(count) for count in text.split(",")}))
+    except ValueError:
+        raise click.BadParameter("give whole numbers between commas, such as 1,8") from None
+
+
+def fraction(_: object, __: object, text: str) -> float:
+    """10%, 10 and 0.1 are the same."""
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        raise click.BadParameter("give a percentage, such as 10%") from None
+    return number / 100 if text.endswith("%") or number >= 1 else number
+
+
+def _program(_: object, __: object, text: str | None) -> Path | None:
+    return None if text is None else Path(text).absolute() if "/" in text else Path(text)
+
+
+model_argument = click.argument(
+    "model", type=click.Path(path_type=Path), callback=lambda _, __, path: path.parent.resolve() / path.name
+)
+repository_argument = click.argument(
+    "repository", type=click.Path(exists=True, file_okay=False, path_type=Path, resolve_path=True)
+)
+inputs_option = click.option(
+    "--inputs",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path, resolve_path=True),
+    help="Samples for an ONNX file (.npz).",
+)
+min_depth_option = click.option(
+    "--min-depth", type=click.IntRange(0), default=DEFAULTS.min_depth, help="The root is at depth 0."
+)
+max_depth_option = click.option(
+    "--max-depth", type=click.IntRange(0), default=DEFAULTS.max_depth, help="Look no deeper than this."
+)
+tritonserver_option = click.option("--tritonserver", callback=_program, metavar="PATH", help="The server to use.")
+perf_analyzer_option = click.option(
+    "--perf-analyzer", callback=_program, metavar="PATH", help="The perf_analyzer to use."
+)
+report_dir_option = click.option(
+    "--report-dir", type=PATH, help="Where the reports go.  [default: beside the repository]"
+)
+entry_option = click.option("--name", help="The entry model, if the repository holds several.")
+url_option = click.option(
+    "--url",
+    metavar="HOST:PORT",
+    callback=lambda _, __, url: url and url.removeprefix("grpc://"),
+    help="The gRPC address of a running server.  [default: start one]",
+)

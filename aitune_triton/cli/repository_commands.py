@@ -1,0 +1,129 @@
+"""The commands that take a repository."""
+
+import contextlib
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import CheckFailedError
+from ..options import (
+    GateOptions,
+    PerfOptions,
+    Programs,
+    require_outside,
+)
+from .parameters import (
+    PATH,
+    PORT,
+    client_counts,
+    entry_option,
+    fraction,
+    perf_analyzer_option,
+    report_dir_option,
+    repository_argument,
+    tritonserver_option,
+    url_option,
+)
+from .reporting import reported
+
+
+@click.command()
+@repository_argument
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--http-port", type=PORT, default=8000)
+@click.option("--grpc-port", type=PORT, default=8001)
+@click.option("--metrics-port", type=PORT, default=8002)
+@tritonserver_option
+@reported
+def serve(
+    repository: Path, host: str, http_port: int, grpc_port: int, metrics_port: int, tritonserver: Path | None
+) -> None:
+    """Run Triton on REPOSITORY in the foreground, until SIGINT or SIGTERM."""
+    from ..validate.server import Ports
+    from ..workflow import verifying
+
+    with contextlib.suppress(KeyboardInterrupt):
+        verifying.serve(repository, tritonserver, host, Ports(http_port, grpc_port, metrics_port))
+
+
+@click.command()
+@repository_argument
+@url_option
+@tritonserver_option
+@reported
+def verify(repository: Path, url: str | None, tritonserver: Path | None) -> None:
+    """Compare served answers with the PyTorch answers stored at build time."""
+    from ..report.terminal import describe_validation
+    from ..workflow import verifying
+
+    for manifest, validation in verifying.verify(repository, url, tritonserver):
+        click.echo(f"{manifest.name}, version {manifest.version}: {describe_validation(validation)}")
+
+
+@click.command()
+@repository_argument
+@entry_option
+@url_option
+@click.option(
+    "--concurrency", callback=client_counts, help="Client counts, as in 1,8.  [default: those measured before]"
+)
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path, resolve_path=True),
+    help="An earlier report.json to compare with.",
+)
+@click.option(
+    "--against",
+    type=click.Path(exists=True, file_okay=False, path_type=Path, resolve_path=True),
+    help="A repository to compare with, in alternating rounds.",
+)
+@click.option("--max-regression", default="10%", callback=fraction, help="How much worse throughput or p95 may be.")
+@click.option("--max-p99", type=float, metavar="MS", help="The most that p99 may be, at any load.")
+@click.option("--min-throughput", type=float, help="The least inferences a second, at the best load.")
+@click.option("--max-time", type=float, default=PerfOptions.max_time, metavar="SECONDS", help="For one measurement.")
+@click.option(
+    "--junit", type=click.Path(dir_okay=False, path_type=Path, resolve_path=True), help="Write the checks as JUnit XML."
+)
+@report_dir_option
+@tritonserver_option
+@perf_analyzer_option
+@reported
+def perf(
+    repository: Path,
+    report_dir: Path | None,
+    max_regression: float,
+    max_p99: float | None,
+    min_throughput: float | None,
+    tritonserver: Path | None,
+    perf_analyzer: Path | None,
+    **given: Any,
+) -> None:
+    """Measure REPOSITORY with perf_analyzer, write the reports, and fail on a regression."""
+    gate, programs = GateOptions(max_regression, max_p99, min_throughput), Programs(tritonserver, perf_analyzer)
+    options = PerfOptions(report_dir or repository.parent, gate=gate, programs=programs, **given)
+    require_outside(options.report_dir, repository, "--report-dir")
+    from ..report.terminal import print_measurement, progress_bar
+    from ..workflow.measuring import Measurement
+
+    job = Measurement(repository, options, progress_bar)
+    report = job.run()
+    print_measurement(report, job.report_dir)
+    if report.failure:
+        raise CheckFailedError(report.failure)
+
+
+@click.command()
+@repository_argument
+@click.option("--out", type=PATH, required=True, help="The folder for the deployment files.")
+@entry_option
+@reported
+def package(repository: Path, out: Path, name: str | None) -> None:
+    """Write a Dockerfile, pinned requirements, Compose, Kubernetes and KServe files, and a client."""
+    from ..workflow import packaging
+
+    for warning in packaging.package(repository, out, name):
+        click.echo(f"Warning: {warning}", err=True)
+    click.echo(f"Start it: docker compose --file {shlex.quote(str(out / 'compose.yaml'))} up --build")
+    click.echo(f"Call it: python {shlex.quote(str(out / 'client.py'))}")

@@ -1,0 +1,1 @@
+"""Writes the files that take a repository to Docker and Kubernetes."""

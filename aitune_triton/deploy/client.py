@@ -1,0 +1,48 @@
+"""The names and types in the example client."""
+
+import keyword
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..runtime.dtypes import DTYPES
+from ..runtime.specs import Field, Interface
+from ..runtime.wire import Arrays, to_wire, wire_shape
+
+# The client's own names, which an input must not hide.
+_TAKEN = ("client", "seed", "np", "triton", "inputs", "arrays", "reply", "name", "datatype", "array", "list")
+
+
+@dataclass(frozen=True)
+class ClientTensor:
+    name: str
+    identifier: str
+    numpy_type: str
+    datatype: str
+    shape: tuple[int, ...]
+    optional: bool
+
+
+def client_tensors(fields: Iterable[Field], interface: Interface) -> list[ClientTensor]:
+    tensors, taken = [], set(_TAKEN)
+    for field in sorted(fields, key=lambda field: field.optional):
+        identifier = re.sub(r"[^A-Za-z0-9]+", "_", field.name).strip("_")
+        identifier = identifier if identifier.isidentifier() else f"tensor_{identifier}"
+        while identifier in taken or keyword.iskeyword(identifier):
+            identifier += "_"
+        taken.add(identifier)
+        numpy_type = {"bytes": "object_", "bool": "bool_"}.get(field.dtype, field.dtype)
+        shape = wire_shape(field.shape, interface.max_batch_size > 0)
+        tensors.append(
+            ClientTensor(field.name, identifier, numpy_type, DTYPES[field.dtype].wire, shape, field.optional)
+        )
+    return tensors
+
+
+def example_arrays(request: Arrays, inputs: Iterable[ClientTensor], interface: Interface) -> Arrays:
+    """By identifier. Texts and bytes are stored as hex, as a file of objects could only be read by running it."""
+    arrays = to_wire(request, interface.max_batch_size > 0)
+    given = {tensor.identifier: arrays[tensor.name] for tensor in inputs if tensor.name in arrays}
+    return {key: np.vectorize(bytes.hex, "O")(a).astype(str) if a.dtype == object else a for key, a in given.items()}

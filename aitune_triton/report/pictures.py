@@ -1,0 +1,71 @@
+"""The geometry of the two pictures in `report.html`, in pixels."""
+
+import collections
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..results.report import Load, ServedModel
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 600, 36, 244
+_COLUMN, _ROW = 240, 62
+
+
+@dataclass(frozen=True)
+class Chart:
+    x_ticks: list[tuple[int, str]]
+    y_ticks: list[tuple[int, str]]
+    series: dict[str, list[tuple[int, int, int]]]
+    """For each percentile, its points with their numbers of clients."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    boxes: list[tuple[int, int, ServedModel]]
+    edges: list[tuple[int, int, int, int]]
+    width: int
+    height: int
+    box_width: int = 200
+    box_height: int = 48
+
+
+def latency_chart(loads: Sequence[Load]) -> Chart | None:
+    if not loads:
+        return None
+    xs, ys = _ticks(max(load.throughput for load in loads)), _ticks(max(load.p99_ms for load in loads))
+
+    def x(throughput: float) -> int:
+        return round(_LEFT + (_RIGHT - _LEFT) * throughput / xs[-1])
+
+    def y(latency: float) -> int:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * latency / ys[-1])
+
+    series = {
+        name: [(x(load.throughput), y(getattr(load, name)), load.concurrency) for load in loads]
+        for name in ("p50_ms", "p99_ms")
+    }
+    return Chart([(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:g}") for tick in ys], series)
+
+
+def _ticks(largest: float) -> list[float]:
+    unit = 10.0 ** math.floor(math.log10(largest / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5 >= largest)
+    return [step * index for index in range(math.ceil(largest / step) + 1)]
+
+
+def served_graph(models: Sequence[ServedModel]) -> Graph:
+    """Each model comes after those that feed it."""
+    places: dict[str, tuple[int, int]] = {}
+    filled: collections.Counter[int] = collections.Counter()
+    for model in models:
+        x = max((places[name][0] + _COLUMN for name in model.fed_by), default=1)
+        places[model.name] = (x, 1 + filled[x] * _ROW)
+        filled[x] += 1
+    middle = Graph.box_height // 2
+    edges = [
+        (places[name][0] + Graph.box_width, places[name][1] + middle, places[m.name][0], places[m.name][1] + middle)
+        for m in models
+        for name in m.fed_by
+    ]
+    boxes = [(*places[model.name], model) for model in models]
+    return Graph(boxes, edges, max(filled) + Graph.box_width + 2, max(filled.values()) * _ROW)

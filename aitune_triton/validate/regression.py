@@ -1,0 +1,49 @@
+"""The gate: holds measured loads to a baseline and to absolute limits."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from ..options import GateOptions
+from ..results.report import Check, Load
+
+
+def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOptions) -> tuple[Check, ...]:
+    earlier = {load.concurrency: load for load in baseline}
+    checks: list[Check] = []
+    for load in loads:
+        if load.concurrency in earlier:
+            checks += _against(load, earlier[load.concurrency], options.max_regression)
+        if (most := options.max_p99) is not None:
+            detail = f"{load.p99_ms:.2f} ms; the limit is {most:g}"
+            checks.append(Check(f"p99 at concurrency {load.concurrency}", load.p99_ms <= most, detail))
+    if (least := options.min_throughput) is not None:
+        best = max(loads, key=lambda load: load.throughput)
+        detail = f"{best.throughput:.1f}/s at concurrency {best.concurrency}; the least allowed is {least:g}"
+        checks.append(Check("best throughput", best.throughput >= least, detail))
+    return tuple(checks)
+
+
+def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Check]:
+    for name, unit, now, before, rounds in (
+        (
+            "throughput",
+            "/s",
+            load.throughput,
+            baseline.throughput,
+            (load.throughput_rounds, baseline.throughput_rounds),
+        ),
+        ("p95", " ms", load.p95_ms, baseline.p95_ms, (load.p95_rounds, baseline.p95_rounds)),
+    ):
+        worse = 1 - now / before if name == "throughput" else now / before - 1
+        noise = sum(map(_noise, rounds))
+        yield Check(
+            f"{name} at concurrency {load.concurrency}",
+            worse <= max(max_regression, noise),
+            f"{now:.2f}{unit} against {before:.2f}{unit}: {abs(worse):.0%} {'worse' if worse > 0 else 'better'}; "
+            f"{max_regression:.0%} is allowed, and the noise is {noise:.0%}",
+        )
+
+
+def _noise(rounds: Sequence[float]) -> float:
+    """Half the range of the rounds, as a part of their median."""
+    return (max(rounds) - min(rounds)) / 2 / statistics.median(rounds) if rounds else 0

@@ -1,0 +1,141 @@
+"""The `perf` job: measure a finished repository, and hold it to a baseline."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from ..emit.staging import require_writable
+from ..errors import BadInputError, CheckFailedError
+from ..machine import hardware, library_versions
+from ..options import PerfOptions, TuneOptions
+from ..report.files import require_own_reports, write_reports
+from ..results.manifest import CALLS_FILE, REPORT_FILE, Manifest, read_stored
+from ..results.report import Check, Load, Report
+from ..stored_calls import read_calls
+from ..validate.answers import check_answers, require_right
+from ..validate.compatibility import require_matching_plans
+from ..validate.perf import Meter, usual_requests
+from ..validate.programs import fetch_perf_analyzer
+from ..validate.regression import check_loads
+from ..validate.rounds import ROUNDS, measure
+from ..validate.server import Server, running_server
+from .verifying import choose_entry, stored_judge
+
+logger = logging.getLogger(__name__)
+
+ProgressBar = Callable[[int], AbstractContextManager[Callable[[], None]]]
+"""Given a number of steps, yields what to call after each."""
+
+_ATTEMPTS = 3
+
+
+class Measurement:
+    def __init__(self, repository: Path, options: PerfOptions, progress_bar: ProgressBar) -> None:
+        self._repository = repository
+        self._options = options
+        self._progress_bar = progress_bar
+        self._manifest = choose_entry(repository, options.name)
+        self._baseline = _read_baseline(options.baseline) if options.baseline else None
+        self._rival = choose_entry(options.against, self._manifest.name, or_only=True) if options.against else None
+        self.report_dir = options.report_dir
+        if options.baseline and options.baseline == options.report_dir / "report.json":
+            self.report_dir /= "perf"  # Else a second run would compare the regression with itself.
+        built = read_stored(repository / self._manifest.folder / REPORT_FILE, Report)
+        earlier = (self._baseline or built).performance
+        self._loads = options.concurrency or tuple(load.concurrency for load in earlier) or TuneOptions().concurrency
+        if self._baseline and not {load.concurrency for load in earlier}.intersection(self._loads):
+            counts = ",".join(str(load.concurrency) for load in earlier)
+            raise BadInputError(f"The baseline has none of these loads. Give --concurrency {counts}.")
+        self._report = replace(
+            built, repository=str(repository), performance=(), hardware=hardware(), versions=library_versions()
+        )
+        require_writable(self.report_dir, "--report-dir")
+        require_own_reports(self.report_dir)
+        if options.junit:
+            require_writable(options.junit.parent, "--junit")
+        fetch_perf_analyzer(options.programs.perf_analyzer)
+
+    def run(self) -> Report:
+        """A failure is in the report, which is written whatever happens to the server."""
+        try:
+            with contextlib.ExitStack() as stack:
+                self._measure(list(self._meters(stack)))
+        except CheckFailedError as error:
+            self._report = replace(self._report, checks=(Check("served and measured", False, str(error)),))
+        if failed := [f"{check.name}: {check.detail}" for check in self._report.checks if not check.passed]:
+            self._report = replace(self._report, failure="\n".join(failed))
+        write_reports(self._report, self.report_dir, self._options.junit)
+        return self._report
+
+    def _meters(self, stack: contextlib.ExitStack) -> Iterator[Meter]:
+        options, manifest = self._options, self._manifest
+
+        def start(repository: Path, manifest: Manifest) -> Server:
+            require_matching_plans(manifest, options.programs.tritonserver)
+            return stack.enter_context(running_server(repository, options.programs.tritonserver))
+
+        server = (
+            Server(options.url, f"the server at {options.url}") if options.url else start(self._repository, manifest)
+        )
+        calls = read_calls(self._repository / manifest.folder / CALLS_FILE)
+        samples = [call for call in calls if call.is_sample]
+        validation = check_answers(server.entry(manifest), samples, stored_judge(self._repository, manifest))
+        self._report = replace(self._report, server=server.description, validation=validation)
+        require_right(validation)  # A fast wrong answer must not pass.
+        requests = usual_requests(calls, manifest.interface.max_batch_size > 0)
+        yield Meter(server.entry(manifest), requests, options.programs.perf_analyzer)
+        if options.against and self._rival:
+            yield Meter(
+                start(options.against, self._rival).entry(self._rival), requests, options.programs.perf_analyzer
+            )
+
+    def _measure(self, meters: Sequence[Meter]) -> None:
+        notes = list(self._differences(meters[0]))
+        passed: dict[str, Check] = {}
+        for attempt in range(_ATTEMPTS):
+            if attempt:
+                logger.info("A check failed; measuring again")
+            with self._progress_bar(ROUNDS * len(self._loads) * len(meters)) as advance:
+                loads, *rival = measure(meters, self._loads, self._options.max_time, advance)
+            baseline: Sequence[Load] = rival[0] if rival else self._baseline.performance if self._baseline else ()
+            # Noise only ever slows a server, so one measurement that passes is proof enough.
+            checks = [
+                c if c.passed else passed.get(c.name, c) for c in check_loads(loads, baseline, self._options.gate)
+            ]
+            passed = {check.name: check for check in checks if check.passed}
+            if len(passed) == len(checks):
+                break
+        notes += [
+            f"Unstable at concurrency {load.concurrency}: its rounds disagree." for load in loads if not load.stable
+        ]
+        self._report = replace(
+            self._report,
+            performance=loads,
+            inputs_digest=meters[0].inputs_digest,
+            checks=(Check("served and measured", True, "its answers are PyTorch's"), *checks),
+            warnings=tuple(notes),
+        )
+
+    def _differences(self, meter: Meter) -> Iterator[str]:
+        if (baseline := self._baseline) is None:
+            return
+        if baseline.hardware != self._report.hardware:
+            yield f"The hardware differs: {baseline.hardware} in the baseline, {self._report.hardware} here."
+        if baseline.inputs_digest != meter.inputs_digest:
+            yield "The load differs: the baseline was measured on other inputs."
+        if apart := {load.concurrency for load in baseline.performance}.symmetric_difference(self._loads):
+            yield f"The load differs: concurrency {sorted(apart)} is on one side only, and is not compared."
+
+
+def _read_baseline(path: Path) -> Report:
+    baseline = read_stored(path, Report)
+    figures = [f for load in baseline.performance for f in (load.throughput, load.p95_ms)]
+    figures += [f for load in baseline.performance for f in (*load.throughput_rounds, *load.p95_rounds)]
+    if not figures or not all(type(figure) in (int, float) and 0 < figure < float("inf") for figure in figures):
+        raise BadInputError(
+            f"{path} holds no usable measurement. Give the report.json of a `perf`, or of a full build."
+        )
+    return baseline
