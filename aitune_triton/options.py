@@ -113,6 +113,10 @@ class BuildOptions:
             "--latency-budget is checked with perf_analyzer. Leave out --no-perf.",
         )
 
+    @property
+    def searches(self) -> bool:
+        return self.perf and self.search_time > 0
+
 
 @dataclass(frozen=True)
 class GateOptions:

@@ -1,7 +1,7 @@
 """One call of a module in a canonical form: by position or by keyword, with a default spelled out or not."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class Binder:
         self._keywords = next((p.name for p in parameters if p.kind is _Parameter.VAR_KEYWORD), None)
         self._only_by_position = [p.name for p in parameters if p.kind is _Parameter.POSITIONAL_ONLY]
         self._by_position = [p for p in parameters if p.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
+        self._plans: dict[tuple[Any, ...], list[tuple[str, Any, Any]]] = {}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         arguments = dict(self._signature.bind(*args, **kwargs).arguments)
@@ -33,13 +34,24 @@ class Binder:
 
     def canonical(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Numeric defaults are filled in, as they may become graph inputs; other defaults are left out."""
-        given, arguments = self.bind(args, kwargs), {}
-        for name, parameter in self._signature.parameters.items():
-            value = given.pop(name, parameter.default)
-            is_default = value is parameter.default or (type(value) is str and value == parameter.default)
-            if not is_default or type(value) in (int, float):
+        if (form := (len(args), *kwargs)) not in self._plans:
+            self._plans[form] = self._plan(len(args), kwargs)
+        values, arguments = (*args, *kwargs.values()), {}
+        for name, place, default in self._plans[form]:
+            value = default if place is None else values[place]
+            if type(value) in (int, float) or not (value is default or (type(value) is str and value == default)):
                 arguments[name] = value
-        return arguments | given
+        return arguments
+
+    def _plan(self, count: int, keywords: Iterable[str]) -> list[tuple[str, Any, Any]]:
+        """For calls of one form: each argument's name, its place among the values given, and its default."""
+        places = self.bind(range(count), {name: place for place, name in enumerate(keywords, count)})
+        if self._rest in places:
+            places[str(self._rest)] = slice(len(self._by_position), count)
+        defaults = {name: parameter.default for name, parameter in self._signature.parameters.items()}
+        names = [name for name, default in defaults.items() if name in places or type(default) in (int, float)]
+        names += [name for name in places if name not in defaults]
+        return [(name, places.get(name), defaults.get(name, _Parameter.empty)) for name in names]
 
     def call(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         kwargs = dict(arguments)

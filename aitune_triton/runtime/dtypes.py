@@ -1,5 +1,6 @@
 """The one table of element types. Everywhere else a dtype is its name in PyTorch, or "bytes"."""
 
+import functools
 from typing import Any, NamedTuple
 
 
@@ -25,6 +26,7 @@ FROM_ONNX = {dtype.onnx: name for name, dtype in DTYPES.items()}
 FROM_CONFIG = {dtype.config: name for name, dtype in DTYPES.items()}
 
 
+@functools.cache
 def dtype_name(dtype: object) -> str:
     """The name of a torch or NumPy dtype."""
     name = str(dtype).removeprefix("torch.")

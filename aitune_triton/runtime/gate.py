@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .refusal import RefusedError
@@ -79,8 +80,8 @@ class Gate:
         contract = self.contract
         self.check_sizes([tensor.shape for tensor in call.tensors], call.numbers)
         for index, limit in contract.index_limits:
-            least, most = torch.aminmax(call.tensors[index])
-            if least < 0 or most >= limit:
+            values = _fastest_view(call.tensors[index])
+            if values.min() < 0 or values.max() >= limit:
                 raise UnprovenError(f"the values of {contract.tensor_names[index]!r} must be from 0 to {limit - 1}")
         feed = graph_inputs(contract, call.tensors, call.numbers)
         for name, tensor in feed.items():
@@ -98,7 +99,8 @@ class Gate:
         for name, rank, device in outcome.outputs:
             if name not in contract.may_be_infinite and not _is_finite(outputs[name]):
                 raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
-            tensors.append((outputs[name] if rank else outputs[name].reshape(())).to(device))
+            tensor = outputs[name] if rank else outputs[name].reshape(())
+            tensors.append(tensor if device == "cpu" and tensor.is_cpu else tensor.to(device))
         for target, source in outcome.overwritten_tensors:
             tensors[target].copy_(tensors[source])
         builder = Builder(call.classes, tensors, (), call.objects)
@@ -109,7 +111,15 @@ class Gate:
 
 def _is_finite(tensor: torch.Tensor) -> bool:
     """Runtimes differ in how NaN passes through max, relu or sort, and a lower precision can overflow."""
-    return not tensor.is_floating_point() or math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
+    if not tensor.is_floating_point():
+        return True
+    values = _fastest_view(tensor)
+    return bool((values.isfinite() if values is tensor else np.isfinite(values)).all())
+
+
+def _fastest_view(tensor: torch.Tensor) -> Any:
+    """On small tensors NumPy takes a fraction of PyTorch's time."""
+    return tensor.numpy(force=True) if tensor.is_cpu and tensor.dtype != torch.bfloat16 else tensor
 
 
 def graph_inputs(contract: Contract, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Tensors:

@@ -24,10 +24,9 @@ class OnnxRunner:
         self._output_names = [port.name for port in self.outputs]
 
     def __call__(self, feed: Tensors) -> Tensors:
-        tensors = {port.name: feed[port.name].detach().to(self._device).contiguous() for port in self.inputs}
         if self._device.type == "cuda":
-            return self._run_on_gpu(tensors)
-        arrays = self._session.run(self._output_names, {name: tensor.numpy() for name, tensor in tensors.items()})
+            return self._run_on_gpu({p.name: feed[p.name].detach().to(self._device).contiguous() for p in self.inputs})
+        arrays = self._session.run(self._output_names, {p.name: feed[p.name].numpy(force=True) for p in self.inputs})
         return dict(zip(self._output_names, map(torch.from_numpy, arrays), strict=True))
 
     def _run_on_gpu(self, tensors: Tensors) -> Tensors:

@@ -12,7 +12,7 @@ from .calls import Binder, flatten_call
 from .class_names import ClassTable
 from .discovery import Opaque
 from .gate import Gate, Runner, UnprovenError
-from .module_state import FrozenState
+from .module_state import FrozenState, WriteCounter
 from .specs import Contract, Node
 from .tree import NotFlattenableError
 
@@ -78,13 +78,14 @@ class Proxy(ForwardStandIn):
         for contract, runner in routes:
             self._routes.setdefault(contract.signature, []).append((Gate(contract), runner))
 
-    def freeze(self) -> None:
-        self._state = FrozenState(self.module)
+    def freeze(self, writes: WriteCounter | None) -> None:
+        self._state = FrozenState(self.module, writes)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._before_call()
         try:
-            return self.through_graph(self.binder.canonical(args, kwargs))
+            with torch._C.DisableTorchFunction():  # `Votes` would slow each of our own operations.
+                return self.through_graph(self.binder.canonical(args, kwargs))
         except (UnprovenError, NotFlattenableError) as reason:
             self._on_fallback(str(reason))
         return self.original(*args, **kwargs)
@@ -106,8 +107,8 @@ class Proxy(ForwardStandIn):
         raise refusal
 
 
-def install_for_good(proxies: Sequence[Proxy]) -> None:
+def install_for_good(proxies: Sequence[Proxy], writes: WriteCounter | None = None) -> None:
     for proxy in proxies:
         proxy.install()
     for proxy in proxies:  # Only now, as each one has changed its module.
-        proxy.freeze()
+        proxy.freeze(writes)

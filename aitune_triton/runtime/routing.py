@@ -9,6 +9,7 @@ import triton_python_backend_utils as pb_utils
 
 from .discovery import find_modules
 from .gate import Runner, chain
+from .module_state import WriteCounter
 from .pipeline import Pipeline
 from .proxy import Proxy, install_for_good
 from .remote_graph import RemoteGraph
@@ -44,6 +45,7 @@ def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, before_cal
                 before_call,
             )
             for path, graphs in serving.modules.items()
-        ]
+        ],
+        WriteCounter(),
     )
     return pipeline

@@ -6,6 +6,7 @@ object that occurs twice is stored once, so aliases and cycles survive.
 
 import collections
 import enum
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -29,12 +30,16 @@ class NotFlattenableError(TypeError):
 
 def attributes_of(value: object) -> dict[str, Any]:
     attributes = dict(getattr(value, "__dict__", {}))
-    for cls in type(value).__mro__:
-        if "__slots__" in vars(cls):
-            for name, slot in vars(cls).items():
-                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
-                    attributes[name] = slot.__get__(value)
+    for name, slot in _slots_of(type(value)):  # type: ignore[arg-type]
+        if hasattr(value, name):
+            attributes[name] = slot.__get__(value)
     return attributes
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> list[tuple[str, Any]]:
+    members = [member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
+    return [(name, slot) for name, slot in members if isinstance(slot, types.MemberDescriptorType)]
 
 
 class Flattener:

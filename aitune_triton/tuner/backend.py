@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ..runtime.gate import Runner
 
 Shapes = dict[str, Shape]
+FUSED = "fp32 fused"
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Job:
     folder: Path
     device: str
     conversion: str | None
-    """None: the precision of the export."""
+    """A lower precision, or FUSED. None: the graph as it was exported."""
     feeds: Sequence[Path]
     """Recorded inputs, the smallest first."""
     shapes: Sequence[tuple[Shapes, int]]

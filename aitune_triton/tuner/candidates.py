@@ -8,7 +8,8 @@ import torch
 from ..errors import MissingError
 from ..options import PRECISIONS, TuneOptions
 from ..releases import Release, find_release
-from .backend import Backend
+from . import fusion
+from .backend import FUSED, Backend
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Candidate:
     backend: str
     precision: str
     conversion: str | None = None
-    """None: the module's own precision."""
+    """A lower precision, or FUSED. None: the graph as it was exported."""
 
     @property
     def name(self) -> str:
@@ -42,6 +43,8 @@ class Target:
     def candidates(self, own_precision: str) -> list[Candidate]:
         """The more exact first: a later one has to be clearly faster."""
         found = [Candidate(backend, own_precision) for backend in self.backends]
+        if own_precision == "fp32" and "onnxruntime" in self.backends and self.release.name >= fusion.OLDEST_RELEASE:
+            found.append(Candidate("onnxruntime", own_precision, FUSED))
         for precision in self.precisions if own_precision == "fp32" else ():
             found += [Candidate(backend, precision, precision) for backend in self.backends]
             if precision == "int8" and self.device == "cpu":

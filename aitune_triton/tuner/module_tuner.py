@@ -13,9 +13,11 @@ from ..results.tuning import Attempt, TunedGraph, TunedModule
 from ..runtime.class_names import ClassTable
 from ..runtime.dtypes import own_precision
 from ..runtime.gate import Gate
+from .backend import FUSED
 from .candidates import Candidate, Target
 from .cover import Cover, WholeRun
 from .failure import AttemptFailedError, NotRunError
+from .fusion import is_worth_fusing
 from .race import Entrant, race, rank, speedup
 from .realize import Export, realize
 from .replay import Replayer, open_graph
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 PYTORCH = "torch"
 _CALL_FROM_GLUE_SECONDS = 1e-3
 _ENSEMBLE_STEP_SECONDS = 4e-4
+_NEAR_TIE = 1.2
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Setting:
     """The most rows of different requests that one call can hold."""
     has_accept: bool = False
     is_served: bool = True
+    is_raced_again: bool = False
+    """A search on the live server follows, and is the better judge of a near tie with PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class ModuleTuner:
             cover.find()
         except AttemptFailedError as error:
             return ModuleResult((), [Attempt(path, "export", "failed", str(error))], str(error))
+        if not any(is_worth_fusing(piece.path) for export in cover.exports for piece in export.pieces):
+            self._candidates = [candidate for candidate in self._candidates if candidate.conversion != FUSED]
         right: dict[str, TunedModule] = {}
         attempts: dict[str, Attempt] = {}
         ranked: list[TunedModule] = []
@@ -99,7 +106,11 @@ class ModuleTuner:
 
     def _tolerance(self, candidate: Candidate) -> Tolerance | None:
         options = self._setting.options
-        if candidate.conversion and self._setting.has_accept and options.rtol is options.atol is None:
+        if (
+            candidate.conversion not in (None, FUSED)
+            and self._setting.has_accept
+            and options.rtol is options.atol is None
+        ):
             return None  # accept() speaks of whole answers, so only the check of those can apply it.
         return tolerance_for([candidate.precision], options.rtol, options.atol)
 
@@ -146,7 +157,10 @@ class ModuleTuner:
             costs = race(
                 entrants | {name: self._entrant(v) for name, v in right.items()}, exports, self._replayer, target.device
             )
-        order = rank({n: c for n, c in costs.items() if n != PYTORCH or target.races_pytorch}) if costs else list(right)
+        field = {name: cost for name, cost in costs.items() if name != PYTORCH or target.races_pytorch}
+        if PYTORCH in field and self._setting.is_raced_again:
+            field[PYTORCH] = [cost * _NEAR_TIE for cost in field[PYTORCH]]
+        order = rank(field) if costs else list(right)
         winners = order[: order.index(PYTORCH)] if PYTORCH in order else order
         timed = {
             name: replace(v, speedup=speedup(costs[name], costs[PYTORCH]) if costs else None)

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from ..runtime.onnx_session import CUDA_PROVIDER, open_session, session_ports
-from .backend import Built, Job
+from .backend import FUSED, Built, Job
 
 if TYPE_CHECKING:
     from ..runtime.gate import Runner
@@ -21,7 +21,11 @@ def why_unavailable(device: str) -> str | None:
 
 def build(job: Job) -> Built:
     path = job.source
-    if job.conversion:
+    if job.conversion == FUSED:
+        from .fusion import fuse
+
+        path = fuse(job.source, job.folder)
+    elif job.conversion:
         from .precision import convert
 
         path = convert(job.source, job.folder, job.conversion, job.feeds, for_tensorrt=False)

@@ -19,7 +19,7 @@ from ..row_independence import why_rows_depend
 from ..runtime.gate import Gate, Runner, Tensors, chain, graph_inputs
 from ..runtime.specs import Contract
 from ..runtime.wire import Arrays
-from .backend import Job
+from .backend import FUSED, Job
 from .candidates import Candidate, Target, load_backend
 from .child import run_in_child
 from .export import Piece
@@ -89,7 +89,9 @@ def _build(
     for index, call in enumerate(calls):
         feed = _feed(export, call, earlier)
         shapes.append(({name: tuple(feed[name].shape) for name in names}, call.weight * call.typical))
-        if index == 0 or (candidate.conversion and index % math.ceil(len(calls) / _MOST_FEEDS) == 0):
+        if index == 0 or (
+            candidate.conversion not in (None, FUSED) and index % math.ceil(len(calls) / _MOST_FEEDS) == 0
+        ):
             feeds.append(folder / f"feed-{index}.npz")
             np.savez(feeds[-1], **{name: as_array(feed[name]) for name in names})  # type: ignore[arg-type]
     job = Job(piece.path, folder / "built", target.device, candidate.conversion, feeds, shapes)

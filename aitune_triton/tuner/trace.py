@@ -23,13 +23,13 @@ from ..runtime.class_names import ClassTable
 from ..runtime.gate import input_name, number_tensor
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome
+from .attention import rewrite_attention
 from .conditions import Axis, Condition, assumed_conditions
 from .failure import AttemptFailedError
 from .flat_module import Constants, Findings, FlatModule
 from .index_checks import IndexChecks, add_index_checks
 
 logger = logging.getLogger(__name__)
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def trace_module(
             {place: n.meta["val"] for place, n in zip(tensors, inputs, strict=False)}, dynamic
         )
         checks: IndexChecks = add_index_checks(program.graph, inputs)
-        _zero_masked_rows(program.graph)
+        rewrite_attention(program.graph)
         program.graph_module.recompile()
     if not findings.outcome.outputs:
         raise AttemptFailedError("it computes nothing")
@@ -176,19 +176,3 @@ def _explain(error: BaseException) -> str:
     if not (frame := next(reversed(own or outside), None)):
         return summary
     return f"{summary} ({Path(frame.filename).name}, line {frame.lineno}: {frame.line})"
-
-
-def _zero_masked_rows(graph: torch.fx.Graph) -> None:
-    """PyTorch's attention gives zeros for a query that may see no key; the exporter's translation does not."""
-    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-        if mask is None:
-            continue
-        users = list(node.users)
-        with graph.inserting_before(node.next):
-            if mask.meta["val"].dtype != torch.bool:
-                mask = graph.call_function(aten.ne.Scalar, (mask, float("-inf")))
-            sees_a_key = graph.call_function(aten.any.dim, (mask, -1, True))
-            zeroed = graph.call_function(aten.where.ScalarOther, (sees_a_key, node, 0.0))
-        for user in users:
-            user.replace_input_with(node, zeroed)

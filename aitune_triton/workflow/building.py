@@ -87,7 +87,7 @@ class Build:
         fixed = self._kept[-1].settings if self._kept else None
         choices = Choices(tuned.tuning, options.tuning, usable_cores(), tuned.survey.interface.merges, fixed)
         first = choices.first(tuned.inspection)
-        if not (options.perf and options.search_time):
+        if not options.searches:
             return Found(first)
         with self._stopwatch.stage("search", "Searching for the fastest way to serve it"):
             try:

@@ -61,12 +61,14 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
     with stopwatch.stage("tune", "Tuning"):
         merged_rows = survey.interface.max_batch_size if survey.interface.merges else 1
         classes, has_accept = model.pipeline.classes, model.accept is not None
-        setting = Setting(options.tuning, target, classes, scratch, merged_rows, has_accept)
+        setting = Setting(
+            options.tuning, target, classes, scratch, merged_rows, has_accept, is_raced_again=options.searches
+        )
 
         def tune() -> Tuning:
             return _search(model, survey, declared, inspection, setting)
 
-        tuning = cache.tuning((survey.interface, survey.calls), scratch, tune) if cache else tune()
+        tuning = cache.tuning((survey.interface, survey.calls, options.searches), scratch, tune) if cache else tune()
     return Tuned(survey, inspection, tuning)
 
 

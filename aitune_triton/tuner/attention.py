@@ -1,0 +1,53 @@
+"""Writes PyTorch's attention out in a trace, as the exporter's own translation is both slower and wrong.
+
+PyTorch gives zeros for a query that may see no key; the exporter gives the mean of the values. It also spends a
+dozen nodes on each transposition of the keys.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+
+
+def rewrite_attention(graph: Graph) -> None:
+    def call(operator: Any, *args: Any) -> Node:
+        return graph.call_function(operator, args)
+
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+        users, mask = list(node.users), given.get("attn_mask")
+        with graph.inserting_before(node.next):
+            result = _written_out(call, given) or node
+            if mask is not None:
+                sees = mask if _is_bool(mask) else call(aten.ne.Scalar, mask, float("-inf"))
+                result = call(aten.where.ScalarOther, call(aten.any.dim, sees, -1, True), result, 0.0)
+        for user in users:
+            user.replace_input_with(node, result)
+        if not node.users:
+            graph.erase_node(node)
+
+
+def _written_out(call: Callable[..., Node], given: dict[str, Any]) -> Node | None:
+    """None for the variants that are left to the exporter."""
+    query, mask = given["query"].meta["val"], given.get("attn_mask")
+    scale = given.get("scale")
+    if scale is None and isinstance(query.shape[-1], int):
+        scale = query.shape[-1] ** -0.5
+    is_plain = not any(given.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
+    if not (is_plain and isinstance(scale, float) and query.dtype == torch.float32):
+        return None
+    keys = call(aten.transpose.int, given["key"], -2, -1)
+    scores = call(aten.matmul.default, call(aten.mul.Tensor, given["query"], scale), keys)
+    if mask is not None:
+        bias = call(aten.where.Scalar, mask, 0.0, float("-inf")) if _is_bool(mask) else mask
+        scores = call(aten.add.Tensor, scores, bias)
+    return call(aten.matmul.default, call(aten.softmax.int, scores, -1), given["value"])
+
+
+def _is_bool(node: Node) -> bool:
+    return bool(node.meta["val"].dtype == torch.bool)
