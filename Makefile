@@ -27,6 +27,13 @@ test-gpu: $(READY)
 test-models: $(READY)
 	"$(BIN)/pytest" -m models
 
+example: $(READY)
+	"$(BIN)/aitune-triton" build examples/tiny_text/model.py --name tiny_text --out model_repository \
+		--backend onnxruntime --device cpu --no-perf --no-cache --report-dir build
+
+bench: $(READY)
+	"$(BIN)/python" -m benchmarks.served
+
 lint: $(READY)
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .

@@ -114,6 +114,10 @@ class ProbeMaker:
             name, index = axes[0]
             for size in (low, (low + high) // 2, (low + high) // 2 + 1, high):
                 yield Probe(resize(base, dict.fromkeys(axes, size)), f"size {size} on axis {index} of {name!r}")
+            # Code that treats odd and even sizes apart needs a second graph, with a range as wide as the first.
+            for size, rows in ((low + 1, self._max_batch_size), (high - 1, 1)) if high - low > 3 else ():
+                sized = self._with_rows(resize(base, dict.fromkeys(axes, size)), rows)
+                yield Probe(sized, f"size {size} on axis {index} of {name!r} at batch size {rows}")
             # Axes may have been equal in the samples by chance.
             for axis in axes if 1 < len(axes) <= 8 else ():
                 sizes = dict.fromkeys(axes, high) | {axis: max(low, 2) if high > 2 else low}

@@ -110,7 +110,7 @@ class SourceTracker:
             self._beside(loading),
             tuple(sorted(hub["serve"])),
             tuple(sorted(hub["load"])),
-            tuple(sorted(path for path in opened["serve"] - set(code.values()) if self._is_outside(path))),
+            tuple(sorted(path for path in opened["serve"] - _module_files() if self._is_outside(path))),
             {module.__name__: values for module in modules if (values := self._globals_to_save(module))},
         )
 
@@ -175,6 +175,12 @@ class SourceTracker:
             if was_changed(f"{module.__name__}:{name}")
             or any(isinstance(item, torch.Tensor | np.ndarray) for _, item in walk({"": value}))
         }
+
+
+def _module_files() -> set[Path]:
+    """Tracebacks and warnings read them too."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return {Path(file) for file in files if isinstance(file, str)}
 
 
 def _hub_folder(path: Path) -> Path | None:

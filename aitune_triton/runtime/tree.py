@@ -22,6 +22,7 @@ _CONSTANTS = (type(None), bool, str)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 # An object made by any other constructor may hold state that Python cannot see.
 _PLAIN_CONSTRUCTORS = (object.__new__, list.__new__, dict.__new__, types.SimpleNamespace.__new__)
+_NO_CONSTRUCTOR_FLAG = 1 << 7  # Of locks and generators, which only seem to inherit `object.__new__`.
 
 
 class NotFlattenableError(TypeError):
@@ -78,7 +79,7 @@ class Flattener:
             if self._share_tensors:
                 self._seen[id(value)] = node
             return node
-        if path.count(".") > MOST_NESTING:
+        if path.count(".") >= MOST_NESTING:
             raise NotFlattenableError(f"'{path[:60]}...' is nested more than {MOST_NESTING} deep; flatten it")
         if isinstance(value, tuple):
             return ("tuple", self.classes.add(cls), self._visit_items(value, path))
@@ -92,7 +93,8 @@ class Flattener:
             return ("device", str(value))
         if cls is slice:
             return ("slice", self._visit_items((value.start, value.stop, value.step), path))
-        if cls is object or cls.__new__ not in _PLAIN_CONSTRUCTORS or isinstance(value, torch.nn.Module):
+        is_plain = cls.__new__ in _PLAIN_CONSTRUCTORS and not cls.__flags__ & _NO_CONSTRUCTOR_FLAG
+        if cls is object or not is_plain or isinstance(value, torch.nn.Module):
             raise NotFlattenableError(
                 f"{path!r} is a {cls.__name__}, which cannot be copied into a graph; "
                 "pass tensors, numbers, or plain objects that hold them"

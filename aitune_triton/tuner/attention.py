@@ -1,20 +1,44 @@
 """Writes PyTorch's attention out in a trace, as the exporter's own translation is both slower and wrong.
 
 PyTorch gives zeros for a query that may see no key; the exporter gives the mean of the values. It also spends a
-dozen nodes on each transposition of the keys.
+dozen nodes on each transposition of the keys. The fused kernels of `nn.MultiheadAttention`, which no trace takes,
+give NaN for such a query.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 
-def rewrite_attention(graph: Graph) -> None:
+class _FusedKernels(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in (aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention):
+            self.arguments.update(map(id, args))
+        return func(*args, **(kwargs or {}))
+
+
+def fused_attention_paths(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> set[str]:
+    """The attention modules that take a fused kernel on these inputs."""
+    members = module.named_modules(remove_duplicate=False)
+    weights = {path: m.in_proj_weight for path, m in members if isinstance(m, torch.nn.MultiheadAttention)}
+    if not weights:
+        return set()
+    with _FusedKernels() as kernels:
+        module(*inputs)
+    return {path for path, weight in weights.items() if weight is not None and id(weight) in kernels.arguments}
+
+
+def rewrite_attention(graph: Graph, fused_paths: Collection[str]) -> None:
     def call(operator: Any, *args: Any) -> Node:
         return graph.call_function(operator, args)
 
@@ -23,7 +47,8 @@ def rewrite_attention(graph: Graph) -> None:
         users, mask = list(node.users), given.get("attn_mask")
         with graph.inserting_before(node.next):
             result = _written_out(call, given) or node
-            if mask is not None:
+            is_fused = any(path in fused_paths for path, _ in node.meta.get("nn_module_stack", {}).values())
+            if mask is not None and not is_fused:
                 sees = mask if _is_bool(mask) else call(aten.ne.Scalar, mask, float("-inf"))
                 result = call(aten.where.ScalarOther, call(aten.any.dim, sees, -1, True), result, 0.0)
         for user in users:

@@ -23,7 +23,7 @@ from ..runtime.class_names import ClassTable
 from ..runtime.gate import input_name, number_tensor
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome
-from .attention import rewrite_attention
+from .attention import fused_attention_paths, rewrite_attention
 from .conditions import Axis, Condition, assumed_conditions
 from .failure import AttemptFailedError
 from .flat_module import Constants, Findings, FlatModule
@@ -63,11 +63,11 @@ def trace_module(
     if not tensors:
         raise AttemptFailedError("it is given no tensor, or only empty ones")
     axes = [{axis: torch.export.Dim.AUTO for tensor, axis in dynamic if tensor == place} for place in tensors]
-    findings = Findings()
+    findings, arguments = Findings(), (*tensors.values(), *numbers.values())
     with exporting(module):
         program = torch.export.export(
             FlatModule(module, group.signature, constants, classes, cut_at, findings),
-            (*tensors.values(), *numbers.values()),
+            arguments,
             dynamic_shapes={"inputs": (*axes, *({} for _ in numbers))},
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=False,
@@ -79,7 +79,8 @@ def trace_module(
             {place: n.meta["val"] for place, n in zip(tensors, inputs, strict=False)}, dynamic
         )
         checks: IndexChecks = add_index_checks(program.graph, inputs)
-        rewrite_attention(program.graph)
+        eager = FlatModule(module, group.signature, constants, classes, None, Findings())
+        rewrite_attention(program.graph, fused_attention_paths(eager, arguments))
         program.graph_module.recompile()
     if not findings.outcome.outputs:
         raise AttemptFailedError("it computes nothing")

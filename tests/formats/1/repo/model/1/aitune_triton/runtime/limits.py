@@ -1,0 +1,11 @@
+"""Limits that lie above real use. Past them, a quick refusal is better than a slow failure."""
+
+MOST_NESTING = 32
+"""Levels of dicts, lists and objects in a sample, a result or a module's arguments."""
+
+MOST_TENSORS = 4096
+"""Tensors in one of those."""
+
+MOST_REQUEST_BYTES = 512 << 20
+MOST_TEXT_BYTES = 4 << 20
+"""Of one row of text: a tokeniser would hold up every other request for as long as it reads."""

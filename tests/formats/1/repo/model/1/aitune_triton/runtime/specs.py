@@ -1,0 +1,137 @@
+"""What a Python model knows about the model that it serves. Stored as `serving.json`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Node = tuple[Any, ...]
+"""A structure without its data, as nested tuples: hashable, and storable as JSON."""
+
+Shape = tuple[int, ...]
+"""A whole shape, batch axis included; -1 is a dynamic axis."""
+
+Kind = Literal["tensor", "array", "number", "string", "blob", "text", "bytes", "json"]
+"""What Python sees: a tensor, a NumPy array, one number, `str` or `bytes`, or a list of rows."""
+
+SERVING_FILE = "serving.json"
+
+
+@dataclass(frozen=True)
+class Port:
+    """A named tensor of a graph or a Triton model."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    optional: bool = False
+
+
+ROWS = Port("rows", "uint8", (-1,))
+"""Tells an ensemble's last step how many rows the request had."""
+
+
+@dataclass(frozen=True)
+class Field(Port):
+    """An input or output of the entry model."""
+
+    kind: Kind = "tensor"
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A declared limit on an axis. Axes with the same label have equal sizes."""
+
+    input: str
+    axis: int
+    label: str
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The entry model as its clients see it."""
+
+    inputs: tuple[Field, ...]
+    parameters: dict[str, tuple[Node, ...]]
+    """Each parameter of the first step, with the structures that it had in the samples."""
+    outputs: tuple[Field, ...] = ()
+    results: tuple[Node, ...] = ()
+    bounds: tuple[Bound, ...] = ()
+    max_batch_size: int = 0
+    """0: the entry does not batch."""
+    merges: bool = False
+    seeded: bool = False
+    unproven_votes: tuple[str, ...] = ()
+    """Places where a loop asks all rows at once, and the build never saw them disagree. See `votes`."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call returns and what it does to its arguments, in terms of a graph's outputs."""
+
+    outputs: tuple[tuple[str, int, str], ...]
+    """Name, rank and device of each new tensor."""
+    result: Node
+    rewritten_objects: tuple[tuple[int, Node], ...]
+    overwritten_tensors: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Contract:
+    """The calls that one graph was proven for."""
+
+    signature: Node
+    tensor_names: tuple[str, ...]
+    number_names: tuple[str, ...]
+    ranges: tuple[tuple[tuple[int, int], ...], ...]
+    """The least and greatest size of each axis of each tensor."""
+    conditions: tuple[str, ...]
+    """Python expressions over `shape[tensor][axis]`."""
+    constants: tuple[int | float | None, ...]
+    """The value of each number; None where it is an input of the graph."""
+    number_ranges: tuple[tuple[int | float, int | float], ...]
+    index_limits: tuple[tuple[int, int], ...]
+    """Tensors that index a table, and the table's length."""
+    index_sources: tuple[str, ...]
+    """Inputs that the graph computes indices from. It then has an output that says whether they were in range."""
+    may_be_infinite: tuple[str, ...]
+    """Inputs and outputs that were not finite in a recorded call, on which the graph agreed with PyTorch."""
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class GraphModel:
+    """A graph as a Triton model, or as a file that the glue runs itself."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    max_batch_size: int
+    file: str | None = None
+    """Within the glue's folder."""
+
+
+@dataclass(frozen=True)
+class ServedGraph:
+    contract: Contract
+    steps: tuple[GraphModel, ...]
+
+
+@dataclass(frozen=True)
+class Serving:
+    role: Literal["glue", "preprocess", "postprocess"]
+    interface: Interface
+    source_file: str | None
+    """The user's file within `source/`; None for a live object, whose code is in the saved file."""
+    model_is_saved: bool
+    python: str | None
+    """The version that the saved file needs, if it holds compiled code."""
+    device: str
+    threads: int
+    graph_threads: int
+    """For PyTorch, and for the graphs that run in this process. 0: the library's default."""
+    modules: dict[str, tuple[ServedGraph, ...]]
+    """For the glue: the graphs of each tuned module, by the module's path."""
+    middle: ServedGraph | None = None
+    """For an ensemble's steps: all that lies between them, as if it were one graph."""

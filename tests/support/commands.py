@@ -1,0 +1,92 @@
+"""Runs the command line in a fork of a process that has already done the slow imports."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+KINDS = ROOT / "tests" / "kinds"
+QUICK = ("--backend", "onnxruntime", "--device", "cpu", "--min-share", "0", "--no-perf")
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["aitune_triton.workflow.building", "torch._dynamo", "torch.onnx._internal.exporter._compat"]
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def said(self):
+        return self.out + self.err
+
+    def ok(self):
+        assert self.code == 0, self.said
+        return self
+
+
+def _child(arguments, cwd, environment, out, err):
+    from aitune_triton.cli import main
+
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.dont_write_bytecode = True
+    for descriptor, path in ((1, out), (2, err)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    main(arguments, prog_name="aitune-triton")
+
+
+def run(*arguments, cwd=ROOT, **environment):
+    with tempfile.TemporaryDirectory() as folder:
+        out, err = Path(folder, "out"), Path(folder, "err")
+        given = (list(map(str, arguments)), cwd, dict(os.environ) | environment, out, err)
+        process = _context.Process(target=_child, args=given)
+        process.start()
+        try:
+            process.join()
+        finally:
+            process.kill()
+        return Outcome(process.exitcode, out.read_text(), err.read_text())
+
+
+def write_model(folder, source):
+    """`source` is code, or the path of a file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(source, Path):
+        shutil.copyfile(source, folder / "model.py")
+    else:
+        (folder / "model.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
+
+
+def build(folder, source, *flags, base=QUICK):
+    """Builds `folder/repo`, whose entry is `model`."""
+    write_model(folder, source)
+    return run("build", "model.py", "--out", "repo", *base, *flags, cwd=folder)
+
+
+def read_report(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def linear(scale=1, width=4):
+    """A model that answers `scale * x`."""
+    return f"""
+def load_model():
+    layer = nn.Linear({width}, {width}, bias=False).eval()
+    layer.weight.data = torch.eye({width}) * {scale}
+    return layer
+
+def sample_inputs():
+    return [torch.randn(2, {width})]
+"""

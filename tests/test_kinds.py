@@ -1,0 +1,31 @@
+"""Each file in `kinds/` is a kind of user code: built, moved away from its source, served, and compared with PyTorch.
+
+Its `EXPECT` gives the least number of ONNX models that must run, and may give the layout, whether the entry merges
+requests, and words that the build must say.
+"""
+
+import pytest
+
+from tests.support.clients import assert_serves, connected, eager_pipeline, import_file
+from tests.support.commands import KINDS, build, read_report
+
+
+@pytest.mark.parametrize("path", sorted(KINDS.glob("*.py")), ids=lambda path: path.stem)
+def test_the_repository_answers_as_pytorch_does(path, tmp_path):
+    outcome = build(tmp_path / "source", path).ok()
+    report = read_report(tmp_path / "source")
+    repository = (tmp_path / "source" / "repo").rename(tmp_path / "moved")
+    (tmp_path / "source" / "model.py").unlink()
+    kind = import_file(path)
+    pipeline = eager_pipeline(kind)
+
+    with connected(repository) as client:
+        ran = assert_serves(client, repository, pipeline, kind.requests(), getattr(kind, "beyond", list)())
+        configs = [client.get_model_config(name).config for name in ran]
+
+    assert sum(config.backend == "onnxruntime" for config in configs) >= kind.EXPECT["graphs"], outcome.said
+    assert report["layout"] == kind.EXPECT.get("layout", report["layout"]), outcome.said
+    assert kind.EXPECT.get("says", "") in outcome.said
+    if "merges" in kind.EXPECT:
+        first = next(config for config in configs if config.name in ("model__preprocess", "model") and config.backend)
+        assert first.HasField("dynamic_batching") == kind.EXPECT["merges"], outcome.said

@@ -1,0 +1,34 @@
+import torch
+
+from tests.support.clients import connected, scale_of
+from tests.support.commands import build
+
+SOURCE = """
+from neighbour import FACTOR
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.load("weight.pt"))
+    def forward(self, input):
+        return input * self.weight * FACTOR
+
+def load_model(): return Scale().eval()
+def sample_inputs(): return [torch.ones(2, 4)]
+"""
+
+
+def test_only_an_unchanged_rebuild_reuses_its_graphs(tmp_path):
+    def exports(weight, factor, *flags):
+        torch.save(torch.tensor(float(weight)), tmp_path / "weight.pt")
+        (tmp_path / "neighbour.py").write_text(f"FACTOR = {factor}")
+        said = build(tmp_path, SOURCE, *flags).ok().said
+        with connected(tmp_path / "repo") as client:
+            assert scale_of(client) == weight * factor
+        return "Exporting" in said
+
+    assert exports(2, 1)
+    assert not exports(2, 1)
+    assert exports(2, 1, "--no-cache")
+    assert exports(3, 1)
+    assert exports(3, 5)
