@@ -109,7 +109,8 @@ def _to_int8(source: Path, feeds: Sequence[Path], scratch: Path, dynamic: bool, 
         raise AttemptFailedError("it has no weights that int8 applies to")
     source, target = save_model(model, scratch / "source"), scratch / "quantized.onnx"
     del model
-    common: dict[str, Any] = {"per_channel": True, "use_external_data_format": True}
+    # Full-range weights overflow on CPUs without VNNI, so a graph proven on one CPU would be wrong on another.
+    common: dict[str, Any] = {"reduce_range": not for_tensorrt, "per_channel": True, "use_external_data_format": True}
     if dynamic:
         quantization.quantize_dynamic(source, target, op_types_to_quantize=["MatMul"], **common)
     else:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import secrets
+import shlex
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import psutil
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
@@ -24,6 +26,7 @@ from .programs import Program, tritonserver
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 900
+_REAPING_SECONDS = 10
 _HARMLESS = re.compile(r"CUDA driver|[Pp]inned|NVML|DCGM|CudaDriverHelper|number of CUDA devices|CUDA memory pool")
 
 
@@ -79,11 +82,14 @@ def _launched(
     grace: float,
     flags: Sequence[str] = (),
 ) -> Iterator[tuple["subprocess.Popen[bytes]", Program]]:
-    with tempfile.TemporaryDirectory(prefix="aitune-server-") as folder:
+    with tempfile.TemporaryDirectory(prefix="aitune-server-", dir=_plain_temporary_folder()) as folder:
+        served = repository
+        if not _is_plain(repository):
+            (served := Path(folder) / "repository").symlink_to(repository.absolute())
         program = tritonserver(given, Path(folder))
         prefix = f"aitune_{secrets.token_hex(6)}_"
         arguments = [
-            f"--model-repository={repository}",
+            f"--model-repository={served}",
             f"--backend-config=python,shm-region-prefix-name={prefix}",
             *flags,
         ]
@@ -99,15 +105,20 @@ def _launched(
 
 
 @contextlib.contextmanager
-def running_server(repository: Path, given: Path | None = None, flags: Sequence[str] = ()) -> Iterator[Server]:
+def running_server(
+    repository: Path, given: Path | None = None, flags: Sequence[str] = (), environment: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     """On loopback and free ports, and out of reach of any model hub: a repository has to stand alone."""
     ports = free_ports()
     with tempfile.TemporaryDirectory() as no_hub, tempfile.TemporaryFile() as log:
-        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": no_hub, "HF_HUB_CACHE": no_hub}
+        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": no_hub, "HF_HUB_CACHE": no_hub, **(environment or {})}
         with _launched(repository, given, LOOPBACK, ports, log, offline, 0, flags) as (process, program):
-            url, deadline = f"{LOOPBACK}:{ports.grpc}", time.monotonic() + _START_SECONDS
+            url, start = f"{LOOPBACK}:{ports.grpc}", time.monotonic()
+            last_seen_well = start
             while not (version := _version_if_ready(url)):
-                if process.poll() is not None or time.monotonic() > deadline:
+                now = time.monotonic()
+                last_seen_well = last_seen_well if _has_dead_child(process.pid) else now
+                if process.poll() is not None or now > min(start + _START_SECONDS, last_seen_well + _REAPING_SECONDS):
                     log.seek(0)
                     raise CheckFailedError(f"Triton did not start. From its log:\n{relevant_lines(log.read())}")
                 time.sleep(0.1)
@@ -130,6 +141,23 @@ def serve_in_foreground(repository: Path, given: Path | None, host: str, ports: 
     with _launched(repository, given, host, ports, None, {}, grace=20) as (process, _):
         if process.wait():
             raise CheckFailedError("Triton stopped with an error. Its log is above.")
+
+
+def _is_plain(path: Path) -> bool:
+    """The Python backend hands paths to a shell, unquoted."""
+    return shlex.quote(str(path)) == str(path)
+
+
+def _plain_temporary_folder() -> str | None:
+    return None if _is_plain(Path(tempfile.gettempdir())) else "/tmp"
+
+
+def _has_dead_child(watchdog_id: int) -> bool:
+    """Triton waits for ever on a Python model whose process died while it loaded."""
+    with contextlib.suppress(psutil.Error):
+        servers = psutil.Process(watchdog_id).children()
+        return any(child.status() == psutil.STATUS_ZOMBIE for server in servers for child in server.children())
+    return False
 
 
 def _version_if_ready(url: str) -> str | None:

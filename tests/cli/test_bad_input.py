@@ -104,3 +104,8 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--out" in done.stdout
     assert not imported & {"torch", "numpy", "onnx", "tritonclient"}
+
+
+def test_a_model_that_dies_in_the_server_does_not_hang_the_build(tmp_path):
+    dies = "import os, sys\nif 'triton_python_backend_utils' in sys.modules: os._exit(1)\ndef run(model, x): return model(x)"
+    assert_refused(build(tmp_path, linear() + dies, "--layout=glue"), 1, "Triton did not start")

@@ -1,0 +1,86 @@
+"""`make bench`: each workload served in four ways by one Triton, and measured in alternating rounds."""
+
+import shutil
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+import click
+import numpy as np
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from aitune_triton.comparison import Judge
+from aitune_triton.machine import hardware
+from aitune_triton.results.manifest import read_versions
+from aitune_triton.validate.entry import Entry
+from aitune_triton.validate.perf import Meter
+from aitune_triton.validate.server import running_server
+from benchmarks.by_hand.repositories import write_baselines
+from benchmarks.limit import Limit
+from benchmarks.memory import server_megabytes
+from benchmarks.workloads import WORK, WORKLOADS, build
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def compare_ways(name: str, loads: Sequence[int], rounds: int, reuse: bool) -> None:
+    workload, repository = WORKLOADS[name], WORK / name / "repo"
+    if not reuse:
+        shutil.rmtree(repository, ignore_errors=True)
+    for clients in (clients for clients in loads if not (repository / f"ours{clients}").exists()):
+        reports = f"--report-dir={repository.parent / str(clients)}"
+        build(workload.path, repository.parent, f"--name=ours{clients}", f"--concurrency={clients}", reports)
+    for folder in (folder for folder in repository.iterdir() if not folder.name.startswith("ours")):
+        shutil.rmtree(folder)
+    baselines, limit = write_baselines(repository, workload), Limit(workload)
+    requests = [{workload.input_name: np.array([row], object)} for row in workload.rows()]
+    hub = {"HF_HUB_CACHE": HF_HUB_CACHE}
+    with running_server(repository, environment=hub) as server:
+        for clients in loads:
+            (manifest,) = read_versions(repository / f"ours{clients}")
+            ours = server.entry(manifest)
+            entries = [*(replace(ours, name=baseline, models=(baseline,)) for baseline in baselines), ours]
+            require_same_answers(entries, requests[:16], Judge(manifest.interface, manifest.tolerance))
+            meters = [Meter(entry, requests) for entry in entries]
+            readings, limits = {meter: [] for meter in meters}, []
+            for number in range(rounds):
+                for meter in meters[:: -1 if number % 2 else 1]:
+                    readings[meter].append(meter.read(clients))
+                limits += [limit.rows_per_second()] if clients > 1 else []
+            speeds = {meter: np.array([reading.throughput for reading in readings[meter]]) for meter in meters}
+            print(f"\n{name}, {clients} clients; ours is {manifest.settings.describe()}\n")
+            print("| Way | Requests/s | Ours over it | p50 ms | p99 ms | MB |\n" + "| --- " * 6 + "|")
+            for meter in meters:
+                p50, p99 = np.median([(reading.p50_ms, reading.p99_ms) for reading in readings[meter]], axis=0)
+                megabytes = server_megabytes(server.process_id, meter.entry.name)
+                cells = f"{np.median(speeds[meter]):.1f} | {spread(speeds[meters[-1]] / speeds[meter])}"
+                print(f"| {meter.entry.name} | {cells} | {p50:.1f} | {p99:.1f} | {megabytes:.0f} |")
+            if limits:
+                print(f"| the limit | {np.median(limits):.1f} | {spread(speeds[meters[-1]] / limits)} | | | |")
+                print(f"\nOur Python, in ms for each module call: {spread(limit.overheads_ms)}")
+
+
+def require_same_answers(entries: Sequence[Entry], requests: Sequence[dict], judge: Judge) -> None:
+    with entries[0].connect() as client:
+        for request in requests:
+            expected, *others = (entry.send(client, request) for entry in entries)
+            for entry, answer in zip(entries[1:], others, strict=True):
+                if problem := judge(expected, answer).problem:
+                    raise click.ClickException(f"{entry.name}: {problem}")
+
+
+@click.command()
+@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--clients", type=int, multiple=True, default=(1, 8))
+@click.option("--rounds", default=5)
+@click.option("--reuse", is_flag=True, help="Keep the repositories of the last run.")
+def main(workloads: Sequence[str], clients: Sequence[int], rounds: int, reuse: bool) -> None:
+    print(hardware())
+    for name in workloads or WORKLOADS:
+        compare_ways(name, clients, rounds, reuse)
+
+
+if __name__ == "__main__":
+    main()
