@@ -107,5 +107,6 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_model_that_dies_in_the_server_does_not_hang_the_build(tmp_path):
-    dies = "import os, sys\nif 'triton_python_backend_utils' in sys.modules: os._exit(1)\ndef run(model, x): return model(x)"
+    dies = "import os, sys\nif 'triton_python_backend_utils' in sys.modules: os._exit(1)\n"
+    dies += "def run(model, x): return model(x)"
     assert_refused(build(tmp_path, linear() + dies, "--layout=glue"), 1, "Triton did not start")
