@@ -14,6 +14,7 @@ from ..runtime.calls import FlatCall, flatten_call
 from ..runtime.class_names import ClassTable
 from ..runtime.pipeline import Pipeline
 from ..runtime.proxy import ForwardStandIn, installed, unusual_mode
+from ..runtime.run_step import WHOLE_RUN
 from ..runtime.specs import Interface, Node
 from ..runtime.tree import NotFlattenableError
 from ..runtime.wire import count_rows
@@ -56,6 +57,7 @@ class Recorder(ForwardStandIn):
         self._obstacle = _hook_inside(module)
         self._state = Snapshot(module, {})
         self._request = EntryCall({}, {}, "a recorded call", typical=True)
+        self._skips_module = False
         self._calls = self._calls_in_request = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +67,7 @@ class Recorder(ForwardStandIn):
         flat = None if self._obstacle else self._flatten(args, kwargs)
         draft = flat and self._draft(flat)
         drawn_before = random_state() if self._seeded else None
-        result = self.original(*args, **kwargs)
+        result = None if self._skips_module else self.original(*args, **kwargs)
         if self._seeded and random_state() != drawn_before:
             self._obstacle = "it draws random numbers"
         self._check_state()
@@ -76,8 +78,8 @@ class Recorder(ForwardStandIn):
             self._prune(group)
         return result
 
-    def begin_request(self, request: EntryCall) -> None:
-        self._request = request
+    def begin_request(self, request: EntryCall, skips_module: bool) -> None:
+        self._request, self._skips_module = request, skips_module
 
     def end_request(self) -> None:
         self._calls_in_request = 0
@@ -172,12 +174,17 @@ def record_modules(
     with user_code("on a sample"):  # What only the first call sets up is part of the module's state.
         pipeline.answer(calls[0].request, interface, SEED)
     recorders = [Recorder(module, path, pipeline.classes, folder, interface.seeded) for path, module in modules.items()]
-    with installed(recorders):
+    # The survey has seen all that `run` changes, so only its arguments are new.
+    skips_run = WHOLE_RUN in modules and not interface.seeded
+    with installed(recorders), torch.no_grad():
         for call in calls:
             for recorder in recorders:
-                recorder.begin_request(call)
+                recorder.begin_request(call, skips_run)
             with user_code(f"on {call.origin}"):
-                pipeline.answer(call.request, interface, SEED)
+                if skips_run:
+                    pipeline.run(pipeline.preprocess(pipeline.arguments(call.request, interface)))
+                else:
+                    pipeline.answer(call.request, interface, SEED)
             for recorder in recorders:
                 recorder.end_request()
     return [recorder.recording() for recorder in recorders]

@@ -20,6 +20,17 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
+class _WarnsOnce(logging.Logger):
+    """A library that warns at each call would bury the progress: a build makes hundreds."""
+
+    def handle(self, record: logging.LogRecord) -> None:
+        seen: set[str] = vars(self).setdefault("seen", set())
+        if record.levelno != logging.WARNING or record.getMessage() not in seen:
+            super().handle(record)
+        if record.levelno == logging.WARNING:
+            seen.add(record.getMessage())
+
+
 def reported(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--debug", is_flag=True, help="Log each step, and show our own tracebacks.")
     @functools.wraps(command)
@@ -51,6 +62,7 @@ def _show_progress(debug: bool) -> None:
     from rich.console import Console
     from rich.logging import RichHandler
 
+    logging.setLoggerClass(_WarnsOnce)
     console = Console(stderr=True)
     handler = RichHandler(console=console, show_path=False, show_level=debug, log_time_format="%X")
     logger = logging.getLogger("aitune_triton")

@@ -18,7 +18,7 @@ from .candidates import Candidate, Target
 from .cover import Cover, WholeRun
 from .failure import AttemptFailedError, NotRunError
 from .fusion import is_worth_fusing
-from .race import Entrant, race, rank, speedup
+from .race import Entrant, busiest_call, race, rank, speedup
 from .realize import Export, realize
 from .replay import Replayer, open_graph
 
@@ -91,6 +91,8 @@ class ModuleTuner:
                 )
                 continue
             try:
+                if candidate.conversion == FUSED and (plain := right.get(replace(candidate, conversion=None).name)):
+                    self._require_promising(candidate, plain, cover.exports)
                 right[candidate.name] = self._variant(cover.exports, candidate)
             except AttemptFailedError as error:
                 status = "not run" if isinstance(error, NotRunError) else "failed"
@@ -103,6 +105,15 @@ class ModuleTuner:
         in_order = [attempts[candidate.name] for candidate in self._candidates]
         reason = None if ranked else "no candidate is clearly faster than PyTorch" if right else in_order[0].reason
         return ModuleResult(ranked, in_order, reason, bool(right) and not ranked, tuple(dict.fromkeys(cover.gaps)))
+
+    def _require_promising(self, candidate: Candidate, plain: TunedModule, exports: Sequence[Export]) -> None:
+        """Fusions often gain nothing, and timing one call is far cheaper than proving them all."""
+        place, call = busiest_call(exports)
+        trial = [replace(exports[place], calls=[call], why_not_merged="it is a trial")]
+        variants = (replace(plain, graphs=(plain.graphs[place],)), self._variant(trial, candidate))
+        entrants = {variant.candidate: replace(self._entrant(variant), rows=[1]) for variant in variants}
+        if rank(race(entrants, trial, self._replayer, self._setting.target.device))[0] == plain.candidate:
+            raise NotRunError(f"on the usual call, it is not clearly faster than {plain.candidate}")
 
     def _tolerance(self, candidate: Candidate) -> Tolerance | None:
         options = self._setting.options

@@ -11,7 +11,9 @@ from ..runtime.tensorrt_runner import cuda_seconds
 from .realize import Export, call_size
 from .replay import Function, Replayer
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _RACE_SECONDS = 5, 21, 4
+_MOST_ROUNDS = 21
+# A race ends when it has both the rounds and the seconds of one of these.
+_ENOUGH = ((5, 4), (3, 15))
 _BLOCK_SECONDS = 0.02
 _CLEAR_MARGIN, _CLEAR_SHARE = 1.03, 0.75
 
@@ -32,9 +34,9 @@ def race(
     """For each entrant and round, the seconds that a row of a request costs."""
     clock = _cpu_seconds if device == "cpu" else cuda_seconds
     costs: dict[str, list[float]] = {name: [] for name in entrants}
-    deadline = time.monotonic() + _RACE_SECONDS
+    start = time.monotonic()
     for number in range(-1, _MOST_ROUNDS):
-        if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
+        if any(number >= rounds and time.monotonic() - start > seconds for rounds, seconds in _ENOUGH):
             break
         for name in list(entrants)[:: 1 if number % 2 else -1]:
             entrant, by_rows = entrants[name], {}
@@ -47,6 +49,12 @@ def race(
             if number >= 0:  # The first round warms up.
                 costs[name].append(statistics.geometric_mean(by_rows[rows] for rows in entrant.rows))
     return costs
+
+
+def busiest_call(exports: Sequence[Export]) -> tuple[int, RecordedCall]:
+    """The place of the export that is called most, and its usual call for one row."""
+    place = max(range(len(exports)), key=lambda index: _weight(exports[index]))
+    return place, _usual_call(exports[place].calls, 1)
 
 
 def speedup(costs: Sequence[float], over: Sequence[float]) -> float:

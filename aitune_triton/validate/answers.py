@@ -8,7 +8,7 @@ from tritonclient.utils import InferenceServerException
 from ..comparison import Compare
 from ..errors import CheckFailedError
 from ..results.report import Validation
-from ..runtime.wire import Arrays, wire_shape
+from ..runtime.wire import Arrays, count_rows, wire_shape
 from ..stored_calls import EntryCall
 from .entry import Entry
 
@@ -35,8 +35,9 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Compare, crow
             except InferenceServerException as error:
                 return error
 
-        # Twice each, so that every call has a neighbour that it can be merged with.
-        crowd = [call for call in calls for _ in range(crowded * (1 + batches))]
+        # Twice each where two fit in a batch, so that it has a neighbour that it can be merged with.
+        half = entry.interface.max_batch_size // 2
+        crowd = [call for call in calls for _ in range(crowded * (1 + (count_rows(call.request) <= half)))]
         failures: dict[str, None] = {}
         refused: dict[str, None] = {}
         largest = 0.0
