@@ -1,6 +1,5 @@
 import dataclasses
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -38,8 +37,8 @@ def flags_of(command):
 def test_commands_and_links_exist(page):
     text = page.read_text()
     for command, rest in re.findall(r"^ *(?:- run: |\.venv/bin/)?aitune-triton (\w+)(.*)$", text, flags=re.MULTILINE):
-        assert {word for word in shlex.split(rest, comments=True) if word.startswith("--")} <= flags_of(command)
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
+        assert set(re.findall(r"--[\w-]+", rest)) <= flags_of(command)
+    for target in re.findall(r"\w`?\]\((?!https:)([^)#]+)", text):
         assert (page.parent / target).exists()
 
 
