@@ -1,9 +1,10 @@
 """Finds the few graphs that take a module's recorded calls between them."""
 
 import collections
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from ..runtime.gate import describe_condition
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Contract
 from .conditions import dynamic_axes, narrow, satisfies, size_ranges
-from .export import Piece, export_trace
+from .export import export_trace
 from .failure import AttemptFailedError
 from .flat_module import Constants
 from .ready_file import adopt_file
@@ -104,17 +105,19 @@ class Cover:
         example = min(calls, key=preference)
         module, path = self._recording.module, self._recording.path
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        pieces: list[Piece] = []
         if isinstance(module, OnnxModule):
             trace, pieces = adopt_file(module, path, group, example, self._classes, self._release, folder)
         else:
             cut_at = self._whole_run.cut_at if self._whole_run else None
             trace = trace_module(module, group, example, dynamic, constants, self._classes, cut_at)
+            for texts, taken in itertools.islice(_choices(trace, calls), 1):  # Before the slow part.
+                self._require_worthwhile(trace, group, left, taken, narrow(texts, [call.shapes for call in taken])[1])
+            pieces = export_trace(trace, module, path, folder)
+            trace = replace(trace, conditions=tuple(trace.read_conditions()))
         failure = AttemptFailedError("the trace does not take its own example")
         for texts, taken in _choices(trace, calls):
             conditions, gaps = narrow(texts, [call.shapes for call in taken])
             self._require_worthwhile(trace, group, left, taken, gaps)
-            pieces = pieces or export_trace(trace, module, path, folder)
             export = Export(
                 pieces,
                 _contract(trace, group, taken, constants, conditions),

@@ -7,7 +7,7 @@ import logging
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from .conditions import Axis, Condition, assumed_conditions
 from .failure import AttemptFailedError
 from .flat_module import Constants, Findings, FlatModule
 from .index_checks import IndexChecks, add_index_checks
+from .integers import keep_integers_exact
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ class Trace:
     index_limits: tuple[tuple[int, int], ...] = ()
     index_sources: tuple[str, ...] = ()
     fails_together: bool = False
+    read_conditions: Callable[[], Sequence[Condition]] = tuple
+    """The conditions as they now stand: turning the trace into ONNX can add more."""
 
 
 def trace_module(
@@ -75,12 +78,12 @@ def trace_module(
         inputs = [
             n for n in program.graph.find_nodes(op="placeholder") if n.name in program.graph_signature.user_inputs
         ]
-        conditions = assumed_conditions(
-            {place: n.meta["val"] for place, n in zip(tensors, inputs, strict=False)}, dynamic
-        )
+        fakes = {place: n.meta["val"] for place, n in zip(tensors, inputs, strict=False)}
+        conditions = assumed_conditions(fakes, dynamic)
         checks: IndexChecks = add_index_checks(program.graph, inputs)
         eager = FlatModule(module, group.signature, constants, classes, None, Findings())
         rewrite_attention(program.graph, fused_attention_paths(eager, arguments))
+        keep_integers_exact(program.graph)
         program.graph_module.recompile()
     if not findings.outcome.outputs:
         raise AttemptFailedError("it computes nothing")
@@ -93,6 +96,7 @@ def trace_module(
         tuple((list(tensors)[place], limit) for place, limit in checks.limits.items()),
         tuple(names[place] for place in checks.flagged),
         checks.fails_together,
+        lambda: assumed_conditions(fakes, dynamic),
     )
 
 
