@@ -20,7 +20,7 @@ def load_model_file(path: Path, tracker: SourceTracker) -> UserModel:
         module = import_source(path)
     for name in ("load_model", "sample_inputs"):
         if not hasattr(module, name):
-            raise BadInputError(f"{path} must define {name}(). The README has a short example.")
+            raise BadInputError(f"{path} must define {name}(). docs/model.md has a short example.")
     for name in ("load_model", "sample_inputs", "accept", *STEPS):
         if hasattr(module, name) and not callable(getattr(module, name)):
             raise BadInputError(f"In {path}, {name} must be a function. Rename that variable.")
