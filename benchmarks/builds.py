@@ -10,7 +10,7 @@ import time
 import click
 import psutil
 
-from benchmarks.memory import server_megabytes
+from benchmarks.memory import total_megabytes
 from benchmarks.workloads import COMMAND, ROOT, WORK, WORKLOADS
 
 RUN = time.time()  # In each model.py, so that the cache of an earlier run is not used.
@@ -49,7 +49,7 @@ def measure(name: str, source: str, flags: list[str]) -> None:
     ) as build:
         while build.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, server_megabytes(os.getpid()))
+                peak = max(peak, total_megabytes(os.getpid()))
             time.sleep(0.5)
     if build.returncode:
         raise click.ClickException(f"{name} did not build")

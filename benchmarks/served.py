@@ -17,7 +17,7 @@ from aitune_triton.validate.perf import Meter
 from aitune_triton.validate.server import running_server
 from benchmarks.by_hand.repositories import write_baselines
 from benchmarks.limit import Limit
-from benchmarks.memory import server_megabytes
+from benchmarks.memory import model_megabytes
 from benchmarks.workloads import WORK, WORKLOADS, build
 
 
@@ -34,7 +34,7 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int, reuse: bool) -> N
         build(workload.path, repository.parent, f"--name=ours{clients}", f"--concurrency={clients}", reports)
     for folder in (folder for folder in repository.iterdir() if not folder.name.startswith("ours")):
         shutil.rmtree(folder)
-    baselines, limit = write_baselines(repository, workload), Limit(workload)
+    baselines, limit = write_baselines(repository, workload), Limit(workload) if max(loads) > 1 else None
     requests = [{workload.input_name: np.array([row], object)} for row in workload.rows()]
     hub = {"HF_HUB_CACHE": HF_HUB_CACHE}
     with running_server(repository, environment=hub) as server:
@@ -54,7 +54,7 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int, reuse: bool) -> N
             print("| Way | Requests/s | Ours over it | p50 ms | p99 ms | MB |\n" + "| --- " * 6 + "|")
             for meter in meters:
                 p50, p99 = np.median([(reading.p50_ms, reading.p99_ms) for reading in readings[meter]], axis=0)
-                megabytes = server_megabytes(server.process_id, meter.entry.name)
+                megabytes = model_megabytes(server.process_id, meter.entry.name)
                 cells = f"{np.median(speeds[meter]):.1f} | {spread(speeds[meters[-1]] / speeds[meter])}"
                 print(f"| {meter.entry.name} | {cells} | {p50:.1f} | {p99:.1f} | {megabytes:.0f} |")
             if limits:

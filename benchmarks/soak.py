@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from aitune_triton.results.manifest import read_manifests
 from aitune_triton.validate.server import running_server
-from benchmarks.memory import server_megabytes
+from benchmarks.memory import total_megabytes
 from benchmarks.workloads import WORK, WORKLOADS, build
 
 _CLIENTS = 64
@@ -54,7 +54,7 @@ def main(minutes: int) -> None:
             clients = pool.map(ask_until_the_end, range(_CLIENTS))
             for minute in range(1, minutes + 1):
                 time.sleep(60)
-                print(f"minute {minute}: {server_megabytes(server.process_id):.0f} MB", flush=True)
+                print(f"minute {minute}: {total_megabytes(server.process_id):.0f} MB", flush=True)
             outcomes = sum(clients, collections.Counter())
     print(dict(outcomes))
     raise SystemExit(bool(outcomes["wrong"] or outcomes["good, but refused"]))
