@@ -23,7 +23,8 @@ def sample_inputs():
 @click.command()
 @click.option("--runs", default=10)
 @click.option("--clients", default="4")
-def main(runs: int, clients: str) -> None:
+@click.option("--flag", "gates", multiple=True, default=("baseline", "against"))
+def main(runs: int, clients: str, gates: list[str]) -> None:
     repositories = {}
     for name, times in (("unchanged", 1), ("slower", 2)):
         (folder := WORK / "gate" / name).mkdir(parents=True, exist_ok=True)
@@ -31,7 +32,7 @@ def main(runs: int, clients: str) -> None:
         flags = ["--backend=torch", "--search-time=0", "--max-batch-size=8", f"--concurrency={clients}"]
         repositories[name] = build(folder / "model.py", folder, *flags)
     first = repositories["unchanged"]
-    for gate in (f"--baseline={first.parent / 'report.json'}", f"--against={first}"):
+    for gate in (f"--{flag}={first if flag == 'against' else first.parent / 'report.json'}" for flag in gates):
         for name, repository in repositories.items():
             command = [*COMMAND, "perf", repository, gate, f"--report-dir={WORK / 'gate' / 'reports'}"]
             codes = [subprocess.run(command, capture_output=True).returncode for _ in range(runs)]

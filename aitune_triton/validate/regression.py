@@ -1,10 +1,13 @@
 """The gate: holds measured loads to a baseline and to absolute limits."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 
 from ..options import GateOptions
 from ..results.report import Check, Load
+
+_STANDARD_ERRORS = 2.5
 
 
 def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOptions) -> tuple[Check, ...]:
@@ -23,6 +26,31 @@ def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOp
     return tuple(checks)
 
 
+def check_pairs(pairs: Sequence[tuple[Load, Load]], max_regression: float, is_last: bool) -> Iterator[Check]:
+    """Ours and the rival's, from every measurement so far. Noise excuses nothing while more rounds can shrink it."""
+    for clients in dict.fromkeys(ours.concurrency for ours, _ in pairs):
+        for name, sign in (("throughput", -1), ("p95", 1)):
+            # Rounds that ran side by side share most of their noise, which their ratio cancels.
+            losses = [
+                sign * math.log(now / before)
+                for pair in pairs
+                if pair[0].concurrency == clients
+                for now, before in zip(*(getattr(load, f"{name}_rounds") for load in pair), strict=True)
+            ]
+            error = statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0
+            worse, noise = (sign * math.expm1(sign * x) for x in (statistics.median(losses), _STANDARD_ERRORS * error))
+            yield Check(
+                f"{name} at concurrency {clients}",
+                worse <= max(max_regression, noise * is_last),
+                f"over {len(losses)} rounds, {_verdict(worse, max_regression, noise)}",
+            )
+
+
+def _verdict(worse: float, max_regression: float, noise: float) -> str:
+    change = f"{abs(worse):.0%} {'worse' if worse > 0 else 'better'}"
+    return f"{change}; {max_regression:.0%} is allowed, and the noise is {noise:.0%}"
+
+
 def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Check]:
     for name, unit, now, before, rounds in (
         (
@@ -39,8 +67,7 @@ def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Chec
         yield Check(
             f"{name} at concurrency {load.concurrency}",
             worse <= max(max_regression, noise),
-            f"{now:.2f}{unit} against {before:.2f}{unit}: {abs(worse):.0%} {'worse' if worse > 0 else 'better'}; "
-            f"{max_regression:.0%} is allowed, and the noise is {noise:.0%}",
+            f"{now:.2f}{unit} against {before:.2f}{unit}: {_verdict(worse, max_regression, noise)}",
         )
 
 

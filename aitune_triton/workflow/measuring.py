@@ -19,7 +19,7 @@ from ..validate.answers import check_answers, require_right
 from ..validate.compatibility import require_matching_plans
 from ..validate.perf import Meter, usual_requests
 from ..validate.programs import fetch_perf_analyzer
-from ..validate.regression import check_loads
+from ..validate.regression import check_loads, check_pairs
 from ..validate.rounds import ROUNDS, measure
 from ..validate.server import Server, running_server
 from .verifying import choose_entry, stored_judge
@@ -95,16 +95,20 @@ class Measurement:
     def _measure(self, meters: Sequence[Meter]) -> None:
         notes = list(self._differences(meters[0]))
         passed: dict[str, Check] = {}
+        pairs: list[tuple[Load, Load]] = []
+        gate = self._options.gate
         for attempt in range(_ATTEMPTS):
             if attempt:
                 logger.info("A check failed; measuring again")
             with self._progress_bar(ROUNDS * len(self._loads) * len(meters)) as advance:
                 loads, *rival = measure(meters, self._loads, self._options.max_time, advance)
-            baseline: Sequence[Load] = rival[0] if rival else self._baseline.performance if self._baseline else ()
-            # Noise only ever slows a server, so one measurement that passes is proof enough.
+            pairs += zip(loads, rival[0], strict=True) if rival else ()
             checks = [
-                c if c.passed else passed.get(c.name, c) for c in check_loads(loads, baseline, self._options.gate)
+                *check_pairs(pairs, gate.max_regression, is_last=attempt == _ATTEMPTS - 1),
+                *check_loads(loads, self._baseline.performance if self._baseline else (), gate),
             ]
+            # Noise only ever slows a server, so one measurement that passes is proof enough.
+            checks = [check if check.passed else passed.get(check.name, check) for check in checks]
             passed = {check.name: check for check in checks if check.passed}
             if len(passed) == len(checks):
                 break

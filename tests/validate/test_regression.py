@@ -2,7 +2,7 @@ import pytest
 
 from aitune_triton.options import GateOptions
 from aitune_triton.results.report import Load
-from aitune_triton.validate.regression import check_loads
+from aitune_triton.validate.regression import check_loads, check_pairs
 
 
 def load(throughput=100, p95=10, spread=0):
@@ -25,3 +25,19 @@ def load(throughput=100, p95=10, spread=0):
 )
 def test_a_regression_is_beyond_both_the_allowance_and_the_noise(now, options, failed):
     assert [check.name for check in check_loads([now], [load()], options) if not check.passed] == failed
+
+
+@pytest.mark.parametrize(
+    ("speeds", "is_last", "passed"),
+    [
+        ((95, 100, 120), False, True),
+        ((40, 80, 160), False, False),
+        ((40, 80, 160), True, True),
+        ((30, 50, 85) * 3, True, False),
+    ],
+)
+def test_noise_calls_for_more_rounds_before_it_excuses_a_rival(speeds, is_last, passed):
+    ours, rival = (
+        Load(1, 1, 1, 1, 1, 1, False, rounds, (10,) * len(speeds)) for rounds in (speeds, (100,) * len(speeds))
+    )
+    assert [check.passed for check in check_pairs([(ours, rival)], 0.1, is_last)] == [passed, True]
