@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import psutil
 
 
@@ -12,5 +10,5 @@ def model_megabytes(server_id: int, name: str) -> float:
     """The resident size of a model's processes. Proportional sizes would favour models that map the same weights."""
     processes = psutil.Process(server_id).children(recursive=True)
     maps = [m for p in processes if any(word.startswith(name) for word in p.cmdline()) for m in p.memory_maps()]
-    # A file that several sessions map is in memory once.
-    return sum(min(m.rss, Path(m.path).stat().st_size) if Path(m.path).is_file() else m.rss for m in maps) / 1e6
+    # Its own weights are in memory once, however many sessions map them.
+    return sum(m.pss if f"/repo/{name}" in m.path else m.rss for m in maps) / 1e6
