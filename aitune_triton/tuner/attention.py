@@ -5,12 +5,14 @@ dozen nodes on each transposition of the keys. The fused kernels of `nn.Multihea
 give NaN for such a query.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from .graph_edits import Call, caller
 
 aten = torch.ops.aten
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -39,9 +41,7 @@ def fused_attention_paths(module: torch.nn.Module, inputs: Sequence[torch.Tensor
 
 
 def rewrite_attention(graph: Graph, fused_paths: Collection[str]) -> None:
-    def call(operator: Any, *args: Any) -> Node:
-        return graph.call_function(operator, args)
-
+    call = caller(graph)
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
         users, mask = list(node.users), given.get("attn_mask")
@@ -57,7 +57,7 @@ def rewrite_attention(graph: Graph, fused_paths: Collection[str]) -> None:
             graph.erase_node(node)
 
 
-def _written_out(call: Callable[..., Node], given: dict[str, Any]) -> Node | None:
+def _written_out(call: Call, given: dict[str, Any]) -> Node | None:
     """None for the variants that are left to the exporter."""
     query, mask = given["query"].meta["val"], given.get("attn_mask")
     scale = given.get("scale")

@@ -5,7 +5,6 @@ TensorRT reads zeros. An input that is used as an index gets a limit that is che
 the graph computes from values is clamped, and the graph reports, row by row, whether it was in range.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .graph_edits import caller
 
 aten = torch.ops.aten
 _SAME_VALUES = {
@@ -43,7 +44,7 @@ class IndexChecks:
 
 
 def add_index_checks(graph: Graph, inputs: Sequence[Node]) -> IndexChecks:
-    sources = _value_sources(graph, inputs)
+    call, sources = caller(graph), _value_sources(graph, inputs)
     result = graph.output_node().args[0][-1]  # type: ignore[index]
     assert isinstance(result, Node)
     flag: Any = result.args[0]
@@ -64,7 +65,6 @@ def add_index_checks(graph: Graph, inputs: Sequence[Node]) -> IndexChecks:
                 limits[inputs.index(origin)] = min(length, limits.get(inputs.index(origin), length))
                 continue
             with graph.inserting_before(node):
-                call = functools.partial(_call, graph)
                 end = length if isinstance(length, int) else call(aten.sym_size.int, table, axis)
                 shifted = call(aten.add.Tensor, index, end) if may_count_back else index
                 good = call(
@@ -82,10 +82,6 @@ def add_index_checks(graph: Graph, inputs: Sequence[Node]) -> IndexChecks:
             flagged |= sources[index]
     result.args = (flag,)
     return IndexChecks(limits, tuple(sorted(flagged)), fails_together)
-
-
-def _call(graph: Graph, operator: Any, *args: Any) -> Node:
-    return graph.call_function(operator, args)
 
 
 def _name(node: Node) -> str:

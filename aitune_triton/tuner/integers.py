@@ -3,23 +3,20 @@
 The exporter divides integers in float32, and ONNX Runtime reduces them in float64.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from .failure import AttemptFailedError
+from .graph_edits import Call, caller
 
 aten = torch.ops.aten
-Call = Callable[..., Node]
 _HALF = 1 << 32
 
 
 def keep_integers_exact(graph: Graph) -> None:
-    def call(operator: Any, *args: Any, **kwargs: Any) -> Node:
-        return graph.call_function(operator, args, kwargs)
-
+    call = caller(graph)
     for node in [node for node in graph.nodes if _dtype(node) in (torch.int32, torch.int64)]:
         with graph.inserting_before(node):
             exact = _exact(node, call)
