@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.jobs import build, inspect
     from .api.recording import RecordingModule, wrap
-    from .api.tuning import tune
+    from .api.tune import tune
     from .errors import AituneError
-    from .results.inspection import ModuleInfo
+    from .records.inspection import ModuleInfo
     from .runtime.declared_shapes import BatchDim, DynamicDim
     from .runtime.onnx_module import OnnxModule
 

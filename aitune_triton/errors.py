@@ -28,6 +28,14 @@ class MissingError(AituneError):
     exit_code = 3
 
 
+class AttemptFailedError(Exception):
+    """One attempt at a graph is over. The message goes into the report, and the build goes on."""
+
+
+class NotRunError(AttemptFailedError):
+    """The attempt cannot be made on this machine, or is not worth making."""
+
+
 class UserCodeError(BadInputError):
     """The user's own code raised; the message holds their frames and none of ours."""
 

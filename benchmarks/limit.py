@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 import aitune_triton
-from aitune_triton.runtime.module_state import WriteCounter
-from aitune_triton.runtime.onnx_runner import OnnxRunner
-from aitune_triton.runtime.proxy import Proxy
-from aitune_triton.runtime.tensorrt_runner import TensorRTRunner
+from aitune_triton.backends.tensorrt.runner import TensorRTRunner
+from aitune_triton.runtime.dispatch.module_state import WriteCounter
+from aitune_triton.runtime.dispatch.onnx_runner import OnnxRunner
+from aitune_triton.runtime.dispatch.proxy import Proxy
 from benchmarks.workloads import Workload
 
 _ROWS = 16

@@ -9,12 +9,12 @@ import click
 import numpy as np
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from aitune_triton.comparison import Judge
-from aitune_triton.machine import hardware
-from aitune_triton.results.manifest import read_versions
-from aitune_triton.validate.entry import Entry
-from aitune_triton.validate.perf import Meter
-from aitune_triton.validate.server import running_server
+from aitune_triton.checks.comparison import Judge
+from aitune_triton.host.machine import hardware
+from aitune_triton.perf.meter import Meter
+from aitune_triton.records.manifest import read_versions
+from aitune_triton.server.entry import Entry
+from aitune_triton.server.lifetime import running_server
 from benchmarks.by_hand.repositories import write_baselines
 from benchmarks.limit import Limit
 from benchmarks.memory import model_megabytes

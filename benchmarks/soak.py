@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from tritonclient.utils import InferenceServerException
 
-from aitune_triton.results.manifest import read_manifests
-from aitune_triton.validate.server import running_server
+from aitune_triton.records.manifest import read_manifests
+from aitune_triton.server.lifetime import running_server
 from benchmarks.memory import total_megabytes
 from benchmarks.workloads import WORK, WORKLOADS, build
 

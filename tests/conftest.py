@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from aitune_triton.machine import cache_folder
+from aitune_triton.host.files import cache_folder
 from tests.support import hostile
 from tests.support.commands import build, linear
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..backends.table import BACKENDS
 from ..errors import BadInputError
-from ..options import BuildOptions, TuneOptions
-from ..results.inspection import Inspection
-from ..results.report import Report
+from ..records.inspection import Inspection
+from ..records.options import BuildOptions, TuneOptions
+from ..records.report import Report
 from ..workflow.loading import inspect_samples
 from .live_object import Function, as_user_model
 
@@ -69,7 +70,8 @@ def build(
     reports = folder.parent if report_dir is None else Path(report_dir).resolve()
     # No cache: nothing shows whether the code behind a live object has changed.
     job = Build(
-        BuildOptions(name, folder, reports, tuning, perf, False, search_time=search_time, model_version=model_version)
+        BuildOptions(name, folder, reports, tuning, perf, False, search_time=search_time, model_version=model_version),
+        BACKENDS,
     )
     steps = {"preprocess": preprocess, "run": inference_function, "postprocess": postprocess}
     with as_user_model(obj, dataset, steps) as model:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..capture.model_file import make_pipeline, put_in_eval_mode
-from ..capture.samples import each_sample
-from ..results.capture import UserModel
-from ..runtime.discovery import find_modules
+from ..capture.loading.model_file import make_pipeline, put_in_eval_mode
+from ..capture.loading.samples import each_sample
+from ..records.capture import UserModel
+from ..runtime.dispatch.stand_in import ForwardStandIn
 from ..runtime.pipeline import WithoutModel
-from ..runtime.proxy import ForwardStandIn
+from ..runtime.values.discovery import find_modules
 
 Function = Callable[..., Any]
 

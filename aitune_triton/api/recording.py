@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..capture.model_file import put_in_eval_mode
-from ..capture.recorder import Recorder
+from ..capture.loading.model_file import put_in_eval_mode
+from ..capture.recording.recorder import Recorder
 from ..errors import BadInputError
-from ..options import TuneOptions
-from ..results.inspection import ModuleInfo
-from ..runtime.calls import rebuild_call
-from ..runtime.class_names import ClassTable
-from ..runtime.discovery import find_modules
-from ..runtime.proxy import ForwardStandIn
-from ..tuner.conditions import size_ranges
+from ..export.conditions import size_ranges
+from ..records.inspection import ModuleInfo
+from ..records.options import Strategy, require_known
+from ..runtime.dispatch.stand_in import ForwardStandIn
+from ..runtime.values.calls import rebuild_call
+from ..runtime.values.class_names import ClassTable
+from ..runtime.values.discovery import find_modules
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def wrap(obj: T, modules: Iterable[Choice], strategy: str | Mapping[str, str] | 
         chosen[path] = None
     strategies = dict(strategy) if isinstance(strategy, Mapping) else dict.fromkeys(chosen, strategy)
     for path, given in strategies.items():
-        TuneOptions(strategy=given or TuneOptions.strategy)
+        require_known([given] if given else [], list(Strategy))
         if path not in chosen:
             raise BadInputError(f"A strategy is given for {path!r}, which is not among the modules.")
     for note in put_in_eval_mode(obj):

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..machine import wait_for_gpu
-from ..results.inspection import Inspection, ModuleInfo
-from ..runtime.discovery import FoundModule, find_modules
-from ..runtime.dtypes import dtype_name
-from ..runtime.proxy import ForwardStandIn, installed
+from ..host.devices import wait_for_gpu
+from ..records.inspection import Inspection, ModuleInfo
+from ..runtime.dispatch.stand_in import ForwardStandIn, installed
+from ..runtime.values.discovery import FoundModule, find_modules
+from ..runtime.values.dtypes import dtype_name
 
 logger = logging.getLogger(__name__)
 

@@ -6,14 +6,9 @@ import click
 
 from .. import __version__
 from ..errors import MissingError
-from ..options import (
-    Programs,
-)
+from ..records.options import Programs
 from .model_commands import build, inspect
-from .parameters import (
-    perf_analyzer_option,
-    tritonserver_option,
-)
+from .parameters import perf_analyzer_option, tritonserver_option
 from .reporting import reported
 from .repository_commands import package, perf, serve, verify
 

@@ -10,15 +10,9 @@ from typing import Any
 
 import click
 
-from ..options import (
-    BACKENDS,
-    LAYOUTS,
-    PRECISIONS,
-    STRATEGIES,
-    BuildOptions,
-    Programs,
-    TuneOptions,
-)
+from ..backends.precisions import PRECISIONS
+from ..backends.table import BACKENDS
+from ..records.options import PYTORCH, BuildOptions, Layout, Programs, Strategy, TuneOptions
 from .parameters import (
     DEFAULTS,
     PATH,
@@ -44,7 +38,7 @@ from .reporting import reported
 def inspect(model: Path, inputs: Path | None, min_depth: int, max_depth: int, as_json: bool) -> None:
     """Show the modules that run, and their share of the time."""
     TuneOptions(min_depth=min_depth, max_depth=max_depth)
-    from ..results.inspection import module_rows
+    from ..records.inspection import module_rows
     from ..workflow.loading import inspect_samples, loaded
 
     with _stdout_to_stderr(), loaded(model, inputs) as user_model:
@@ -82,7 +76,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 @click.option(
     "--backend",
     "backends",
-    type=click.Choice(BACKENDS),
+    type=click.Choice([PYTORCH, *(backend.name for backend in BACKENDS)]),
     multiple=True,
     help="A candidate; repeatable.  [default: all that can run]",
 )
@@ -90,7 +84,12 @@ def _stdout_to_stderr() -> Iterator[None]:
     "--precision", "precisions", type=click.Choice(PRECISIONS), multiple=True, help="Let it compete; repeatable."
 )
 @click.option("--device", default=DEFAULTS.device, help="Where the graphs run: auto, cpu, cuda or cuda:N.")
-@click.option("--strategy", type=click.Choice(STRATEGIES), default=DEFAULTS.strategy, help="What decides the race.")
+@click.option(
+    "--strategy",
+    type=click.Choice(list(map(str, Strategy))),
+    default=str(DEFAULTS.strategy),
+    help="What decides the race.",
+)
 @click.option("--latency-budget", type=float, metavar="MS", help="The most that p95 may be.")
 @click.option("--rtol", type=float, help="Relative tolerance.  [default: by precision]")
 @click.option("--atol", type=float, help="Absolute tolerance.  [default: by precision]")
@@ -100,7 +99,9 @@ def _stdout_to_stderr() -> Iterator[None]:
 @min_depth_option
 @max_depth_option
 @click.option("--max-batch-size", type=int, help="The most rows in a request.  [default: at least 8]")
-@click.option("--layout", type=click.Choice(LAYOUTS), default=DEFAULTS.layout, help="The kind of entry model.")
+@click.option(
+    "--layout", type=click.Choice(list(map(str, Layout))), default=str(DEFAULTS.layout), help="The kind of entry model."
+)
 @click.option("--concurrency", default="1,8", callback=client_counts, help="The client counts to tune for and report.")
 @click.option(
     "--triton-release", default=DEFAULTS.triton_release, metavar="YY.MM", help="The release that must load the result."
@@ -152,7 +153,7 @@ def build(
     from ..workflow.loading import loaded, require_file
 
     require_file(model)
-    job = Build(options)
+    job = Build(options, BACKENDS)
     with loaded(model, inputs, ignored=[out, *(options.report_dir / file for file in REPORT_FILES)]) as user_model:
         report = job.run(user_model)
     print_build(report, options.report_dir)

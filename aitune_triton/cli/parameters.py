@@ -4,9 +4,7 @@ from pathlib import Path
 
 import click
 
-from ..options import (
-    TuneOptions,
-)
+from ..records.options import TuneOptions
 
 DEFAULTS = TuneOptions()
 PATH = click.Path(path_type=Path, resolve_path=True)

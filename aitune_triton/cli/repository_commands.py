@@ -8,12 +8,7 @@ from typing import Any
 import click
 
 from ..errors import CheckFailedError
-from ..options import (
-    GateOptions,
-    PerfOptions,
-    Programs,
-    require_outside,
-)
+from ..records.options import GateOptions, PerfOptions, Programs, require_outside
 from .parameters import (
     PATH,
     PORT,
@@ -41,7 +36,7 @@ def serve(
     repository: Path, host: str, http_port: int, grpc_port: int, metrics_port: int, tritonserver: Path | None
 ) -> None:
     """Run Triton on REPOSITORY in the foreground, until SIGINT or SIGTERM."""
-    from ..validate.server import Ports
+    from ..server.lifetime import Ports
     from ..workflow import verifying
 
     with contextlib.suppress(KeyboardInterrupt):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runtime.dtypes import DTYPES
 from ..runtime.specs import Field, Interface
-from ..runtime.wire import Arrays, to_wire, wire_shape
+from ..runtime.values.dtypes import DTYPES
+from ..runtime.values.wire import Arrays, to_wire, wire_shape
 
 # The client's own names, which an input must not hide.
 _TAKEN = ("client", "seed", "np", "triton", "inputs", "arrays", "reply", "name", "datatype", "array", "list")

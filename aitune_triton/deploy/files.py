@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import BadInputError
-from ..releases import find_release
-from ..results.manifest import CALLS_FILE, Manifest
+from ..records.manifest import CALLS_FILE, Manifest
+from ..records.releases import find_release
+from ..records.stored_calls import read_calls
 from ..runtime.specs import SERVING_FILE, Serving
-from ..runtime.storage import read_json
-from ..stored_calls import read_calls
+from ..runtime.values.device_names import gpu_index
+from ..runtime.values.storage import read_json
 from ..templating import render
 from .client import client_tensors, example_arrays
 
@@ -59,7 +60,7 @@ def write_deployment(out: Path, repository: Path, versions: Sequence[Manifest], 
         "shared_mib": math.ceil(shared_memory / 2**20),
         "memory_mib": math.ceil((shared_memory + on_disk + processes * _PYTHON_PROCESS_BYTES) / 2**20),
         "cores": manifest.settings.instances * (manifest.settings.threads or 2),
-        "gpus": 0 if manifest.device == "cpu" else int(manifest.device.partition(":")[2]) + 1,
+        "gpus": 0 if (index := gpu_index(manifest.device)) is None else index + 1,
         # As NVIDIA's GPU Feature Discovery labels a node.
         "gpu_product": gpu and re.sub(r"[^A-Za-z0-9_.-]", "", gpu.rpartition(" (")[0].replace(" ", "-")),
         "inputs": inputs,

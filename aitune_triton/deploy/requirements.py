@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import MissingError
-from ..machine import distributions_of
-from ..results.manifest import CALLS_FILE, Manifest
-from ..stored_calls import read_calls
+from ..host.libraries import distributions_of
+from ..records.manifest import CALLS_FILE, Manifest
+from ..records.stored_calls import read_calls
 
 # The Python backend in NVIDIA's images is built for NumPy 1.x, and it is what the build's own server ran on.
 _NUMPY = "1.26.4"

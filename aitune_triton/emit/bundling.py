@@ -1,6 +1,7 @@
 """Fills the folder of a Python model with all that it needs: the runtime, the user's files and the saved model."""
 
 import contextlib
+import importlib
 import shutil
 import sys
 import zipfile
@@ -13,11 +14,9 @@ import cloudpickle
 import torch
 
 from ..errors import BadInputError, summarize
-from ..machine import is_installed_code
-from ..results.capture import Source, UserModel
-from ..runtime.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
-
-_PACKAGE = Path(__file__).parents[1]
+from ..host.files import PACKAGE_FOLDER, is_installed_code
+from ..records.capture import Source, UserModel
+from ..runtime.serving.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,10 @@ class Bundle:
 
 def write_bundle(folder: Path, model: UserModel) -> Bundle:
     shutil.copytree(
-        _PACKAGE / "runtime", folder / "aitune_triton" / "runtime", ignore=shutil.ignore_patterns("__pycache__")
+        PACKAGE_FOLDER / "runtime", folder / "aitune_triton" / "runtime", ignore=shutil.ignore_patterns("__pycache__")
     )
-    shutil.copyfile(_PACKAGE / "__init__.py", folder / "aitune_triton" / "__init__.py")
-    shutil.copyfile(_PACKAGE / "runtime" / "triton_model.py", folder / "model.py")
+    shutil.copyfile(PACKAGE_FOLDER / "__init__.py", folder / "aitune_triton" / "__init__.py")
+    shutil.copyfile(PACKAGE_FOLDER / "runtime" / "serving" / "triton_model.py", folder / "model.py")
     if model.source is None:
         _save_live_object(folder, model)
         return Bundle(None, True, _python_needed(folder), ())
@@ -55,6 +54,14 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
         for path in source.outside_files
     ]
     return Bundle(source.main_file, problem is None, _python_needed(folder), tuple(notes))
+
+
+def bundle_runner(folder: Path, runner: str) -> None:
+    """Copies the file of a backend's runner to where the glue will import it."""
+    module = runner.partition(":")[0]
+    target = folder.joinpath(*module.split(".")).with_suffix(".py")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(str(importlib.import_module(module).__file__), target)
 
 
 def _python_needed(folder: Path) -> str | None:

@@ -5,25 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from ..backends.target import Target
 from ..errors import CheckFailedError
-from ..native_rules import load_problems
-from ..releases import Release
-from ..results.tuning import GraphFile
-from ..runtime.wire import Arrays, count_rows, to_wire
-from ..stored_calls import EntryCall, raw_bytes, size_in_bytes
+from ..records.stored_calls import EntryCall, raw_bytes, size_in_bytes
+from ..runtime.specs import Role
+from ..runtime.values.wire import Arrays, count_rows, to_wire
 from ..templating import render
-from .layout import ConfigTensor, ModelPlan
+from .layout import ConfigTensor, TritonModel
 
 
 def header(model: str, entry: str) -> str:
     return f"# {model}: written by aitune-triton for {entry}. A rebuild replaces it."
 
 
-def write_config(folder: Path, model: ModelPlan, entry: str, calls: Sequence[EntryCall], release: Release) -> None:
+def write_config(folder: Path, model: TritonModel, entry: str, calls: Sequence[EntryCall], target: Target) -> None:
     arrays = _warmup_request(model, calls)
     warmup: list[ConfigTensor] = []
     for tensor in (tensor for tensor in model.inputs if tensor.name in arrays):
@@ -33,18 +31,19 @@ def write_config(folder: Path, model: ModelPlan, entry: str, calls: Sequence[Ent
     text = render("config.pbtxt.j2", header=header(model.name, entry), model=model, warmup=warmup)
     config = json_format.MessageToDict(text_format.Parse(text, ModelConfig()), preserving_proto_field_name=True)
     if graph := model.graph:
-        problems = load_problems(config, graph.inputs, graph.outputs, graph.profiles, release.has_onnx_bfloat16)
-        if problems := problems + _version_problems(graph, release):
+        backend, release = target.backend(graph.backend), target.release
+        problems = backend.rules.load_problems(config, graph.inputs, graph.outputs, graph.profiles, release)
+        if problems := [*problems, *backend.release_problems(graph.path, release)]:
             raise CheckFailedError(f"Triton {release.name} would not load {model.name}: {'; '.join(problems)}.")
     (folder / "config.pbtxt").write_text(text, encoding="utf-8")
 
 
-def _warmup_request(model: ModelPlan, calls: Sequence[EntryCall]) -> Arrays:
+def _warmup_request(model: TritonModel, calls: Sequence[EntryCall]) -> Arrays:
     if model.graph:
         with np.load(model.graph.warmup) as arrays:
             return to_wire(dict(arrays), model.max_batch_size > 0)
     # Triton loads models in no set order, so the glue cannot call its graphs while it loads.
-    if not model.serving or model.serving.role == "postprocess":
+    if not model.serving or model.serving.role == Role.POSTPROCESS:
         return {}
     if any(step.file is None for graphs in model.serving.modules.values() for g in graphs for step in g.steps):
         return {}
@@ -64,12 +63,3 @@ def _warmup_bytes(arrays: Arrays, tensor: ConfigTensor) -> bytes:
     if tensor.data_type == "TYPE_BF16":  # Recorded as float32, of which it is the upper half.
         array = (array.view(np.uint32) >> 16).astype(np.uint16)
     return raw_bytes(array)
-
-
-def _version_problems(graph: GraphFile, release: Release) -> list[str]:
-    if graph.backend != "onnxruntime":
-        return []
-    model = onnx.load(graph.path, load_external_data=False)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-    versions = (("IR version", model.ir_version, release.ir_version), ("opset", opset, release.opset))
-    return [f"its {what} is {version}, above {limit}" for what, version, limit in versions if version > limit]

@@ -1,15 +1,18 @@
-"""Plans the Triton models of a repository."""
+"""Works out the Triton models of a repository."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..results.settings import Settings
-from ..results.tuning import GraphFile, TunedGraph, TunedModule, Tuning
-from ..runtime.dtypes import DTYPES
-from ..runtime.gate import IN_RANGE
-from ..runtime.specs import ROWS, GraphModel, Interface, Port, ServedGraph, Serving
-from ..runtime.wire import wire_shape
+from ..backends.target import Target
+from ..records.options import Layout
+from ..records.settings import ServingSettings
+from ..records.tuning import GraphFile, TunedGraph, TunedModule, Tuning
+from ..runtime.dispatch.guard import IN_RANGE
+from ..runtime.specs import ROWS, GraphModel, Interface, Port, Role, ServedGraph, Serving
+from ..runtime.values.device_names import gpu_index
+from ..runtime.values.dtypes import DTYPES
+from ..runtime.values.wire import wire_shape
 
 GRAPHS_FOLDER = "graphs"
 
@@ -31,7 +34,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class ModelPlan:
+class TritonModel:
     name: str
     backend: str
     max_batch_size: int
@@ -47,7 +50,7 @@ class ModelPlan:
     graph: GraphFile | None = None
     serving: Serving | None = None
     own_graphs: dict[str, GraphFile] = field(default_factory=dict)
-    """The graphs that a glue runs itself, by name."""
+    """The graphs that a glue runs itself, by file name."""
 
     @property
     def merges(self) -> bool:
@@ -74,37 +77,38 @@ def _entry_tensors(ports: Sequence[Port], interface: Interface, batches: bool) -
     )
 
 
-class Planner:
-    def __init__(self, name: str, part_prefix: str, tuning: Tuning, settings: Settings) -> None:
+class Arranger:
+    def __init__(self, name: str, part_prefix: str, tuning: Tuning, settings: ServingSettings, target: Target) -> None:
+        self._target = target
         self._name = name
         self._prefix = f"{name}__{part_prefix}"
         self._tuning = tuning
         self._settings = settings
         self._taken = {"preprocess", "postprocess"}
 
-    def plan(self, serving: Serving, why_not_merged: str | None) -> list[ModelPlan]:
+    def arrange(self, serving: Serving, why_not_merged: str | None) -> list[TritonModel]:
         """The entry first. `serving` holds what all the Python models have in common."""
-        if self._settings.layout == "ensemble":
-            plans = self._ensemble(self._tuning.modules[0].graphs[0], serving)
+        if self._settings.layout == Layout.ENSEMBLE:
+            models = self._ensemble(self._tuning.modules[0].graphs[0], serving)
         else:
-            plans = self._glue(self._tuning.modules if self._settings.uses_graphs else (), serving, why_not_merged)
-        return [replace(plan, instances=self._settings.instances) for plan in plans]
+            models = self._glue(self._tuning.modules if self._settings.uses_graphs else (), serving, why_not_merged)
+        return [replace(model, instances=self._settings.instances) for model in models]
 
-    def _glue(self, modules: Sequence[TunedModule], serving: Serving, why_not_merged: str | None) -> list[ModelPlan]:
+    def _glue(self, modules: Sequence[TunedModule], serving: Serving, why_not_merged: str | None) -> list[TritonModel]:
         mixing = next((module.candidate for module in modules if module.mixes_rows), None)
         reason = why_not_merged or (mixing and f"{mixing} makes each row depend on the others")
-        parts: list[ModelPlan] = []
+        parts: list[TritonModel] = []
         own_graphs: dict[str, GraphFile] = {}
 
         def place(file: GraphFile, module: TunedModule) -> GraphModel:
-            plan = self._graph_model(file)
-            model = GraphModel(plan.name, file.inputs, file.outputs, file.max_batch_size)
-            if module.path not in self._settings.in_process:
-                parts.append(plan)
+            own_model, backend = self._graph_model(file), self._target.backend(file.backend)
+            model = GraphModel(own_model.name, file.inputs, file.outputs, file.max_batch_size)
+            if module.path not in self._settings.in_process or not backend.runs_in_glue:
+                parts.append(own_model)
                 return model
-            name = plan.name.removeprefix(self._prefix)
-            own_graphs[name] = file
-            return replace(model, name=name, file=f"{GRAPHS_FOLDER}/{name}.onnx")
+            name = own_model.name.removeprefix(self._prefix)
+            own_graphs[name + file.path.suffix] = file
+            return replace(model, name=name, file=f"{GRAPHS_FOLDER}/{name}{file.path.suffix}", runner=backend.runner)
 
         routes = {
             module.path: tuple(ServedGraph(g.contract, tuple(place(f, module) for f in g.files)) for g in module.graphs)
@@ -114,7 +118,7 @@ class Planner:
         entry = self._queued(self._entry("python", serving.interface, reason))
         return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
 
-    def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[ModelPlan]:
+    def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[TritonModel]:
         interface, first = serving.interface, graph.files[0]
         # The steps batch all or none: Triton cannot pass a rank-1 tensor between the two kinds.
         max_rows = interface.max_batch_size if first.max_batch_size >= interface.max_batch_size else 0
@@ -127,7 +131,7 @@ class Planner:
         middle = GraphModel(self._name, given, tuple(made[name] for name in final), max_rows)
         serving = replace(serving, middle=ServedGraph(graph.contract, (middle,)))
         batches = max_rows > 0
-        first_step = ModelPlan(
+        first_step = TritonModel(
             f"{self._prefix}preprocess",
             "python",
             max_rows,
@@ -135,9 +139,9 @@ class Planner:
             _tensors((*middle.inputs, ROWS), batches),
             reason,
             most_merged=1,  # It answers one request at a time, and none should wait for those behind it.
-            serving=replace(serving, role="preprocess"),
+            serving=replace(serving, role=Role.PREPROCESS),
         )
-        last_step = ModelPlan(
+        last_step = TritonModel(
             f"{self._prefix}postprocess",
             "python",
             max_rows,
@@ -145,7 +149,7 @@ class Planner:
             _entry_tensors(interface.outputs, interface, batches),
             reason,
             parameters={} if self._tuning.device == "cpu" else {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"},
-            serving=replace(serving, role="postprocess"),
+            serving=replace(serving, role=Role.POSTPROCESS),
         )
         parts = [first_step, *(self._queued(self._graph_model(file)) for file in files), last_step]
         inner = {*read, *final, ROWS.name}
@@ -160,32 +164,31 @@ class Planner:
         steps = tuple(Step(p.name, wiring(p.inputs, p is first_step), wiring(p.outputs, p is last_step)) for p in parts)
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
 
-    def _queued(self, plan: ModelPlan) -> ModelPlan:
-        most_merged = min(self._settings.most_merged, plan.max_batch_size)
-        return replace(plan, queue_delay_us=self._settings.queue_delay_us, most_merged=most_merged)
+    def _queued(self, model: TritonModel) -> TritonModel:
+        most_merged = min(self._settings.most_merged, model.max_batch_size)
+        return replace(model, queue_delay_us=self._settings.queue_delay_us, most_merged=most_merged)
 
-    def _entry(self, backend: str, interface: Interface, why_not_merged: str | None) -> ModelPlan:
+    def _entry(self, backend: str, interface: Interface, why_not_merged: str | None) -> TritonModel:
         inputs, outputs = (
             _tensors(ports, interface.max_batch_size > 0) for ports in (interface.inputs, interface.outputs)
         )
-        return ModelPlan(self._name, backend, interface.max_batch_size, inputs, outputs, why_not_merged)
+        return TritonModel(self._name, backend, interface.max_batch_size, inputs, outputs, why_not_merged)
 
-    def _graph_model(self, file: GraphFile) -> ModelPlan:
+    def _graph_model(self, file: GraphFile) -> TritonModel:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", file.module).strip("_")[:100] or "model"
         part = next(name for n in range(1, 10**6) if (name := stem if n == 1 else f"{stem}_{n}") not in self._taken)
         self._taken.add(part)
         inputs, outputs = (
             _tensors(ports, file.max_batch_size > 0, for_graph=True) for ports in (file.inputs, file.outputs)
         )
-        threads = self._settings.threads if file.backend == "onnxruntime" else 0
-        return ModelPlan(
+        return TritonModel(
             f"{self._prefix}{part}",
             file.backend,
             file.max_batch_size,
             inputs,
             outputs,
             file.why_not_merged,
-            gpu=None if self._tuning.device == "cpu" else int(self._tuning.device.partition(":")[2]),
-            parameters={"intra_op_thread_count": str(threads)} if threads else {},
+            gpu=gpu_index(self._tuning.device),
+            parameters=self._target.backend(file.backend).config_parameters(self._settings.threads),
             graph=file,
         )

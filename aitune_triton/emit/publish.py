@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..results.manifest import Manifest, read_versions
+from ..records.manifest import Manifest, read_versions
 from .repository import link
 from .staging import locked, remove_abandoned, staging_in
 from .versions import kept_versions, our_parts, require_free, require_one_config

@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..machine import distributions_of, file_digest
-from ..releases import Release
-from ..results.capture import Survey, UserModel
-from ..results.manifest import CALLS_FILE, MANIFEST_FILE, PART_VERSION, Manifest
-from ..results.report import ServedModel
-from ..results.settings import Settings
-from ..results.tuning import GraphFile, Tuning
-from ..runtime.bundle import SOURCE_FOLDER
-from ..runtime.specs import SERVING_FILE, Serving
-from ..runtime.storage import write_json
-from ..runtime.wire import count_rows
-from ..stored_calls import EntryCall, size_in_bytes, write_calls
-from .bundling import write_bundle
+from ..backends.target import Target
+from ..host.files import file_digest
+from ..host.libraries import distributions_of
+from ..records.capture import Survey, UserModel
+from ..records.manifest import CALLS_FILE, MANIFEST_FILE, PART_VERSION, Manifest
+from ..records.report import ServedModel
+from ..records.settings import ServingSettings
+from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
+from ..records.tuning import GraphFile, Tuning
+from ..runtime.serving.bundle import SOURCE_FOLDER
+from ..runtime.specs import SERVING_FILE, Role, Serving
+from ..runtime.values.storage import write_json
+from ..runtime.values.wire import count_rows
+from .bundling import bundle_runner, write_bundle
 from .configs import write_config
-from .layout import GRAPHS_FOLDER, ModelPlan, Planner
-from .shared_weights import write_with_shared_weights
+from .layout import GRAPHS_FOLDER, Arranger, TritonModel
 
 _MOST_STORED_BYTES = 32 << 20
 _SHARED_MEMORY_FLOOR = 64 << 20
@@ -47,72 +47,74 @@ class Emitter:
     """`scratch` is on the file system of the folders written, so that large files are linked, not copied."""
 
     def __init__(
-        self, scratch: Path, model: UserModel, survey: Survey, tuning: Tuning, release: Release, is_mostly_tuned: bool
+        self, scratch: Path, model: UserModel, survey: Survey, tuning: Tuning, target: Target, is_mostly_tuned: bool
     ) -> None:
         self._scratch = scratch
         self._has_accept_file = bool(model.accept and model.source)
         self._survey = survey
         self._tuning = tuning
-        self._release = release
+        self._target = target
         self._is_mostly_tuned = is_mostly_tuned
         self._bundle = write_bundle(scratch / "bundle", model)
+        for backend in (backend for backend in target.backends if backend.runs_in_glue):
+            bundle_runner(scratch / "bundle", backend.runner)
         self._graph_folders: dict[tuple[str, ...], Path] = {}
         self.notes = self._bundle.notes
 
-    def write_models(self, folder: Path, naming: Naming, settings: Settings) -> list[ModelPlan]:
+    def write_models(self, folder: Path, naming: Naming, settings: ServingSettings) -> list[TritonModel]:
         """Only what Triton reads."""
-        planner = Planner(naming.name, naming.part_prefix, self._tuning, settings)
-        plans = planner.plan(self._serving(settings), self._survey.why_not_merged)
-        for plan in plans:
-            version = folder / _version_folder(plan, naming)
-            if plan.graph:
+        arranger = Arranger(naming.name, naming.part_prefix, self._tuning, settings, self._target)
+        models = arranger.arrange(self._serving(settings), self._survey.why_not_merged)
+        for model in models:
+            version = folder / _version_folder(model, naming)
+            if model.graph:
                 # ONNX's loaders refuse external weights that have another link.
-                is_single_file = len(list(plan.graph.path.parent.iterdir())) == 1
-                shutil.copytree(plan.graph.path.parent, version, copy_function=link if is_single_file else shutil.copy)
-            elif plan.serving:
+                is_single_file = len(list(model.graph.path.parent.iterdir())) == 1
+                shutil.copytree(model.graph.path.parent, version, copy_function=link if is_single_file else shutil.copy)
+            elif model.serving:
                 shutil.copytree(self._scratch / "bundle", version, copy_function=link)
-                write_json(version / SERVING_FILE, plan.serving)
-                if plan.own_graphs:
-                    shutil.copytree(self._graphs_of(plan), version / GRAPHS_FOLDER, copy_function=link)
+                write_json(version / SERVING_FILE, model.serving)
+                if model.own_graphs:
+                    shutil.copytree(self._graphs_of(model), version / GRAPHS_FOLDER, copy_function=link)
             else:
                 version.mkdir(parents=True)
             calls = () if naming.shares_config else self._survey.calls  # One version's inputs may fail in another.
-            write_config(version.parent, plan, naming.name, calls, self._release)
-        return plans
+            write_config(version.parent, model, naming.name, calls, self._target)
+        return models
 
-    def write(self, folder: Path, naming: Naming, settings: Settings) -> Emitted:
+    def write(self, folder: Path, naming: Naming, settings: ServingSettings) -> Emitted:
         """`folder` is empty."""
-        plans = self.write_models(folder, naming, settings)
-        entry_folder = folder / _version_folder(plans[0], naming)
+        models = self.write_models(folder, naming, settings)
+        entry_folder = folder / _version_folder(models[0], naming)
         write_calls(entry_folder / CALLS_FILE, _worth_storing(self._survey.calls))
-        python_folders = tuple(_version_folder(plan, naming) for plan in plans if plan.serving)
+        python_folders = tuple(_version_folder(model, naming) for model in models if model.serving)
         # The entry's warm-up goes when another version is added.
         files = sorted(p for p in folder.rglob("*") if p.is_file() and p.parent != folder / naming.name / "warmup")
         manifest = Manifest(
             name=naming.name,
             version=naming.version,
-            models=tuple(plan.name for plan in plans),
-            interface=plans[0].serving.interface if plans[0].serving else self._survey.interface,
+            models=tuple(model.name for model in models),
+            interface=models[0].serving.interface if models[0].serving else self._survey.interface,
             settings=settings,
             tolerance=self._tuning.tolerance,
-            triton_release=self._release.name,
+            triton_release=self._target.release.name,
             device=self._tuning.device,
-            plans={plan.name: plan.graph.built_with for plan in plans if plan.graph and plan.graph.built_with},
+            plans={model.name: model.graph.built_with for model in models if model.graph and model.graph.built_with},
             python_folders=python_folders,
             accept_file=f"{python_folders[0]}/{SOURCE_FOLDER}/{self._bundle.source_file}"
             if self._has_accept_file
             else None,
             libraries=distributions_of(list(sys.modules)),
-            shared_memory_bytes=self._shared_memory(plans),
+            shared_memory_bytes=self._shared_memory(models),
             checksums={str(path.relative_to(folder)): file_digest(path) for path in files},
         )
         write_json(entry_folder / MANIFEST_FILE, manifest)
-        return Emitted(manifest, self._describe(plans))
+        return Emitted(manifest, self._describe(models))
 
-    def _serving(self, settings: Settings) -> Serving:
+    def _serving(self, settings: ServingSettings) -> Serving:
         bundle = self._bundle
         return Serving(
-            role="glue",
+            role=Role.GLUE,
             interface=self._survey.interface,
             source_file=bundle.source_file,
             model_is_saved=bundle.model_is_saved,
@@ -124,14 +126,16 @@ class Emitter:
             modules={},
         )
 
-    def _graphs_of(self, plan: ModelPlan) -> Path:
-        if (key := tuple(plan.own_graphs)) not in self._graph_folders:
-            self._graph_folders[key] = self._scratch / f"graphs-{len(self._graph_folders)}"
-            paths = {name: graph.path for name, graph in plan.own_graphs.items()}
-            write_with_shared_weights(paths, self._graph_folders[key], packs=self._tuning.device == "cpu")
+    def _graphs_of(self, model: TritonModel) -> Path:
+        if (key := tuple(model.own_graphs)) not in self._graph_folders:
+            folder = self._graph_folders[key] = self._scratch / f"graphs-{len(self._graph_folders)}"
+            folder.mkdir()
+            for backend in self._target.backends:
+                if paths := {name: g.path for name, g in model.own_graphs.items() if g.backend == backend.name}:
+                    backend.write_for_glue(paths, folder, self._tuning.device)
         return self._graph_folders[key]
 
-    def _shared_memory(self, plans: Sequence[ModelPlan]) -> int:
+    def _shared_memory(self, models: Sequence[TritonModel]) -> int:
         """Each Python instance holds its largest batch, and a graph's tensors; twice, as regions fragment."""
         rows = self._survey.interface.max_batch_size
         batch = max(
@@ -139,14 +143,14 @@ class Emitter:
             for call in self._survey.calls
             if count_rows(call.request)
         )
-        graph = sum(plan.graph.largest_exchange for plan in plans if plan.graph)
-        return _SHARED_MEMORY_FLOOR + 2 * (batch + graph) * sum(plan.instances for plan in plans if plan.serving)
+        graph = sum(model.graph.largest_exchange for model in models if model.graph)
+        return _SHARED_MEMORY_FLOOR + 2 * (batch + graph) * sum(model.instances for model in models if model.serving)
 
-    def _describe(self, plans: Sequence[ModelPlan]) -> tuple[ServedModel, ...]:
-        entry = plans[0]
+    def _describe(self, models: Sequence[TritonModel]) -> tuple[ServedModel, ...]:
+        entry = models[0]
         candidates = {f.path: m.candidate for m in self._tuning.modules for graph in m.graphs for f in graph.files}
 
-        def describe(name: str, source: ModelPlan | GraphFile, graph: GraphFile | None) -> ServedModel:
+        def describe(name: str, source: TritonModel | GraphFile, graph: GraphFile | None) -> ServedModel:
             reads = {tensor for step in entry.steps if step.model == name for tensor in step.inputs.values()}
             fed_by = tuple(step.model for step in entry.steps if reads.intersection(step.outputs.values()))
             return ServedModel(
@@ -160,8 +164,8 @@ class Emitter:
                 fed_by=() if source is entry else fed_by or (entry.name,),
             )
 
-        own = (describe(f"{GRAPHS_FOLDER}/{name}.onnx", file, file) for name, file in entry.own_graphs.items())
-        return (*(describe(plan.name, plan, plan.graph) for plan in plans), *own)
+        own = (describe(f"{GRAPHS_FOLDER}/{name}", file, file) for name, file in entry.own_graphs.items())
+        return (*(describe(model.name, model, model.graph) for model in models), *own)
 
 
 def link(source: str, target: str) -> None:
@@ -172,8 +176,8 @@ def link(source: str, target: str) -> None:
         shutil.copyfile(source, target)
 
 
-def _version_folder(plan: ModelPlan, naming: Naming) -> str:
-    return f"{plan.name}/{naming.version if plan.name == naming.name else PART_VERSION}"
+def _version_folder(model: TritonModel, naming: Naming) -> str:
+    return f"{model.name}/{naming.version if model.name == naming.name else PART_VERSION}"
 
 
 def _worth_storing(calls: Sequence[EntryCall]) -> list[EntryCall]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import BadInputError
-from ..machine import STAGING_PREFIX
+from ..host.files import STAGING_PREFIX
 
 _SIGN = "staging folder of aitune-triton"
 

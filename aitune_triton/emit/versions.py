@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import BadInputError
-from ..results.manifest import Manifest, read_versions
+from ..records.manifest import Manifest, read_versions
+from ..records.options import Layout
 from ..runtime.specs import Interface
 from .configs import header
 
@@ -33,12 +34,12 @@ def require_free(out: Path, name: str, models: Iterable[str]) -> None:
 def kept_versions(out: Path, name: str, version: int | None) -> list[Manifest]:
     """Without a version, a build replaces them all."""
     kept = [manifest for manifest in read_versions(out / name) if version not in (None, manifest.version)]
-    if ensemble := next((manifest for manifest in kept if manifest.settings.layout == "ensemble"), None):
+    if ensemble := next((manifest for manifest in kept if manifest.settings.layout == Layout.ENSEMBLE), None):
         raise _cannot_share(ensemble, "it is an ensemble, whose one config names one set of parts")
     return kept
 
 
-def require_one_config(kept: Iterable[Manifest], interface: Interface, layout: str) -> None:
+def require_one_config(kept: Iterable[Manifest], interface: Interface, layout: Layout) -> None:
     def seen_by_clients(side: Interface) -> dict[str, object]:
         return {
             "inputs": sorted((f.name, f.dtype, f.shape, f.optional) for f in side.inputs),
@@ -48,7 +49,7 @@ def require_one_config(kept: Iterable[Manifest], interface: Interface, layout: s
         }
 
     for manifest in kept:
-        if layout == "ensemble":
+        if layout == Layout.ENSEMBLE:
             raise _cannot_share(manifest, "the new one would be an ensemble, whose one config names one set of parts")
         old, new = seen_by_clients(manifest.interface), seen_by_clients(interface)
         for what in (what for what in old if old[what] != new[what]):

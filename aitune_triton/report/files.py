@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from ..errors import BadInputError
-from ..results.report import Report
-from ..runtime.storage import to_json
+from ..records.report import Report
+from ..runtime.values.storage import to_json
 from ..templating import render
 from .pictures import latency_chart, served_graph
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..results.report import Load, ServedModel
+from ..records.report import Load, ServedModel
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 600, 36, 244
 _COLUMN, _ROW = 240, 62

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from ..results.inspection import display_path
-from ..results.report import Load, Report, Validation
+from ..records.inspection import display_path
+from ..records.report import Load, Report, Validation
 
 _MOST_LINES = 8
 

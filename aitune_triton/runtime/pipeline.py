@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .calls import Binder
-from .class_names import ClassTable
-from .leaves import result_arrays, to_arguments
 from .specs import Interface
-from .wire import Arrays
+from .values.calls import Binder
+from .values.class_names import ClassTable
+from .values.discovery import FoundModule, find_modules
+from .values.leaves import result_arrays, to_arguments
+from .values.wire import Arrays
 
 STEPS = ("preprocess", "run", "postprocess")
 
@@ -41,6 +42,14 @@ class Pipeline:
         self.classes = classes or ClassTable()
         self.run_binder = Binder(self.signature_of("run"))
         self.binder = Binder(self.signature_of("preprocess")) if "preprocess" in steps else self.run_binder
+
+    @functools.cached_property
+    def modules(self) -> Mapping[str, FoundModule]:
+        return find_modules(self.model)
+
+    def find_modules_again(self) -> None:
+        """A model may make modules on its first call."""
+        self.modules = find_modules(self.model)
 
     def function(self, step: str) -> Callable[..., Any]:
         if isinstance(function := self.steps.get(step), WithoutModel):

@@ -1,7 +1,10 @@
 """What a Python model knows about the model that it serves. Stored as `serving.json`."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
+
+from .values.named import Named
+from .values.storage import stored_as
 
 Node = tuple[Any, ...]
 """A structure without its data, as nested tuples: hashable, and storable as JSON."""
@@ -9,10 +12,28 @@ Node = tuple[Any, ...]
 Shape = tuple[int, ...]
 """A whole shape, batch axis included; -1 is a dynamic axis."""
 
-Kind = Literal["tensor", "array", "number", "string", "blob", "text", "bytes", "json"]
-"""What Python sees: a tensor, a NumPy array, one number, `str` or `bytes`, or a list of rows."""
-
 SERVING_FILE = "serving.json"
+
+
+class Kind(Named):
+    """What Python sees of an input or an output."""
+
+    TENSOR = "tensor"
+    ARRAY = "array"
+    NUMBER = "number"
+    STRING = "string"
+    BLOB = "blob"
+    TEXT_ROWS = "text"
+    BYTES_ROWS = "bytes"
+    JSON_ROWS = "json"
+
+
+class Role(Named):
+    """The job of a Python model."""
+
+    GLUE = "glue"
+    PREPROCESS = "preprocess"
+    POSTPROCESS = "postprocess"
 
 
 @dataclass(frozen=True)
@@ -33,7 +54,7 @@ ROWS = Port("rows", "uint8", (-1,))
 class Field(Port):
     """An input or output of the entry model."""
 
-    kind: Kind = "tensor"
+    kind: Kind = Kind.TENSOR
     device: str = "cpu"
 
 
@@ -62,8 +83,8 @@ class Interface:
     """0: the entry does not batch."""
     merges: bool = False
     seeded: bool = False
-    unproven_votes: tuple[str, ...] = ()
-    """Places where a loop asks all rows at once, and the build never saw them disagree. See `votes`."""
+    unproven_exits: tuple[str, ...] = field(default=(), metadata=stored_as("unproven_votes"))
+    """Places where a loop asks all rows at once, and the build never saw them disagree. See `loop_exits`."""
 
 
 @dataclass(frozen=True)
@@ -110,17 +131,23 @@ class GraphModel:
     max_batch_size: int
     file: str | None = None
     """Within the glue's folder."""
+    runner: str | None = None
+    """The class that runs that file, as `module:name`."""
 
 
 @dataclass(frozen=True)
 class ServedGraph:
+    """A contract, and the models that compute it one after the other."""
+
     contract: Contract
     steps: tuple[GraphModel, ...]
 
 
 @dataclass(frozen=True)
 class Serving:
-    role: Literal["glue", "preprocess", "postprocess"]
+    """All that one Python model has to know."""
+
+    role: Role
     interface: Interface
     source_file: str | None
     """The user's file within `source/`; None for a live object, whose code is in the saved file."""

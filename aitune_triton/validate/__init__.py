@@ -1,1 +1,1 @@
-"""Runs a real Triton, and checks and measures what it serves."""
+"""Checks a repository's files, and its served answers against PyTorch's."""

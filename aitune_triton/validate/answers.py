@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tritonclient.utils import InferenceServerException
 
-from ..comparison import Compare
+from ..checks.comparison import Compare
 from ..errors import CheckFailedError
-from ..results.report import Validation
-from ..runtime.wire import Arrays, count_rows, wire_shape
-from ..stored_calls import EntryCall
-from .entry import Entry
+from ..records.report import Validation
+from ..records.stored_calls import EntryCall
+from ..runtime.values.wire import Arrays, count_rows, wire_shape
+from ..server.entry import Entry
 
 _CLIENTS = 8
 _MOST_SHOWN = 5
@@ -48,7 +48,7 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Compare, crow
                         difference = judge(call.answer, _as_expected(answer, call.answer, batches))
                         largest = max(largest, difference.largest)
                         failures |= {f"{call.origin}, {how}: {difference.problem}": None} if difference.problem else {}
-                    elif call.promised:
+                    elif call.must_answer:
                         failures[f"{call.origin}, {how}: {answer.message()}"] = None
                     else:
                         refused[f"{call.origin}: {answer.message()}"] = None

@@ -1,38 +1,39 @@
 """The main job: inspect, record, tune, search, emit, validate, publish."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..comparison import Judge
+from ..backends.base import Backend, versions_with
+from ..backends.target import choose_target
+from ..checks.comparison import Judge
 from ..emit.publish import publish
 from ..emit.repository import Emitted, Emitter, Naming
 from ..emit.staging import require_writable, staging_beside
 from ..emit.versions import kept_versions, require_free, require_one_config
 from ..errors import CheckFailedError
-from ..machine import hardware, library_versions, usable_cores
-from ..options import BuildOptions
+from ..host.machine import hardware, usable_cores
+from ..perf.meter import Meter, usual_requests
+from ..perf.placement import Choices, is_mostly_tuned
+from ..perf.rounds import measure
+from ..perf.serving_search import Found, ServingSearch, Stages
+from ..records.capture import UserModel
+from ..records.inspection import module_rows
+from ..records.manifest import REPORT_FILE, Manifest, read_versions
+from ..records.options import BuildOptions, Layout
+from ..records.report import Report
 from ..report.files import require_own_reports, write_reports
-from ..results.capture import UserModel
-from ..results.inspection import module_rows
-from ..results.manifest import REPORT_FILE, Manifest, read_versions
-from ..results.report import Report
-from ..runtime.storage import write_json
-from ..tuner.candidates import choose_target
+from ..runtime.values.storage import write_json
+from ..server.lifetime import running_server
+from ..server.programs import fetch_perf_analyzer, fetch_server
 from ..validate.answers import check_answers, require_right
-from ..validate.compatibility import require_matching_plans
-from ..validate.perf import Meter, usual_requests
-from ..validate.programs import fetch_perf_analyzer, fetch_server
-from ..validate.rounds import measure
-from ..validate.server import running_server
-from .placement import Choices, is_mostly_tuned
-from .serving_search import Found, ServingSearch
-from .tuning import Stopwatch, Tuned, tune_model
+from .tuning_driver import Stopwatch, Tuned, tune_model
 
 _MEASURING_SECONDS = 45
 
 
 class Build:
-    def __init__(self, options: BuildOptions) -> None:
+    def __init__(self, options: BuildOptions, table: Sequence[Backend]) -> None:
         """Fails on all that can be known before the model is loaded."""
         require_writable(options.out, "--out")
         require_writable(options.report_dir, "--report-dir")
@@ -40,7 +41,8 @@ class Build:
         require_own_reports(options.report_dir)
         self._kept = kept_versions(options.out, options.name, options.model_version)
         self._options = _beside(options, self._kept)
-        self._target = choose_target(options.tuning)
+        self._target = choose_target(options.tuning, table)
+        self._table = table
         self._stopwatch = Stopwatch()
         fetch_server(options.programs.tritonserver)
         if options.perf:
@@ -57,7 +59,7 @@ class Build:
             judge = Judge(survey.interface, tuning.tolerance, model.accept, model.pipeline.classes)
             with stage("save", "Saving the model"):
                 mostly_tuned = is_mostly_tuned(tuned.inspection, tuning)
-                emitter = Emitter(scratch, model, survey, tuning, self._target.release, mostly_tuned)
+                emitter = Emitter(scratch, model, survey, tuning, self._target, mostly_tuned)
             found = self._search(tuned, emitter, judge, scratch / "trials")
             with stage("emit", "Writing the repository"):
                 staged = scratch / "new"
@@ -85,20 +87,25 @@ class Build:
     def _search(self, tuned: Tuned, emitter: Emitter, judge: Judge, folder: Path) -> Found:
         options = self._options
         fixed = self._kept[-1].settings if self._kept else None
-        choices = Choices(tuned.tuning, options.tuning, usable_cores(), tuned.survey.interface.merges, fixed)
+        choices = Choices(
+            tuned.tuning, options.tuning, self._target, usable_cores(), tuned.survey.interface.merges, fixed
+        )
         first = choices.first(tuned.inspection)
         if not options.searches:
             return Found(first)
+        stages = Stages(
+            lambda into, name, settings: tuple(m.name for m in emitter.write_models(into, Naming(name), settings)),
+            lambda entry, calls: require_right(check_answers(entry, calls, judge, crowded=False)),
+        )
         with self._stopwatch.stage("search", "Searching for the fastest way to serve it"):
             try:
-                return ServingSearch(emitter, tuned.survey, judge, options, folder).run(first, choices)
+                return ServingSearch(stages, tuned.survey, options, folder).run(first, choices)
             except CheckFailedError as error:  # If the first settings are at fault, validation says how.
                 return Found(first, notes=(f"The serving search was given up: {error}",))
 
     def _prove(self, staged: Path, tuned: Tuned, manifest: Manifest, judge: Judge) -> None:
         options, stage, calls = self._options, self._stopwatch.stage, tuned.survey.calls
-        require_matching_plans(manifest, options.programs.tritonserver)
-        with running_server(staged, options.programs.tritonserver) as server:
+        with running_server(staged, options.programs.tritonserver, table=self._table) as server:
             entry = server.entry(manifest)
             with stage("validate", "Checking the answers of a live Triton"):
                 validation = check_answers(entry, calls, judge)
@@ -129,11 +136,8 @@ class Build:
     ) -> Report:
         options, release, tuning, settings = self._options, self._target.release, tuned.tuning, found.settings
         notes = [*model.notes, *tuned.survey.notes, *tuning.notes, *saving_notes, *found.notes]
-        notes += [
-            f"The plans need TensorRT {version} exactly, and Triton {release.name} has a TensorRT "
-            f"{release.tensorrt_major}. Build inside the image that will serve them."
-            for version in {built_with["tensorrt"] for built_with in emitted.manifest.plans.values()}
-        ]
+        tied = [(self._target.backend(file.backend), file.built_with) for file in tuning.files if file.built_with]
+        notes += dict.fromkeys(note for backend, facts in tied for note in backend.release_notes(facts, release))
         replaced = {old.version for old in read_versions(options.out / options.name)} - {emitted.manifest.version}
         if replaced and options.model_version is None:
             notes.append(f"Versions {sorted(replaced)} were replaced too. --model-version keeps the others.")
@@ -160,7 +164,7 @@ class Build:
             uses_accept=model.accept is not None,
             notes=tuple(notes),
             seconds=self._stopwatch.seconds,
-            versions=library_versions(),
+            versions=versions_with(self._table),
             hardware=hardware(),
             repository=str(options.out),
         )
@@ -172,5 +176,5 @@ def _beside(options: BuildOptions, kept: list[Manifest]) -> BuildOptions:
         return options
     tuning = options.tuning
     rows = tuning.max_batch_size or (kept[-1].interface.max_batch_size if kept else None) or None
-    layout = "glue" if tuning.layout == "auto" else tuning.layout
+    layout = Layout.GLUE if tuning.layout == Layout.AUTO else tuning.layout
     return replace(options, tuning=replace(tuning, layout=layout, max_batch_size=rows))

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..backends.base import versions_with
+from ..backends.table import BACKENDS
 from ..errors import MissingError
-from ..machine import cache_folder, hardware, library_versions
-from ..options import Programs
-from ..tuner.candidates import load_backend
-from ..validate import wheels
-from ..validate.programs import installed_program, python_library
+from ..host.files import cache_folder
+from ..host.machine import hardware
+from ..records.options import Programs
+from ..server import wheels
+from ..server.programs import installed_program, python_library
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,17 @@ class Finding:
 
 def examine(programs: Programs) -> Iterator[Finding]:
     facts = hardware()
-    yield Finding("libraries", True, ", ".join(f"{name} {version}" for name, version in library_versions().items()))
+    yield Finding(
+        "libraries", True, ", ".join(f"{name} {version}" for name, version in versions_with(BACKENDS).items())
+    )
     yield Finding("CPU", True, f"{facts['cpu']}, {facts['cores']} cores")
     yield Finding(
         "GPU", "gpu" in facts, facts.get("gpu", "PyTorch sees none; it needs an NVIDIA driver and its CUDA build")
     )
     device = "cuda:0" if "gpu" in facts else "cpu"
-    for backend in ("onnxruntime", "tensorrt"):
-        reason = load_backend(backend).why_unavailable(device)
-        yield Finding(backend, reason is None, reason or f"can tune on {device}")
+    for backend in BACKENDS:
+        reason = backend.why_unavailable(device)
+        yield Finding(backend.name, reason is None, reason or f"can tune on {device}")
     for name, given, wheel in (
         ("tritonserver", programs.tritonserver, wheels.SERVER),
         ("perf_analyzer", programs.perf_analyzer, wheels.PERF_ANALYZER),

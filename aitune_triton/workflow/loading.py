@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ..capture.inspection import inspect_modules
-from ..capture.model_file import load_model_file
-from ..capture.onnx_file import load_onnx_file
-from ..capture.samples import bind_sample
-from ..capture.source_tracker import SourceTracker
-from ..capture.state import Snapshot
+from ..capture.loading.model_file import load_model_file
+from ..capture.loading.onnx_file import load_onnx_file
+from ..capture.loading.samples import bind_sample
+from ..capture.loading.source_tracker import SourceTracker
+from ..capture.snapshot import Snapshot
 from ..errors import BadInputError, user_code
-from ..results.capture import UserModel
-from ..results.inspection import Inspection
+from ..records.capture import UserModel
+from ..records.inspection import Inspection
 
 
 def require_file(path: Path) -> None:

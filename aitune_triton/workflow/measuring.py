@@ -7,21 +7,22 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from ..backends.base import versions_with
+from ..backends.table import BACKENDS
 from ..emit.staging import require_writable
 from ..errors import BadInputError, CheckFailedError
-from ..machine import hardware, library_versions
-from ..options import PerfOptions, TuneOptions
+from ..host.machine import hardware
+from ..perf.meter import Meter, usual_requests
+from ..perf.regression import check_loads, check_pairs
+from ..perf.rounds import ROUNDS, measure
+from ..records.manifest import CALLS_FILE, REPORT_FILE, read_stored
+from ..records.options import PerfOptions, TuneOptions
+from ..records.report import Check, Load, Report
+from ..records.stored_calls import read_calls
 from ..report.files import require_own_reports, write_reports
-from ..results.manifest import CALLS_FILE, REPORT_FILE, Manifest, read_stored
-from ..results.report import Check, Load, Report
-from ..stored_calls import read_calls
+from ..server.lifetime import Server, running_server
+from ..server.programs import fetch_perf_analyzer
 from ..validate.answers import check_answers, require_right
-from ..validate.compatibility import require_matching_plans
-from ..validate.perf import Meter, usual_requests
-from ..validate.programs import fetch_perf_analyzer
-from ..validate.regression import check_loads, check_pairs
-from ..validate.rounds import ROUNDS, measure
-from ..validate.server import Server, running_server
 from .verifying import choose_entry, stored_judge
 
 logger = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Measurement:
             counts = ",".join(str(load.concurrency) for load in earlier)
             raise BadInputError(f"The baseline has none of these loads. Give --concurrency {counts}.")
         self._report = replace(
-            built, repository=str(repository), performance=(), hardware=hardware(), versions=library_versions()
+            built, repository=str(repository), performance=(), hardware=hardware(), versions=versions_with(BACKENDS)
         )
         require_writable(self.report_dir, "--report-dir")
         require_own_reports(self.report_dir)
@@ -73,13 +74,10 @@ class Measurement:
     def _meters(self, stack: contextlib.ExitStack) -> Iterator[Meter]:
         options, manifest = self._options, self._manifest
 
-        def start(repository: Path, manifest: Manifest) -> Server:
-            require_matching_plans(manifest, options.programs.tritonserver)
+        def start(repository: Path) -> Server:
             return stack.enter_context(running_server(repository, options.programs.tritonserver))
 
-        server = (
-            Server(options.url, f"the server at {options.url}") if options.url else start(self._repository, manifest)
-        )
+        server = Server(options.url, f"the server at {options.url}") if options.url else start(self._repository)
         calls = read_calls(self._repository / manifest.folder / CALLS_FILE)
         samples = [call for call in calls if call.is_sample]
         validation = check_answers(server.entry(manifest), samples, stored_judge(self._repository, manifest))
@@ -88,9 +86,7 @@ class Measurement:
         requests = usual_requests(calls, manifest.interface.max_batch_size > 0)
         yield Meter(server.entry(manifest), requests, options.programs.perf_analyzer)
         if options.against and self._rival:
-            yield Meter(
-                start(options.against, self._rival).entry(self._rival), requests, options.programs.perf_analyzer
-            )
+            yield Meter(start(options.against).entry(self._rival), requests, options.programs.perf_analyzer)
 
     def _measure(self, meters: Sequence[Meter]) -> None:
         notes = list(self._differences(meters[0]))

@@ -5,9 +5,9 @@ from pathlib import Path
 from ..deploy.files import require_replaceable, write_deployment
 from ..deploy.requirements import pinned_requirements
 from ..emit.staging import require_writable
-from ..options import require_outside
-from ..results.manifest import read_versions
-from ..validate.compatibility import require_unchanged
+from ..records.manifest import read_versions
+from ..records.options import require_outside
+from ..validate.integrity import require_unchanged
 from .verifying import choose_entry
 
 

@@ -5,21 +5,19 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..comparison import Judge
+from ..checks.comparison import Judge
 from ..errors import BadInputError, user_code
-from ..results.manifest import CALLS_FILE, Manifest, read_manifests
-from ..results.report import Validation
-from ..stored_calls import read_calls
+from ..records.manifest import CALLS_FILE, Manifest, read_manifests
+from ..records.report import Validation
+from ..records.stored_calls import read_calls
+from ..server.lifetime import Ports, Server, running_server, serve_in_foreground
 from ..validate.answers import check_answers, require_right
-from ..validate.compatibility import require_matching_plans, require_unchanged
-from ..validate.server import Ports, Server, running_server, serve_in_foreground
+from ..validate.integrity import require_unchanged
 
 
 def serve(repository: Path, tritonserver: Path | None, host: str, ports: Ports) -> None:
     if not any(path.is_dir() for path in repository.iterdir()) or (repository / "config.pbtxt").exists():
         raise BadInputError(f"{repository} is not a model repository. Give the folder that holds the models' folders.")
-    for manifest in read_manifests(repository):
-        require_matching_plans(manifest, tritonserver)
     serve_in_foreground(repository, tritonserver, host, ports)
 
 
@@ -27,8 +25,6 @@ def verify(repository: Path, url: str | None, tritonserver: Path | None) -> Iter
     manifests = built_entries(repository)
     require_unchanged(repository, manifests)
     with contextlib.ExitStack() as stack:
-        for manifest in () if url else manifests:
-            require_matching_plans(manifest, tritonserver)
         server = Server(url, url) if url else stack.enter_context(running_server(repository, tritonserver))
         for manifest in manifests:
             calls = read_calls(repository / manifest.folder / CALLS_FILE)
@@ -54,7 +50,7 @@ def choose_entry(repository: Path, name: str | None, or_only: bool = False) -> M
 def stored_judge(repository: Path, manifest: Manifest) -> Judge:
     if manifest.accept_file is None:
         return Judge(manifest.interface, manifest.tolerance)
-    from ..runtime.bundle import import_bundled_source
+    from ..runtime.serving.bundle import import_bundled_source
 
     path = repository / manifest.accept_file
     sys.dont_write_bytecode = True

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import tritonclient.grpc as triton
 
-from aitune_triton.validate.server import free_ports
+from aitune_triton.server.lifetime import free_ports
 from tests.support.clients import connected, infer, is_ready, wait_until
 from tests.support.commands import linear, run, write_model
 
@@ -64,7 +64,7 @@ def test_verify_names_changed_and_missing_files(copy_of_doubler):
 
 
 def test_verify_catches_a_server_that_answers_otherwise(doubler, copy_of_doubler):
-    entry = copy_of_doubler / "model" / "1" / "aitune_triton" / "runtime" / "glue.py"
+    entry = copy_of_doubler / "model" / "1" / "aitune_triton" / "runtime" / "serving" / "glue.py"
     entry.write_text(
         entry.read_text().replace("response_to_wire(answer,", "response_to_wire({'output': -answer['output']},")
     )

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from aitune_triton.validate import server
+from aitune_triton.server import lifetime as server
 from tests.support.clients import connected
 from tests.support.commands import run
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from aitune_triton.emit import publish as publishing
-from aitune_triton.results.manifest import read_manifests
-from aitune_triton.validate.compatibility import require_unchanged
+from aitune_triton.records.manifest import read_manifests
+from aitune_triton.validate.integrity import require_unchanged
 from aitune_triton.workflow import building
 from tests.support.clients import connected, scale_of, wait_until
 from tests.support.commands import QUICK, build, linear, read_report, run, write_model

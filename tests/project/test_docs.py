@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from aitune_triton.cli import main
-from aitune_triton.results.report import Load, Report
+from aitune_triton.records.report import Load, Report
 from tests.support.commands import QUICK, ROOT, run
 from tests.support.docs import PAGES, snippets
 

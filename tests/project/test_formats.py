@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from aitune_triton.runtime.storage import FORMAT_VERSION
+from aitune_triton.runtime.values.storage import FORMAT_VERSION
 from tests.support.commands import ROOT, read_report, run
 
 

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aitune_triton.runtime.calls import flatten_call, rebuild_call
-from aitune_triton.runtime.class_names import ClassTable
-from aitune_triton.runtime.limits import MOST_NESTING, MOST_TENSORS
-from aitune_triton.runtime.tree import NotFlattenableError
+from aitune_triton.runtime.values.calls import flatten_call, rebuild_call
+from aitune_triton.runtime.values.class_names import ClassTable
+from aitune_triton.runtime.values.limits import MOST_NESTING, MOST_TENSORS
+from aitune_triton.runtime.values.tree import NotFlattenableError
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -8,7 +8,7 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
-from aitune_triton.results.manifest import read_manifests
+from aitune_triton.records.manifest import read_manifests
 from tests.support.clients import connected, infer, texts, wait_until
 from tests.support.commands import build
 

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aitune_triton.runtime.limits import MOST_REQUEST_BYTES, MOST_TEXT_BYTES
-from aitune_triton.runtime.merging import answer_together, merge, split_rows
-from aitune_triton.runtime.refusal import RefusedError
+from aitune_triton.runtime.serving.merging import answer_together, merge, split_rows
 from aitune_triton.runtime.specs import Field, Interface
-from aitune_triton.runtime.wire import request_from_wire, to_wire
+from aitune_triton.runtime.values.limits import MOST_REQUEST_BYTES, MOST_TEXT_BYTES
+from aitune_triton.runtime.values.refusal import RefusedError
+from aitune_triton.runtime.values.wire import request_from_wire, to_wire
 
 requests = st.builds(
     lambda rows, width, first, scale: {

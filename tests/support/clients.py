@@ -11,15 +11,16 @@ import torch
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from aitune_triton.comparison import Tolerance, compare
-from aitune_triton.results.manifest import read_versions
-from aitune_triton.runtime.class_names import ClassTable
-from aitune_triton.runtime.discovery import find_modules
-from aitune_triton.runtime.leaves import kind_of, result_arrays, split, to_array
+from aitune_triton.checks.comparison import compare
+from aitune_triton.records.manifest import read_versions
+from aitune_triton.records.stored_calls import SEED
+from aitune_triton.records.tolerance import Tolerance
 from aitune_triton.runtime.pipeline import Pipeline, seed_everything
-from aitune_triton.runtime.user_source import steps_of
-from aitune_triton.stored_calls import SEED
-from aitune_triton.validate.server import running_server
+from aitune_triton.runtime.serving.user_source import steps_of
+from aitune_triton.runtime.values.class_names import ClassTable
+from aitune_triton.runtime.values.discovery import find_modules
+from aitune_triton.runtime.values.leaves import kind_of, result_arrays, split, to_array
+from aitune_triton.server.lifetime import running_server
 
 
 def infer(client, arrays, model="model", **options):

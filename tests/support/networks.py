@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import aitune_triton
-from aitune_triton.tuner import realize
+from aitune_triton.tuning import proof
 
 
 class Attention(nn.Module):
@@ -46,7 +46,7 @@ def cnn():
 
 def backend_job(module, calls, folder, monkeypatch):
     """Tunes it for ONNX Runtime, and keeps a copy of the job."""
-    jobs, run_in_child = [], realize.run_in_child
+    jobs, run_in_child = [], proof.run_in_child
 
     def keep(function, job, seconds):
         source = shutil.copytree(job.source.parent, folder / "source") / job.source.name
@@ -54,7 +54,7 @@ def backend_job(module, calls, folder, monkeypatch):
         jobs.append(dataclasses.replace(job, source=source, feeds=feeds))
         return run_in_child(function, job, seconds=seconds)
 
-    monkeypatch.setattr(realize, "run_in_child", keep)
+    monkeypatch.setattr(proof, "run_in_child", keep)
     aitune_triton.tune(aitune_triton.wrap(module, [""]), calls, backends="onnxruntime", device="cpu")
     (job,) = jobs
     return job

@@ -1,0 +1,1 @@
+"""What can run a graph: one folder a backend, listed in `table`."""

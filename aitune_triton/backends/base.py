@@ -1,0 +1,127 @@
+"""What a backend declares. Its class imports nothing heavy, as `--help` lists it."""
+
+import abc
+import enum
+import pkgutil
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..host.libraries import library_versions
+from ..records.releases import Release
+from ..runtime.specs import Port, Shape
+from .conversion import Conversion
+from .native_rules import NativeRules
+from .precisions import PRECISIONS
+
+if TYPE_CHECKING:
+    from ..runtime.dispatch.guard import Runner
+
+Shapes = dict[str, Shape]
+
+
+class SourceFormat(enum.Enum):
+    """The file that a backend compiles."""
+
+    PROGRAM = "a saved torch.export program"
+    ONNX = "ONNX"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One graph to compile."""
+
+    source: Path
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    """The names of the source's inputs and outputs, in its own order."""
+    folder: Path
+    """For the result. The compiled file's own folder must hold nothing else, as it is copied whole."""
+    device: str
+    conversion: Conversion | None
+    feeds: Sequence[Path]
+    """Recorded inputs as `.npz` files, the smallest first."""
+    shapes: Sequence[tuple[Shapes, int]]
+    """The input shapes of every recorded call, and how common each is."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The result of a job. `records.tuning.GraphFile` describes the fields."""
+
+    path: Path
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    profiles: int = 0
+    cuda_graphs: bool = False
+    built_with: dict[str, str] | None = None
+
+
+class Backend(abc.ABC):
+    """A way to run graphs. Only `compile` has no default."""
+
+    name: str
+    """For `--backend`, and as `backend` in a Triton config."""
+    title: str
+    source: SourceFormat
+    file_name: str
+    """Of the compiled file, as Triton looks for it."""
+    runner: str
+    """As `module:name`, a class made from a path, a device and a number of threads, that has `inputs` and `outputs`
+    and maps named tensors to named tensors. Its file is copied into repositories, so it imports only `runtime`."""
+    runs_in_glue = False
+    """Its runner may serve in the glue's own process."""
+    has_size_profiles = False
+    """A compiled graph takes only the sizes that its job listed, and holds memory for the largest."""
+    distributions: tuple[str, ...] = ()
+    """Those that can provide it. A report lists their versions."""
+    rules = NativeRules()
+
+    @abc.abstractmethod
+    def compile(self, job: Job) -> Compiled:
+        """Runs in a child process, and should end with one trial call."""
+
+    def why_unavailable(self, device: str) -> str | None:
+        return None
+
+    def conversions(self, precision: str, device: str, release: Release) -> Sequence[Conversion]:
+        """The ways from full precision to `precision` that compete."""
+        known = PRECISIONS[precision].conversions if self.source is SourceFormat.ONNX else ()
+        return [conversion for conversion in known if device == "cpu" or not conversion.cpu_only]
+
+    def open_runner(self, path: Path, device: str) -> "Runner":
+        runner: Runner = pkgutil.resolve_name(self.runner)(path, device, 0)
+        return runner
+
+    def config_parameters(self, threads: int) -> dict[str, str]:
+        return {}
+
+    def release_problems(self, path: Path, release: Release) -> Iterable[str]:
+        """Why that release of Triton would not load a compiled file."""
+        return ()
+
+    def release_notes(self, built_with: Mapping[str, str], release: Release) -> Iterable[str]:
+        """What the user must know of a file that is tied to the machine that built it."""
+        return ()
+
+    def host_problems(self, model: str, built_with: Mapping[str, str], is_native: bool) -> Iterable[str]:
+        """Why such a file will not load on this machine."""
+        return ()
+
+    def write_for_glue(self, graphs: Mapping[str, Path], folder: Path, device: str) -> None:
+        """Write each graph into `folder`, under its key."""
+        for file_name, path in graphs.items():
+            shutil.copyfile(path, folder / file_name)
+
+    def embedded_model(self) -> Any:
+        """The `TritonPythonModel` class that stands in for the native backend on the embedded server."""
+        from .embedded_model import model_class_for
+
+        return model_class_for(self)
+
+
+def versions_with(backends: Iterable[Backend]) -> dict[str, str]:
+    """Those of Python, of our own libraries, and of what these backends need."""
+    return library_versions(name for backend in backends for name in backend.distributions)

@@ -1,0 +1,43 @@
+"""Serves a backend's graphs on the embedded server, with the runner that tuning uses."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton_python_backend_utils as pb_utils
+
+from ..runtime.serving.exchange import from_torch, respond, to_torch
+from ..runtime.serving.merging import answer_alone, answer_together
+from .base import Backend
+
+
+def model_class_for(backend: Backend) -> type:
+    class TritonPythonModel:
+        """What Triton loads for a config that names this backend."""
+
+        def initialize(self, args: dict[str, str]) -> None:
+            config = json.loads(args["model_config"])
+            path = Path(pb_utils.get_model_dir()) / (config.get("default_model_filename") or backend.file_name)
+            device = f"cuda:{args['model_instance_device_id']}" if args["model_instance_kind"] == "GPU" else "cpu"
+            runner: Any = backend.open_runner(path, device)
+            self._runner = runner
+            profiles = len(getattr(runner, "profiles", ()))
+            backend.rules.require_loadable(config, runner.inputs, runner.outputs, profiles)
+            self._dtypes = {port.name: port.dtype for port in runner.inputs}
+            self._batches = config["max_batch_size"] > 0
+
+        def execute(self, requests: Sequence[Any]) -> list[Any]:
+            feeds = [{t.name(): to_torch(t, self._dtypes[t.name()]) for t in request.inputs()} for request in requests]
+            if self._batches:
+                return list(map(_respond, answer_together(feeds, self._runner, torch.cat)))
+            return [_respond(answer_alone(feed, self._runner)) for feed in feeds]
+
+    return TritonPythonModel
+
+
+def _respond(answer: dict[str, Any] | Exception) -> Any:
+    if isinstance(answer, Exception):
+        return respond(answer)
+    return pb_utils.InferenceResponse([from_torch(name, tensor) for name, tensor in answer.items()])

@@ -1,0 +1,26 @@
+"""Fuses attention, normalisation and activations into ONNX Runtime's own operators."""
+
+from pathlib import Path
+
+import onnx
+
+from ..conversion import ConversionJob
+from ..onnx_files import all_nodes, read_structure, save_model
+
+_LEAST_BYTES = 4 << 20
+
+
+def is_worth_fusing(path: Path) -> bool:
+    """A transformer, and not so small that nothing could be gained."""
+    if sum(file.stat().st_size for file in path.parent.iterdir()) < _LEAST_BYTES:
+        return False
+    operators = {node.op_type for node in all_nodes(read_structure(path).graph)}
+    return {"Softmax", "LayerNormalization"} <= operators
+
+
+def fuse(job: ConversionJob) -> Path:
+    from onnxscript import ir
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    model, _ = optimize_for_ort(ir.from_proto(onnx.load(job.source)))
+    return save_model(ir.to_proto(model), job.folder)

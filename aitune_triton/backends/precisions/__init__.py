@@ -1,0 +1,49 @@
+"""The table of precisions. Each lower one has a file here that puts it into an ONNX graph."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...records.tolerance import Tolerance
+from ..conversion import Conversion
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A value of `--precision`."""
+
+    tolerance: Tolerance
+    conversions: tuple[Conversion, ...] = ()
+    """The ways to reach it from full precision."""
+    is_default_on_gpu: bool = False
+
+
+FULL_PRECISION = "fp32"
+
+# From the most exact to the roughest. The rounding of a low precision grows with the whole tensor's magnitude.
+PRECISIONS = {
+    FULL_PRECISION: Precision(Tolerance(1e-3, 1e-4)),
+    "fp16": Precision(
+        Tolerance(1e-2, 1e-2, scaled=True),
+        (Conversion("fp16", "fp16", f"{__name__}.fp16:convert"),),
+        is_default_on_gpu=True,
+    ),
+    "bf16": Precision(Tolerance(3e-2, 3e-2, scaled=True), (Conversion("bf16", "bf16", f"{__name__}.bf16:convert"),)),
+    "int8": Precision(
+        Tolerance(5e-2, 5e-2, scaled=True),
+        (
+            Conversion("int8", "int8", f"{__name__}.int8:convert_statically"),
+            # It takes its scale from the whole batch.
+            Conversion("int8 dynamic", "int8", f"{__name__}.int8:convert_dynamically", mixes_rows=True, cpu_only=True),
+        ),
+    ),
+}
+
+
+def roughness(precision: str) -> int:
+    return list(PRECISIONS).index(precision)
+
+
+def tolerance_for(precisions: Iterable[str], rtol: float | None = None, atol: float | None = None) -> Tolerance:
+    default = PRECISIONS[max(precisions, key=roughness, default=FULL_PRECISION)].tolerance
+    rtol = default.rtol if rtol is None else rtol
+    return Tolerance(rtol, default.atol, default.scaled) if atol is None else Tolerance(rtol, atol)

@@ -1,0 +1,67 @@
+"""TensorRT 10.12 and later."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping
+
+from ...host.devices import gpu_name
+from ...records.releases import Release
+from ..base import Backend, Compiled, Job, SourceFormat
+from .rules import TensorRTRules
+
+_OLDEST = (10, 12)
+_INSTALL = "pip install 'aitune-triton[tensorrt]'"
+
+
+class TensorRT(Backend):
+    """Compiles ONNX to a strongly typed plan, which loads only with the same version on the same kind of GPU."""
+
+    name = "tensorrt"
+    title = "TensorRT"
+    source = SourceFormat.ONNX
+    file_name = "model.plan"
+    runner = f"{__name__}.runner:TensorRTRunner"
+    has_size_profiles = True
+    distributions = ("tensorrt",)
+    rules = TensorRTRules()
+
+    def compile(self, job: Job) -> Compiled:
+        from .compiler import compile_and_try
+
+        return compile_and_try(job)
+
+    def why_unavailable(self, device: str) -> str | None:
+        if device == "cpu":
+            return f"it needs an NVIDIA GPU and a CUDA build of PyTorch, with {_INSTALL}"
+        if (version := _installed_version()) is None:
+            return f"it is not installed ({_INSTALL})"
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+            return f"version {version} is older than 10.12 ({_INSTALL})"
+        return None
+
+    def release_notes(self, built_with: Mapping[str, str], release: Release) -> Iterator[str]:
+        yield (
+            f"The plans need TensorRT {built_with[self.name]} exactly, and Triton {release.name} has a TensorRT "
+            f"{release.tensorrt_major}. Build inside the image that will serve them."
+        )
+
+    def host_problems(self, model: str, built_with: Mapping[str, str], is_native: bool) -> Iterator[str]:
+        version = os.environ.get("TRT_VERSION") if is_native else _installed_version() or "none"
+        return plan_mismatches(model, built_with, version, gpu_name())
+
+
+def plan_mismatches(model: str, built_with: Mapping[str, str], version: str | None, gpu: str | None) -> Iterator[str]:
+    """`version` is None where the server's is not known."""
+    if gpu is None or _capability(gpu) != _capability(built_with["gpu"]):
+        yield f"The plan of {model} was built for {built_with['gpu']}, but this machine has {gpu or 'no GPU'}."
+    if version is not None and version.split(".")[:4] != built_with["tensorrt"].split(".")[:4]:
+        yield f"The plan of {model} needs TensorRT {built_with['tensorrt']}, but this server has {version}."
+
+
+def _capability(gpu: str) -> str:
+    return gpu.rpartition("(")[2]
+
+
+def _installed_version() -> str | None:
+    return str(importlib.import_module("tensorrt").__version__) if importlib.util.find_spec("tensorrt") else None

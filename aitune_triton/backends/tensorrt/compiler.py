@@ -1,0 +1,92 @@
+"""TensorRT 10.12 and later: ONNX to a strongly typed plan."""
+
+import importlib
+import importlib.util
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from ...errors import AttemptFailedError
+from ...host.devices import cuda_seconds, gpu_name
+from ...host.files import cache_folder
+from ..base import Compiled, Job
+from ..conversion import ConversionJob
+from . import TensorRT
+from .profiles import Profile, choose_profiles
+
+_CUDA_GRAPH_GAIN = 1.1
+
+
+def compile_and_try(job: Job) -> Compiled:
+    import torch
+
+    from .runner import TensorRTRunner
+
+    trt = importlib.import_module("tensorrt")
+    torch.cuda.set_device(job.device)
+    built_with = {"tensorrt": trt.__version__, "gpu": str(gpu_name(job.device))}
+    timing_cache = cache_folder() / "timing" / re.sub(r"\W+", "-", " ".join(built_with.values()))
+    path, profiles = compile_job(trt, job, timing_cache)
+    runner = TensorRTRunner(path, job.device)
+    with np.load(job.feeds[0]) as arrays:
+        feed = {port.name: torch.from_numpy(arrays[port.name]).to(getattr(torch, port.dtype)) for port in runner.inputs}
+    cuda_graphs = runner.cuda_graph_speedup(feed, cuda_seconds) > _CUDA_GRAPH_GAIN
+    return Compiled(path, runner.inputs, runner.outputs, profiles, cuda_graphs, built_with)
+
+
+def compile_job(trt: ModuleType, job: Job, timing_cache: Path) -> tuple[Path, int]:
+    """The plan, and its number of profiles. This part needs no GPU if `trt` needs none."""
+    source = job.source
+    if job.conversion:
+        source = job.conversion.apply(ConversionJob(source, job.folder / "converted", job.feeds, symmetric=True))
+    profiles = choose_profiles(job.shapes)
+    path = job.folder / "plan" / TensorRT.file_name
+    path.parent.mkdir(parents=True)
+    path.write_bytes(_compile(trt, source, profiles, timing_cache))
+    return path, len(profiles)
+
+
+def _compile(trt: Any, source: Path, profiles: Sequence[Profile], timing_cache: Path) -> Any:
+    errors: list[str] = []
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        """Keeps the errors, for the report."""
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                errors.append(message)
+
+    logger = Logger()
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(source)):  # By path, so that it finds external weights.
+        reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)] or errors
+        raise AttemptFailedError(f"TensorRT cannot parse the graph: {' '.join(reasons[:2])}")
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    if shape_input := next((tensor.name for tensor in inputs if tensor.is_shape_tensor), None):
+        raise AttemptFailedError(f"the value of {shape_input!r} sets a size, which these plans do not support")
+    config = builder.create_builder_config()
+    # fp32 has to mean fp32; the lower precisions compete under their own tolerances.
+    config.clear_flag(trt.BuilderFlag.TF32)
+    for profile in profiles:
+        optimization = builder.create_optimization_profile()
+        for tensor in inputs:
+            optimization.set_shape(tensor.name, *(shapes[tensor.name] for shapes in profile))
+        config.add_optimization_profile(optimization)
+    timing_cache.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{timing_cache}.lock"):
+        known = timing_cache.read_bytes() if timing_cache.exists() else b""
+    timings = config.create_timing_cache(known) or config.create_timing_cache(b"")
+    config.set_timing_cache(timings, False)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise AttemptFailedError(f"TensorRT cannot build the graph: {' '.join(errors[:2])}")
+    with FileLock(f"{timing_cache}.lock"):
+        timing_cache.write_bytes(config.get_timing_cache().serialize())
+    return plan

@@ -1,0 +1,1 @@
+"""Reads `model.py`, its samples and the files that it needs."""

@@ -1,0 +1,63 @@
+"""Loads `model.py`."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...errors import BadInputError, user_code
+from ...records.capture import UserModel
+from ...records.stored_calls import SEED
+from ...runtime.pipeline import STEPS, Pipeline, seed_everything
+from ...runtime.serving.user_source import import_source, steps_of
+from ...runtime.values.discovery import find_modules
+from .source_tracker import SourceTracker
+
+
+def load_model_file(path: Path, tracker: SourceTracker) -> UserModel:
+    # So that an unchanged file gives the same weights and samples, and the cache can know it.
+    seed_everything(SEED)
+    with user_code(f"while {path.name} was imported"):
+        module = import_source(path)
+    for name in ("load_model", "sample_inputs"):
+        if not hasattr(module, name):
+            raise BadInputError(f"{path} must define {name}(). docs/model.md has a short example.")
+    for name in ("load_model", "sample_inputs", "accept", *STEPS):
+        if hasattr(module, name) and not callable(getattr(module, name)):
+            raise BadInputError(f"In {path}, {name} must be a function. Rename that variable.")
+    with tracker.loading(), user_code("in load_model()"):
+        model = module.load_model()
+    with tracker.sampling(), user_code("in sample_inputs()"):
+        samples = module.sample_inputs()
+    return UserModel(
+        make_pipeline(model, steps_of(module)),
+        tracker.untracked(samples),
+        getattr(module, "dynamic_shapes", None),
+        getattr(module, "accept", None),
+        tracker.source,
+        {module.__name__: vars(module) for module in tracker.modules()},
+        put_in_eval_mode(model),
+    )
+
+
+def make_pipeline(model: Any, steps: Mapping[str, Callable[..., Any]]) -> Pipeline:
+    if not find_modules(model):
+        raise BadInputError(
+            f"The model, a {type(model).__name__}, holds no torch.nn.Module. "
+            "load_model() must return one, or an object, list or dict that holds some."
+        )
+    if "run" not in steps and not callable(model):
+        raise BadInputError(f"The model, a {type(model).__name__}, cannot be called. Define run(model, ...).")
+    try:
+        return Pipeline(model, steps)
+    except ValueError as error:
+        raise BadInputError(
+            f"The model's parameters cannot be read ({error}). preprocess and run take the model first, "
+            "then their inputs by name; define run(model, ...) if the model has no Python signature."
+        ) from error
+
+
+def put_in_eval_mode(model: Any) -> tuple[str, ...]:
+    training = [found.module for found in find_modules(model).values() if found.module.training]
+    for module in training:
+        module.eval()
+    return (f"{len(training)} modules were in training mode, and were put in eval mode.",) if training else ()

@@ -1,0 +1,67 @@
+"""Loads an ONNX file as the whole model."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ...errors import BadInputError, summarize
+from ...records.capture import UserModel
+from ...runtime.dispatch.guard import Tensors
+from ...runtime.onnx_module import OnnxModule
+from ...runtime.pipeline import Pipeline
+
+# The batch size, and the size of every other open axis.
+_GENERATED_SIZES = ((1, 32), (2, 64))
+
+
+def load_onnx_file(path: Path, inputs: Path | None) -> UserModel:
+    try:
+        module = OnnxModule(path).eval()
+    except ValueError as error:
+        raise BadInputError(f"{error}.") from None
+    samples = list(_read(inputs, module) if inputs else _generate(module))
+    for number, sample in enumerate(samples, 1):
+        try:
+            module(**sample)
+        except Exception as error:
+            advice = f"Correct {inputs}" if inputs else "Give real inputs with --inputs samples.npz"
+            raise BadInputError(
+                f"{path.name} does not run on sample {number} ({summarize(error)}). {advice}."
+            ) from None
+    notes = () if inputs else ("The samples are random numbers. Give real ones with --inputs samples.npz.",)
+    return UserModel(Pipeline(module, {}), samples, notes=notes)
+
+
+def _read(path: Path, module: OnnxModule) -> Iterator[Tensors]:
+    """One array for each input; for several samples, named `0/x`, `1/x` and so on."""
+    names = {port.name for port in module.inputs}
+    samples: dict[str, Tensors] = {}
+    try:
+        with np.load(path) as arrays:
+            for key, array in arrays.items():
+                numbered = None if key in names else re.fullmatch(r"(\d+)/(.*)", key)
+                number, name = numbered.groups() if numbered else ("", key)
+                samples.setdefault(number, {})[name] = torch.from_numpy(array)
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
+        raise BadInputError(f"{path} is not an .npz file of numbers. Write it with numpy.savez.") from None
+    yield from samples.values()
+
+
+def _generate(module: OnnxModule) -> Iterator[Tensors]:
+    if port := next((port for port in module.inputs if not port.dtype.startswith("float")), None):
+        raise BadInputError(
+            f"Input {port.name!r} is {port.dtype}, so its values cannot be guessed. Give --inputs samples.npz."
+        )
+    generator = torch.Generator().manual_seed(0)
+    for rows, length in _GENERATED_SIZES:
+        shapes = {
+            p: [n if n > 0 else length if axis else rows for axis, n in enumerate(p.shape)] for p in module.inputs
+        }
+        yield {
+            p.name: torch.randn(shape, generator=generator, dtype=getattr(torch, p.dtype))
+            for p, shape in shapes.items()
+        }

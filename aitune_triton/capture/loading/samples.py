@@ -1,0 +1,187 @@
+"""Reads the samples once, runs each, and keeps a bounded set of them that includes the extremes."""
+
+import itertools
+import random
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import BadInputError, user_code
+from ...runtime.dispatch.stand_in import ForwardStandIn, installed
+from ...runtime.pipeline import Pipeline
+from ...runtime.specs import Field, Interface, Kind, Node
+from ...runtime.values.discovery import FoundModule
+from ...runtime.values.dtypes import DTYPES, dtype_name
+from ...runtime.values.leaves import ABSENT, UnsupportedValueError, kind_of, split, to_array
+from ...runtime.values.wire import Arrays
+from ..extremes import Extremes
+
+MOST_SAMPLES = 10_000
+_ORDINARY_SAMPLES = 6
+
+
+@dataclass(frozen=True)
+class Sample:
+    number: int
+    request: Arrays
+
+
+@dataclass(frozen=True)
+class Samples:
+    kept: tuple[Sample, ...]
+    count: int
+    interface: Interface
+    """Only its inputs are known yet."""
+
+
+class _ShapeWatcher(ForwardStandIn):
+    """A sample can be ordinary itself, and still give a module its longest input."""
+
+    def __init__(self, found: FoundModule, measures: set[tuple[Hashable, float]]) -> None:
+        super().__init__(found.module)
+        self._path = found.path
+        self._measures = measures
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._measures.add((self._path, 0))
+        for name, value in (*enumerate(args), *kwargs.items()):
+            if isinstance(value, torch.Tensor) and not value.is_nested:
+                self._measures.update(((self._path, name, axis), size) for axis, size in enumerate(value.shape))
+        return self.original(*args, **kwargs)
+
+
+def each_sample(samples: Any) -> Iterator[Any]:
+    is_one_call = isinstance(samples, Mapping | str | bytes | torch.Tensor | np.ndarray)
+    if is_one_call or not (isinstance(samples, Iterable) or hasattr(samples, "__getitem__")):
+        raise BadInputError(
+            f"The samples must be several calls, not a {type(samples).__name__}. For one call, give [call]."
+        )
+    is_loader = isinstance(samples, torch.utils.data.DataLoader)
+    with user_code("while the samples were read"):
+        for sample in samples:
+            # A DataLoader turns tuples into lists.
+            is_columns = is_loader and isinstance(sample, list) and not all(isinstance(r, str | bytes) for r in sample)
+            yield tuple(sample) if is_columns else sample
+
+
+def as_call(sample: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    if isinstance(sample, Mapping):
+        return (), sample
+    return (sample if isinstance(sample, tuple) else (sample,)), {}
+
+
+def bind_sample(pipeline: Pipeline, sample: Any, number: int) -> dict[str, Any]:
+    try:
+        return pipeline.binder.bind(*as_call(sample))
+    except TypeError as error:
+        step = "preprocess" if "preprocess" in pipeline.steps else "run"
+        names = ", ".join(pipeline.signature_of(step).parameters)
+        raise BadInputError(
+            f"Sample {number} does not fit the parameters of {step if step in pipeline.steps else 'the model'}"
+            f"({names}): {error}. A sample is a dict (by keyword), a tuple (by position) or one value."
+        ) from None
+
+
+def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> Samples:
+    fields: dict[str, Field] = {}
+    structures: dict[str, dict[Node, None]] = {}
+    extremes: Extremes[Sample] = Extremes()
+    ordinary: list[Sample] = []
+    chance = random.Random(0)
+    measures: set[tuple[Hashable, float]] = set()
+    watchers = [_ShapeWatcher(f, measures) for f in pipeline.modules.values() if f.depth <= max_depth]
+    count = 0
+    for count, given in enumerate(itertools.islice(samples, MOST_SAMPLES), 1):
+        arguments = bind_sample(pipeline, given, count)
+        request: Arrays = {}
+        for name in dict.fromkeys([*structures, *arguments]):
+            structure, leaves = _split(arguments, name, pipeline, count)
+            structures.setdefault(name, {ABSENT: None} if count > 1 else {})[structure] = None
+            request |= leaves
+        sample = Sample(count, _note_fields(fields, request, count))
+        measures.clear()
+        with installed(watchers), user_code(f"on sample {count}"):
+            pipeline(arguments)
+        extremes.offer(sample, [*measures, *_measures_of(sample.request)])
+        place = chance.randrange(count) if count > _ORDINARY_SAMPLES else count - 1
+        if place < _ORDINARY_SAMPLES:
+            ordinary[place : place + 1] = [sample]
+    if not count:
+        raise BadInputError("There are no samples. sample_inputs() must return at least one example call.")
+    if not fields:
+        raise BadInputError("The samples hold no input. Triton needs at least one tensor, number or text.")
+    # The ordinary ones first: they stand for the usual request.
+    kept = {sample.number: sample for sample in ordinary + sorted(extremes.items(), key=lambda s: s.number)}.values()
+    return Samples(
+        tuple(
+            Sample(s.number, {n: a.astype(_numpy_dtype(fields[n]), copy=False) for n, a in s.request.items()})
+            for s in kept
+        ),
+        count,
+        Interface(tuple(fields.values()), {name: tuple(seen) for name, seen in structures.items()}),
+    )
+
+
+def _split(arguments: Mapping[str, Any], name: str, pipeline: Pipeline, number: int) -> tuple[Node, dict[str, Any]]:
+    try:
+        return split(arguments[name], name, pipeline.classes) if name in arguments else (ABSENT, {})
+    except UnsupportedValueError as error:
+        raise BadInputError(f"Sample {number} cannot be sent to Triton: {error}.") from None
+
+
+def _note_fields(fields: dict[str, Field], leaves: Mapping[str, Any], number: int) -> Arrays:
+    for name in fields.keys() - leaves.keys():
+        fields[name] = replace(fields[name], optional=True)
+    request = {}
+    for name, leaf in leaves.items():
+        try:
+            request[name], field = describe_leaf(name, leaf)
+            known = fields.get(name, replace(field, optional=number > 1))
+            if len(known.shape) != len(field.shape):
+                raise UnsupportedValueError(f"{name!r} has {len(field.shape)} axes here, but {len(known.shape)} before")
+            fields[name] = widen(known, field)
+        except UnsupportedValueError as error:
+            raise BadInputError(f"Sample {number} does not fit: {error}. Make the samples agree.") from None
+    return request
+
+
+def describe_leaf(name: str, leaf: Any, is_result: bool = False) -> tuple[Any, Field]:
+    kind = kind_of(leaf, is_result)
+    assert kind is not None
+    array = to_array(leaf, kind, name)
+    if dtype_name(array.dtype) not in DTYPES:
+        raise UnsupportedValueError(f"{name!r} is {array.dtype}, which Triton cannot carry")
+    device = str(leaf.device) if isinstance(leaf, torch.Tensor) else "cpu"
+    return array, Field(name, dtype_name(array.dtype), array.shape, kind=kind, device=device)
+
+
+def widen(known: Field, new: Field) -> Field:
+    """A field that takes both."""
+    if known.kind == new.kind == Kind.NUMBER and {known.dtype, new.dtype} == {"int64", "float64"}:
+        return replace(known, dtype="float64")
+    kind = Kind.JSON_ROWS if {known.kind, new.kind} == {Kind.JSON_ROWS, Kind.TEXT_ROWS} else known.kind
+    if known.dtype != new.dtype or (known.kind != new.kind and kind != Kind.JSON_ROWS):
+        raise UnsupportedValueError(
+            f"{new.name!r} is {new.kind} of {new.dtype} here, but {known.kind} of {known.dtype} before"
+        )
+    if len(known.shape) != len(new.shape):
+        return replace(known, shape=(-1,) * max(len(known.shape), len(new.shape)))
+    shape = tuple(old if old == size else -1 for old, size in zip(known.shape, new.shape, strict=True))
+    return replace(known, kind=kind, shape=shape)
+
+
+def _numpy_dtype(field: Field) -> np.dtype[Any]:
+    return np.dtype(object if field.dtype == "bytes" else field.dtype)
+
+
+def _measures_of(request: Arrays) -> Iterator[tuple[Hashable, float]]:
+    yield tuple(request), 0
+    for name, array in request.items():
+        yield from (((name, axis), size) for axis, size in enumerate(array.shape))
+        if array.dtype == object:
+            yield from (((name, "bytes"), len(row)) for row in array.flat)
+        elif not array.ndim:
+            yield (name, "value"), float(array)

@@ -1,0 +1,1 @@
+"""Keeps the calls that a module gets."""

@@ -1,0 +1,191 @@
+"""Records the calls of modules: copied before the call, bounded in number, and kept on disk."""
+
+import tempfile
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import user_code
+from ...records.capture import CallGroup, RecordedCall, Recording
+from ...records.stored_calls import SEED, EntryCall
+from ...runtime.dispatch.proxy import unusual_mode
+from ...runtime.dispatch.run_step import WHOLE_RUN
+from ...runtime.dispatch.stand_in import ForwardStandIn, installed
+from ...runtime.pipeline import Pipeline
+from ...runtime.specs import Interface, Node
+from ...runtime.values.calls import FlatCall, flatten_call
+from ...runtime.values.class_names import ClassTable
+from ...runtime.values.tree import NotFlattenableError
+from ...runtime.values.wire import count_rows
+from ..extremes import Extremes
+from ..snapshot import Snapshot
+from ..survey.statelessness import random_state
+
+_MOST_GROUPS = 32
+_STATE_CHECKS_PER_REQUEST = 3
+
+
+@dataclass
+class _Draft:
+    """A call of the present request. Most are outdone by a later one, and never reach the disk."""
+
+    tensors: list[torch.Tensor]
+    call: RecordedCall
+    is_first: bool
+
+
+@dataclass
+class _Group:
+    tensor_names: tuple[str, ...]
+    number_names: tuple[str, ...]
+    extremes: Extremes[_Draft] = field(default_factory=Extremes)
+    drafts: list[_Draft] = field(default_factory=list)
+    count_in_request: int = 0
+
+
+class Recorder(ForwardStandIn):
+    def __init__(self, module: torch.nn.Module, path: str, classes: ClassTable, folder: Path, seeded: bool) -> None:
+        super().__init__(module)
+        self._path = path
+        self._classes = classes
+        self._folder = Path(tempfile.mkdtemp(dir=folder))
+        self._seeded = seeded
+        self._groups: dict[Node, _Group] = {}
+        self._skipped: dict[str, None] = {}
+        self._obstacle = _hook_inside(module)
+        self._state = Snapshot(module, {})
+        self._request = EntryCall({}, {}, "a recorded call", typical=True)
+        self._skips_module = False
+        self._calls = self._calls_in_request = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        self._calls_in_request += 1
+        self._check_state()
+        flat = None if self._obstacle else self._flatten(args, kwargs)
+        draft = flat and self._draft(flat)
+        drawn_before = random_state() if self._seeded else None
+        result = None if self._skips_module else self.original(*args, **kwargs)
+        if self._seeded and random_state() != drawn_before:
+            self._obstacle = "it draws random numbers"
+        self._check_state()
+        if flat and draft:
+            group = self._groups[flat.signature]
+            group.extremes.offer(draft, _measures(flat.parts.numbers, draft.call.shapes))
+            group.drafts.append(draft)
+            self._prune(group)
+        return result
+
+    def begin_request(self, request: EntryCall, skips_module: bool) -> None:
+        self._request, self._skips_module = request, skips_module
+
+    def end_request(self) -> None:
+        self._calls_in_request = 0
+        for group in self._groups.values():
+            for draft in (draft for draft in group.drafts if not draft.call.file.exists()):
+                torch.save(draft.tensors, draft.call.file)
+                draft.tensors = []
+                draft.call = replace(draft.call, weight=group.count_in_request * draft.is_first)
+            group.count_in_request = 0
+
+    def forget_ordinary_calls(self, keep: int) -> None:
+        """For a caller whose requests are not bounded in number."""
+        for group in self._groups.values():
+            for draft in group.drafts[keep:]:
+                draft.is_first = False
+            self._prune(group)
+
+    def recording(self) -> Recording:
+        groups = tuple(
+            CallGroup(signature, group.tensor_names, group.number_names, tuple(draft.call for draft in group.drafts))
+            for signature, group in self._groups.items()
+            if group.drafts
+        )
+        obstacle = self._obstacle or (None if groups else next(iter(self._skipped), "it was not called"))
+        return Recording(self.module, self._path, groups, obstacle, tuple(self._skipped))
+
+    def _check_state(self) -> None:
+        is_due = not self._obstacle and self._calls_in_request <= _STATE_CHECKS_PER_REQUEST
+        if is_due and (changes := self._state.changes()):
+            self._obstacle = f"its attribute {changes[0]!r} changes as it is used, and a graph would freeze it"
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FlatCall | None:
+        try:
+            flat = flatten_call(self.binder.canonical(args, kwargs), self._classes)
+        except NotFlattenableError as error:
+            self._skipped[f"its argument {error}"] = None
+            return None
+        if reason := unusual_mode(next((tensor.device.type for tensor in flat.parts.tensors), "cpu")):
+            self._skipped[reason] = None
+        elif flat.signature not in self._groups and len(self._groups) == _MOST_GROUPS:
+            self._skipped[f"its calls have more than {_MOST_GROUPS} structures"] = None
+        elif not any(tensor.is_floating_point() and tensor.isnan().any() for tensor in flat.parts.tensors):
+            return flat
+        return None
+
+    def _draft(self, flat: FlatCall) -> _Draft | None:
+        parts, request = flat.parts, self._request
+        group = self._groups.setdefault(flat.signature, _Group(tuple(parts.tensor_paths), tuple(parts.number_paths)))
+        group.count_in_request += 1
+        shapes = tuple(tuple(tensor.shape) for tensor in parts.tensors)
+        is_first = group.count_in_request == 1
+        if not is_first and not group.extremes.is_extreme(_measures(parts.numbers, shapes)):
+            return None
+        call = RecordedCall(
+            file=self._folder / f"{self._calls}.pt",
+            shapes=shapes,
+            numbers=tuple(parts.numbers),
+            entry_rows=count_rows(request.request),
+            must_answer=request.must_answer,
+            typical=request.typical,
+            origin=request.origin,
+            weight=0,
+        )
+        return _Draft([t.detach().clone(memory_format=torch.contiguous_format) for t in parts.tensors], call, is_first)
+
+    def _prune(self, group: _Group) -> None:
+        extreme = set(map(id, group.extremes.items()))
+        for draft in (draft for draft in group.drafts if not draft.is_first and id(draft) not in extreme):
+            draft.call.file.unlink(missing_ok=True)
+        group.drafts = [draft for draft in group.drafts if draft.is_first or id(draft) in extreme]
+
+
+def _measures(numbers: Sequence[float], shapes: Sequence[Sequence[int]]) -> Iterator[tuple[Hashable, float]]:
+    yield from enumerate(numbers)
+    yield from (((tensor, axis), size) for tensor, shape in enumerate(shapes) for axis, size in enumerate(shape))
+
+
+def _hook_inside(module: torch.nn.Module) -> str | None:
+    for name, member in module.named_modules():
+        if name and (member._forward_hooks or member._forward_pre_hooks):
+            return f"{name!r} inside it has a forward hook, which a graph would not run"
+    return None
+
+
+def record_modules(
+    pipeline: Pipeline,
+    modules: Mapping[str, torch.nn.Module],
+    interface: Interface,
+    calls: Sequence[EntryCall],
+    folder: Path,
+) -> list[Recording]:
+    with user_code("on a sample"):  # What only the first call sets up is part of the module's state.
+        pipeline.answer(calls[0].request, interface, SEED)
+    recorders = [Recorder(module, path, pipeline.classes, folder, interface.seeded) for path, module in modules.items()]
+    # The survey has seen all that `run` changes, so only its arguments are new.
+    skips_run = WHOLE_RUN in modules and not interface.seeded
+    with installed(recorders), torch.no_grad():
+        for call in calls:
+            for recorder in recorders:
+                recorder.begin_request(call, skips_run)
+            with user_code(f"on {call.origin}"):
+                if skips_run:
+                    pipeline.run(pipeline.preprocess(pipeline.arguments(call.request, interface)))
+                else:
+                    pipeline.answer(call.request, interface, SEED)
+            for recorder in recorders:
+                recorder.end_request()
+    return [recorder.recording() for recorder in recorders]

@@ -1,0 +1,88 @@
+"""Finds the batch axis by trying other sizes, and the largest batch that is worth its wait."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from ...checks.comparison import Compare
+from ...checks.row_independence import why_rows_depend
+from ...host.devices import wait_for_gpu
+from ...runtime.serving.merging import answer_alone
+from ...runtime.values.wire import Arrays
+from .probes import Axes, move_together, one_of_each_form, resize
+
+Answer = Callable[[Arrays], Arrays]
+_LARGEST_SEARCHED = 256
+_WORTHWHILE_GAIN = 1.2
+
+
+def find_batch_axes(answer: Answer, samples: Sequence[Arrays], compare: Compare) -> Axes:
+    """The first axes that can be resized and whose rows are independent; else the first that can be resized."""
+    resizable = []
+    for axes in dict.fromkeys(_candidates(samples)):
+        bases = [base for base in one_of_each_form(samples) if any(name in base for name, _ in axes)]
+        answers = [[answer_alone(resize(base, dict.fromkeys(axes, rows)), answer) for rows in (2, 3)] for base in bases]
+        if any(isinstance(outcome, Exception) for pair in answers for outcome in pair):
+            continue
+        two, three = answers[0]
+        assert isinstance(two, dict)
+        assert isinstance(three, dict)
+        if _rows_are_independent(answer, bases[0], axes, two, three, compare):
+            return axes
+        resizable.append(axes)
+    return next((axes for axes in resizable if not any(axis for _, axis in axes)), ())
+
+
+def _candidates(samples: Sequence[Arrays]) -> Iterator[Axes]:
+    ranks = {name: array.ndim for request in samples for name, array in request.items() if array.ndim}
+    for order in ((0,), (1, 0), (0, 1)):
+        for leader in [(name, order[0]) for name, rank in ranks.items() if rank > order[0]][:4]:
+            matches = {
+                name: [axis for axis in order if axis < rank and move_together(leader, (name, axis), samples)]
+                for name, rank in ranks.items()
+            }
+            yield tuple((name, axes[0]) for name, axes in matches.items() if axes)
+            yield (leader,)
+
+
+def _rows_are_independent(
+    answer: Answer, base: Arrays, axes: Axes, two: Arrays, three: Arrays, compare: Compare
+) -> bool:
+    input_axes = {name: axis for name, axis in axes if name in base}
+    output_axes = {}
+    for name, array in two.items():
+        sizes = list(zip(array.shape, three[name].shape, strict=False)) if name in three else []
+        if (2, 3) not in sizes:
+            return False
+        output_axes[name] = sizes.index((2, 3))
+
+    def rows_first(rows: Arrays) -> Arrays:
+        answered = answer(base | {name: rows[name].swapaxes(0, axis) for name, axis in input_axes.items()})
+        return {name: answered[name].swapaxes(0, axis) for name, axis in output_axes.items()}
+
+    request = resize(base, dict.fromkeys(axes, 2))
+    return (
+        why_rows_depend(rows_first, [{n: request[n].swapaxes(0, a) for n, a in input_axes.items()}], 3, compare) is None
+    )
+
+
+def largest_useful_batch(answer: Answer, base: Arrays, axes: Axes, start: int, budget_ms: float | None) -> int:
+    """Doubles the batch while that clearly raises the rows answered in a second."""
+
+    def seconds(rows: int) -> float:
+        request = resize(base, dict.fromkeys(axes, rows))
+        times: list[float] = []
+        while len(times) < 3 and sum(times) < 2:
+            begin = time.perf_counter()
+            if isinstance(answer_alone(request, answer), Exception):  # Out of memory, most often.
+                return float("inf")
+            wait_for_gpu()
+            times.append(time.perf_counter() - begin)
+        return min(times)
+
+    rows, taken = start, seconds(start)
+    while rows * 2 <= _LARGEST_SEARCHED and taken < 1:
+        doubled = seconds(rows * 2)
+        if doubled * _WORTHWHILE_GAIN > taken * 2 or (budget_ms is not None and doubled * 1e3 > budget_ms):
+            break
+        rows, taken = rows * 2, doubled
+    return rows

@@ -1,0 +1,233 @@
+"""Works out the entry model's interface, and collects the calls that everything later is checked with."""
+
+import hashlib
+import logging
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ...backends.precisions import tolerance_for
+from ...checks.comparison import Difference, compare
+from ...checks.row_independence import why_rows_depend
+from ...errors import BadInputError, UserCodeError, user_code
+from ...records.capture import Survey, UserModel
+from ...records.options import TuneOptions
+from ...records.stored_calls import SEED, EntryCall
+from ...runtime.declared_shapes import BatchDim
+from ...runtime.pipeline import seed_everything
+from ...runtime.serving.merging import merge, merge_key
+from ...runtime.specs import Field, Kind, Node
+from ...runtime.values.dtypes import own_precision
+from ...runtime.values.leaves import UnsupportedValueError, split
+from ...runtime.values.refusal import RefusedError
+from ...runtime.values.wire import Arrays, check_bounds, count_rows, take_rows
+from ..loading.declared import Declared, read_declared, resolve_bounds
+from ..loading.samples import MOST_SAMPLES, Samples, describe_leaf, read_samples, widen
+from ..snapshot import Snapshot
+from .batch_axis import find_batch_axes, largest_useful_batch
+from .batch_wide_reads import find_batch_wide_read, watch_loop_exits
+from .probes import Axes, Probe, ProbeMaker, one_of_each_form, resize, sizes_of
+from .statelessness import depends_on_seed, require_stateless
+
+logger = logging.getLogger(__name__)
+
+LEAST_DEFAULT_BATCH = 8
+BatchSearch = Callable[[Sequence[Arrays], Callable[[], int]], int]
+"""Given the samples and a search for the batch size: runs the search, or remembers its result."""
+
+
+def survey_model(model: UserModel, options: TuneOptions, search: BatchSearch | None) -> tuple[Survey, Declared]:
+    fresh = Snapshot(model.pipeline.model, model.namespaces)
+    samples = read_samples(model.pipeline, model.samples, options.max_depth)
+    model.pipeline.find_modules_again()
+    declared = read_declared(model.dynamic_shapes, model.pipeline, [field.name for field in samples.interface.inputs])
+    if fresh.had_lazy_parameters:
+        fresh = Snapshot(model.pipeline.model, model.namespaces)
+    return _Surveyor(model, samples, declared, options).survey(fresh, search), declared
+
+
+class _Surveyor:
+    def __init__(self, model: UserModel, samples: Samples, declared: Declared, options: TuneOptions) -> None:
+        self._model = model
+        self._samples = samples
+        self._declared = declared
+        self._options = options
+        self._requests = [sample.request for sample in samples.kept]
+        self._interface = samples.interface
+        modules = [found.module for found in model.pipeline.modules.values()]
+        self._tolerance = tolerance_for(map(own_precision, modules))
+        self._json_names: set[str] = set()
+        self._outputs: dict[str, Field] = {}
+        self._results: dict[Node, None] = {}
+        self._kept_values: dict[str, None] = {}
+        self._notes = [f"Only the first {MOST_SAMPLES} samples were read."] * (samples.count == MOST_SAMPLES)
+
+    def survey(self, fresh: Snapshot, search: BatchSearch | None) -> Survey:
+        require_stateless(self._model.pipeline.modules, self._answer, self._requests, fresh, self._compare)
+        seeded = depends_on_seed(self._answer, self._requests, self._compare)
+        axes = self._batch_axes()
+        max_rows = self._max_rows(axes, search)
+        self._bind_declared(max_rows)
+        calls = self._collect(self._probes(axes, max_rows))
+        why_not_merged = self._why_no_batch(axes, calls)
+        max_batch_size = 0 if why_not_merged else max_rows
+        if seeded:
+            self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
+            why_not_merged = "it draws random numbers, and each request has its own seed"
+        why_not_merged = why_not_merged or self._why_rows_depend(calls, max_rows)
+        fresh.restore()
+        dynamic = {*axes, *((bound.input, bound.axis) for bound in self._interface.bounds)}
+        interface = replace(
+            self._interface,
+            inputs=tuple(_with_dynamic_axes(field, dynamic) for field in self._interface.inputs),
+            outputs=tuple(
+                _with_dynamic_axes(f, {(f.name, 0)} if max_batch_size else set()) for f in self._outputs.values()
+            ),
+            results=tuple(self._results),
+            max_batch_size=max_batch_size,
+            merges=why_not_merged is None,
+            seeded=seeded,
+        )
+        return Survey(interface, calls, why_not_merged, tuple(self._kept_values), tuple(self._notes))
+
+    def _answer(self, request: Arrays, seed: int = SEED) -> Arrays:
+        return self._run(request, seed, "on a sample", lambda: None)[0]
+
+    def _run(
+        self, request: Arrays, seed: int, where: str, after_step: Callable[[], None]
+    ) -> tuple[Arrays, list[Field], Node]:
+        pipeline = self._model.pipeline
+        value = pipeline.arguments(request, self._interface)
+        seed_everything(seed)
+        for step in (pipeline.preprocess, pipeline.run, pipeline.postprocess):
+            with torch.no_grad(), user_code(where):
+                value = step(value)  # type: ignore[assignment]
+            after_step()
+        try:
+            structure, leaves = split(value, "", pipeline.classes, is_result=True)
+            described = [describe_leaf(name, leaf, is_result=True) for name, leaf in leaves.items()]
+        except UnsupportedValueError as error:
+            raise BadInputError(f"The result cannot be sent by Triton: {error}. Convert it in postprocess().") from None
+        if not leaves:
+            raise BadInputError("The model returned nothing. Return at least one tensor, number or text.")
+        self._json_names.update(field.name for _, field in described if field.kind == Kind.JSON_ROWS)
+        return {field.name: array for array, field in described}, [field for _, field in described], structure
+
+    def _compare(self, expected: Arrays, actual: Arrays) -> Difference:
+        return compare(expected, actual, self._tolerance, self._json_names)
+
+    def _batch_axes(self) -> Axes:
+        found = find_batch_axes(self._answer, self._requests, self._compare)
+        entry = self._declared.entry
+        named = tuple((name, axis) for name in entry for axis, dim in entry[name].items() if isinstance(dim, BatchDim))
+        return found if set(named) <= set(found) else named
+
+    def _max_rows(self, axes: Axes, search: BatchSearch | None) -> int:
+        if asked := self._options.max_batch_size or self._declared.max_batch_size:
+            return asked
+        least = max([LEAST_DEFAULT_BATCH, *(size or 0 for axis in axes for size in sizes_of(axis, self._requests))])
+        if search is None or not axes:
+            return least
+        base, budget = one_of_each_form(self._requests)[0], self._options.latency_budget
+        return search(self._requests, lambda: largest_useful_batch(self._answer, base, axes, least, budget))
+
+    def _bind_declared(self, max_rows: int) -> None:
+        shapes = [_shapes(request) for request in self._requests]
+        bounds = resolve_bounds(self._declared.entry, shapes, max_rows)
+        for sample in self._samples.kept:
+            try:
+                check_bounds(_shapes(sample.request), bounds)
+            except RefusedError as error:
+                raise BadInputError(f"Sample {sample.number} is outside dynamic_shapes: {error}.") from None
+        self._interface = replace(self._interface, bounds=bounds)
+
+    def _probes(self, axes: Axes, max_rows: int) -> Iterable[Probe]:
+        for sample in self._samples.kept:
+            too_long = {axis: max_rows for axis in axes if (sizes_of(axis, [sample.request])[0] or 0) > max_rows}
+            yield Probe(resize(sample.request, too_long), f"sample {sample.number}", typical=True, must_run=True)
+        yield from ProbeMaker(self._interface, self._requests, axes, max_rows).probes()
+
+    def _collect(self, probes: Iterable[Probe]) -> tuple[EntryCall, ...]:
+        self._answer(self._requests[0])  # What only the first call sets up is not a kept value.
+        warm = Snapshot(self._model.pipeline.model, self._model.namespaces)
+
+        def note_changes() -> None:
+            self._kept_values.update(dict.fromkeys(warm.changes()))
+
+        calls: dict[bytes, EntryCall] = {}
+        for probe in probes:
+            key = hashlib.sha256(
+                pickle.dumps(
+                    [(n, a.shape, a.tolist() if a.dtype == object else a.tobytes()) for n, a in probe.request.items()]
+                )
+            ).digest()
+            if key in calls:
+                continue
+            try:
+                check_bounds(_shapes(probe.request), self._interface.bounds)
+                answer, fields, structure = self._run(probe.request, SEED, f"on {probe.origin}", note_changes)
+                self._outputs |= {f.name: widen(self._outputs.get(f.name, f), f) for f in fields}
+            except UnsupportedValueError as error:
+                if probe.must_answer:
+                    raise BadInputError(f"The result for {probe.origin} does not fit the others: {error}.") from None
+            except (BadInputError, RefusedError) as error:
+                if probe.must_run and isinstance(error, BadInputError):
+                    raise
+                cause = error.__cause__ if isinstance(error, UserCodeError) else error
+                logger.debug("PyTorch does not answer %s: %r", probe.origin, cause)
+                if probe.typical and isinstance(error, BadInputError):
+                    self._notes.append(f"PyTorch itself fails on {probe.origin}, so the server will too: {cause!r}.")
+            else:
+                self._results[structure] = None
+                calls[key] = EntryCall(probe.request, answer, probe.origin, probe.must_answer, probe.typical)
+        return tuple(replace(call, answer=self._conform(call.answer)) for call in calls.values())
+
+    def _conform(self, answer: Arrays) -> Arrays:
+        """A number that was whole in this call may be a float in others."""
+        floats = {
+            name for name, field in self._outputs.items() if field.kind == Kind.NUMBER and field.dtype == "float64"
+        }
+        return {name: array.astype(np.float64) if name in floats else array for name, array in answer.items()}
+
+    def _why_no_batch(self, axes: Axes, calls: Sequence[EntryCall]) -> str | None:
+        if not axes:
+            return "no axis of the inputs can be resized as a batch"
+        for field in self._interface.inputs:
+            if field.shape and (field.name, 0) not in axes:
+                return f"axis 0 of input {field.name!r} is not the batch axis"
+        for call in calls:
+            if not count_rows(call.request):
+                return f"{call.origin} has no rows, which Triton refuses in a model that batches"
+            for name, array in call.answer.items():
+                if array.shape[:1] != (count_rows(call.request),) or array.ndim != len(self._outputs[name].shape):
+                    return f"output {name!r} does not have one row for each row of the request"
+        return None
+
+    def _why_rows_depend(self, calls: Sequence[EntryCall], max_rows: int) -> str | None:
+        if max_rows == 1:
+            return "the largest batch is one row"
+        if reason := why_rows_depend(self._answer, [call.request for call in calls], max_rows, self._compare):
+            return reason
+        returns_tokens = any(len(field.shape) > 1 and "int" in field.dtype for field in self._outputs.values())
+        for request in one_of_each_form([call.request for call in calls]):
+            row = take_rows(request, slice(1))
+            others = [take_rows(c.request, slice(1)) for c in calls if merge_key(c.request) == merge_key(request)]
+            held, harmless = watch_loop_exits(self._answer, [row, *others][: min(max_rows, 5)], self._compare)
+            unproven = sorted({*self._interface.unproven_exits, *held - harmless})
+            self._interface = replace(self._interface, unproven_exits=tuple(unproven))
+            if place := find_batch_wide_read(self._answer, row, merge([row, row]), returns_tokens and not held):
+                return f"the code reads one value for the whole batch ({place})"
+        return None
+
+
+def _shapes(request: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in request.items()}
+
+
+def _with_dynamic_axes(field: Field, axes: set[tuple[str, int]]) -> Field:
+    # A config cannot declare size 0.
+    shape = tuple(-1 if (field.name, axis) in axes or not size else size for axis, size in enumerate(field.shape))
+    return replace(field, shape=shape)

@@ -1,0 +1,1 @@
+"""Compares answers, and tests whether rows are independent."""

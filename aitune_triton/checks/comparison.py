@@ -1,0 +1,97 @@
+"""Whether an answer is PyTorch's answer."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import user_code
+from ..records.tolerance import Tolerance
+from ..runtime.specs import Interface, Kind
+from ..runtime.values.class_names import ClassTable
+from ..runtime.values.wire import Array, Arrays
+
+
+@dataclass(frozen=True)
+class Difference:
+    largest: float = 0.0
+    problem: str | None = None
+
+
+Compare = Callable[[Arrays, Arrays], Difference]
+
+
+def compare(
+    expected: Arrays, actual: Arrays, tolerance: Tolerance | None, json_names: Collection[str] = (), inner: bool = False
+) -> Difference:
+    """Without a tolerance, values may differ freely. For `inner` tensors, `atol` grows with magnitudes above 1."""
+    if expected.keys() != actual.keys():
+        return Difference(0, f"the outputs are {sorted(actual)}, but PyTorch's are {sorted(expected)}")
+    largest = 0.0
+    for name, want in expected.items():
+        got = actual[name]
+        if (got.dtype, got.shape) != (want.dtype, want.shape):
+            forms = [f"{array.dtype}{list(array.shape)}" for array in (got, want)]
+            return Difference(largest, f"{name!r} is {forms[0]}, but PyTorch's is {forms[1]}")
+        if name in json_names:
+            (want_rest, want), (got_rest, got) = _floats_apart(want), _floats_apart(got)
+            if want_rest != got_rest:
+                if tolerance is None:
+                    continue
+                return Difference(largest, f"{name!r} differs from PyTorch's in more than its floats")
+        if want.dtype.kind != "f":
+            if tolerance is not None and (wrong := np.count_nonzero(want != got)):
+                return Difference(largest, f"{name!r} differs from PyTorch's in {wrong} of {want.size} values")
+            continue
+        finite = np.isfinite(want)
+        if not (np.isfinite(got) == finite).all() or not np.array_equal(want[~finite], got[~finite], equal_nan=True):
+            return Difference(largest, f"{name!r} differs from PyTorch's in where it is NaN or infinite")
+        wide = np.promote_types(want.dtype, np.float32)
+        errors, sizes = np.abs(got[finite].astype(wide) - want[finite]), np.abs(want[finite].astype(wide))
+        largest = max(largest, float(errors.max(initial=0)))
+        if tolerance is not None and (errors > _atol(tolerance, sizes, inner) + tolerance.rtol * sizes).any():
+            return Difference(largest, f"{name!r} differs from PyTorch's by up to {errors.max():.3g}")
+    return Difference(largest)
+
+
+def _atol(tolerance: Tolerance, sizes: Array, inner: bool) -> float:
+    # Masks are often the lowest float; they say nothing about the size of the other values.
+    magnitude = float(sizes[sizes < 1e8].max(initial=0))
+    return tolerance.atol * (magnitude if tolerance.scaled else max(magnitude, 1) if inner else 1)
+
+
+def _floats_apart(rows: Array) -> tuple[list[Any], Array]:
+    floats: list[str] = []
+    rest = [json.loads(row, parse_float=floats.append, parse_constant=floats.append) for row in rows.flat]
+    return rest, np.array(floats, dtype=np.float64)
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Compares whole answers: by the user's `accept` if there is one, else by the tolerance."""
+
+    interface: Interface
+    tolerance: Tolerance
+    accept: Callable[[Any, Any], Any] | None = None
+    classes: ClassTable | None = None
+
+    def __call__(self, expected: Arrays, actual: Arrays) -> Difference:
+        json_names = [field.name for field in self.interface.outputs if field.kind == Kind.JSON_ROWS]
+        if self.accept is None:
+            return compare(expected, actual, self.tolerance, json_names)
+        if not compare(expected, actual, Tolerance(0, 0)).problem:
+            return Difference()
+        difference = compare(expected, actual, None, json_names)
+        if difference.problem:
+            return difference
+        with user_code("in accept()"):
+            accepted = bool(self.accept(self._as_result(expected), self._as_result(actual)))
+        return difference if accepted else Difference(difference.largest, "accept() returned false")
+
+    def _as_result(self, arrays: Arrays) -> Any:
+        from ..runtime.values.leaves import from_array, rebuild  # It imports torch, which `verify` rarely needs.
+
+        leaves = {f.name: from_array(arrays[f.name], f) for f in self.interface.outputs if f.name in arrays}
+        return rebuild(self.interface.results, leaves, self.classes or ClassTable())

@@ -1,1 +1,0 @@
-"""Python-based `onnxruntime` and `tensorrt` backends, for a Triton that has only the Python backend."""

@@ -1,0 +1,153 @@
+"""A module as a function from tensors to tensors, which is what the exporter can trace.
+
+While it is traced it works out the call's `Outcome`: where each graph output goes in the result or the arguments.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..runtime.dispatch.guard import output_name
+from ..runtime.dispatch.stand_in import ForwardStandIn, installed
+from ..runtime.specs import Node, Outcome
+from ..runtime.values.calls import Binder, rebuild_call
+from ..runtime.values.class_names import ClassTable
+from ..runtime.values.tree import Flattener
+
+Constants = tuple[int | float | None, ...]
+
+
+class _OutputFlattener(Flattener):
+    """Numbers that the graph computes become tensors; the others are constants."""
+
+    def visit_number(self, value: Any, path: str) -> Node:
+        if type(value) in (int, float):
+            return ("constant", value)
+        if id(value) not in self._seen:
+            dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float64
+            self.numbers.append(value)
+            self._seen[id(value)] = ("item", self.visit(torch.scalar_tensor(value, dtype=dtype), path)[1])
+        return self._seen[id(value)]
+
+
+class _Tap(ForwardStandIn):
+    """Notes the tensors that each call of a module makes, so that the graph can be cut there."""
+
+    def __init__(
+        self, module: torch.nn.Module, path: str, taps: list[tuple[str, list[torch.Tensor]]], inside: list[str]
+    ) -> None:
+        super().__init__(module)
+        self._path = path
+        self._taps = taps
+        self._inside = inside
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._inside:
+            return self.original(*args, **kwargs)
+        given = set(map(id, _tensors_in((args, kwargs))))
+        self._inside.append(self._path)
+        result = self.original(*args, **kwargs)
+        self._inside.pop()
+        made = [t.clone() for t in _tensors_in((result, args, kwargs)) if id(t) not in given and t.ndim]
+        self._taps.append((self._path, made))
+        return result
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    parts = Flattener(ClassTable())
+    parts.visit(value, "an argument")
+    return parts.tensors
+
+
+class Findings:
+    """Filled in by the trace. Not attributes of the traced module, as the exporter puts those back."""
+
+    outcome: Outcome
+    taps: list[tuple[str, int]]
+    """For each call of a module to cut at: its path and its number of tensors."""
+
+
+class FlatModule(torch.nn.Module):
+    """Returns the outcome's tensors, then the taps, then the flag that `index_checks` fills in."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        signature: Node,
+        constants: Constants,
+        classes: ClassTable,
+        cut_at: Mapping[str, torch.nn.Module] | None,
+        findings: Findings,
+    ) -> None:
+        super().__init__()
+        self.model = module
+        binder = Binder(inspect.signature(module.forward))
+
+        def call(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            tensors, numbers = _unpack(signature, constants, inputs)
+            arguments = rebuild_call(signature, tensors, numbers, classes)
+            if cut_at is None:
+                findings.taps = []
+                findings.outcome, outputs = _with_writes(binder, module, arguments, classes)
+                return outputs
+            taps: list[tuple[str, list[torch.Tensor]]] = []
+            inside: list[str] = []
+            with installed([_Tap(member, path, taps, inside) for path, member in cut_at.items()]):
+                result = binder.call(module.forward, arguments)
+            # An ensemble's caller never sees its arguments again, so only the result counts.
+            after = _OutputFlattener(classes)
+            after.tensors += tensors
+            structure = after.visit(result, "result")
+            outputs = after.tensors[len(tensors) :]
+            findings.taps = [(path, len(made)) for path, made in taps]
+            findings.outcome = Outcome(_describe(outputs), structure, (), ())
+            return outputs + [tensor for _, made in taps for tensor in made]
+
+        self._call = call
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        in_range = torch.ones(inputs[0].shape[0], dtype=torch.bool, device=inputs[0].device)
+        outputs = [tensor if tensor.ndim else tensor.reshape(1) for tensor in self._call(inputs)]
+        return tuple(tensor.clone() for tensor in (*outputs, in_range))
+
+
+def _unpack(
+    signature: Node, constants: Constants, inputs: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], list[Any]]:
+    given, tensors = iter(inputs), []
+    for dtype, device, rank in signature[1]:
+        if isinstance(rank, tuple):
+            tensors.append(torch.empty(rank, dtype=getattr(torch, dtype), device=device))
+        else:  # A copy, as the module may write to it.
+            tensors.append(next(given).clone() if rank else next(given).reshape(()).clone())
+    return tensors, [next(given).item() if constant is None else constant for constant in constants]
+
+
+def _with_writes(
+    binder: Binder, module: torch.nn.Module, arguments: Mapping[str, Any], classes: ClassTable
+) -> tuple[Outcome, list[torch.Tensor]]:
+    before, parts = Flattener(classes), _OutputFlattener(classes)
+    for name, value in arguments.items():
+        before.visit(value, name)
+    parts.adopt(before)
+    given = list(parts.tensors)
+    objects = list(zip(parts.objects, parts.object_paths, strict=True))
+    versions = [tensor._version for tensor in given]
+    contents = [parts.visit_content(*pair) for pair in objects]
+    result = binder.call(module.forward, arguments)
+    rewritten = [(index, parts.visit_content(*pair)) for index, pair in enumerate(objects)]
+    overwritten = [
+        (index, parts.visit(tensor.clone(), "")[1])
+        for index, tensor in enumerate(given)
+        if tensor._version != versions[index]
+    ]
+    structure = parts.visit(result, "result")
+    outputs = parts.tensors[len(given) :]
+    changed = tuple((index, content) for index, content in rewritten if content != contents[index])
+    return Outcome(_describe(outputs), structure, changed, tuple(overwritten)), outputs
+
+
+def _describe(outputs: Sequence[torch.Tensor]) -> tuple[tuple[str, int, str], ...]:
+    return tuple((output_name(index), tensor.ndim, str(tensor.device)) for index, tensor in enumerate(outputs))

@@ -1,0 +1,1 @@
+"""This machine: its devices, files, libraries and child processes."""

@@ -1,0 +1,47 @@
+"""The CPU and the GPUs. A device is named as in PyTorch: `cpu` or `cuda:N`."""
+
+from collections.abc import Callable
+
+from ..errors import MissingError
+from ..runtime.values.device_names import gpu_index
+
+
+def gpu_name(device: str = "cuda") -> str | None:
+    """With its compute capability, which is what ties a TensorRT plan to it."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"{torch.cuda.get_device_name(device)} (compute capability {major}.{minor})"
+
+
+def wait_for_gpu() -> None:
+    import torch
+
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def cuda_seconds(work: Callable[[], object]) -> float:
+    import torch
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+def choose_device(asked: str) -> str:
+    import torch
+
+    count = torch.cuda.device_count()
+    if asked == "cpu" or (asked == "auto" and not count):
+        return "cpu"
+    index = 0 if asked == "auto" else gpu_index(asked) or 0
+    if index >= count:
+        advice = "Install an NVIDIA driver and a CUDA build of PyTorch" if not count else "Choose a lower number"
+        raise MissingError(f"--device {asked} needs a GPU, and PyTorch sees {count}. {advice}, or use --device cpu.")
+    return f"cuda:{index}"

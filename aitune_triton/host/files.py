@@ -1,0 +1,41 @@
+"""Where files are kept, and whose they are."""
+
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+from .. import __file__ as _package_file
+
+PACKAGE_FOLDER = Path(_package_file).parent
+STAGING_PREFIX = ".aitune-"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "aitune-triton"
+
+
+def is_installed_code(path: str | Path) -> bool:
+    """Whether a file belongs to Python, a library or this package, rather than to the user."""
+    path, homes = Path(path), (sysconfig.get_path("stdlib"), PACKAGE_FOLDER)
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or is_inside(path, homes)
+
+
+def is_inside(path: Path, folders: Iterable[str | Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def import_root(module_name: str) -> Path:
+    """The folder on the path from which a module was imported."""
+    file = Path(str(sys.modules[module_name].__file__))
+    return file.parents[module_name.count(".") + (file.stem == "__init__")]

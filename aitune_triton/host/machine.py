@@ -1,0 +1,26 @@
+"""Facts about this machine."""
+
+import contextlib
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+from .devices import gpu_name
+
+
+def hardware() -> dict[str, str]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
+    facts = {"cpu": model[1] if model else platform.machine(), "cores": str(usable_cores())}
+    return facts | ({"gpu": gpu} if (gpu := gpu_name()) else {})
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all the host's cores, but is stopped when it has used its quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
+            return min(cores, max(1, quota // period)) if quota > 0 else cores
+    return cores

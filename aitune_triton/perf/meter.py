@@ -1,0 +1,134 @@
+"""Runs NVIDIA's perf_analyzer on recorded inputs."""
+
+import base64
+import csv
+import hashlib
+import json
+import math
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritonclient.utils import InferenceServerException
+
+from ..errors import CheckFailedError
+from ..records.stored_calls import EntryCall, raw_bytes
+from ..runtime.values.wire import Arrays, count_rows, take_rows, to_wire
+from ..server.entry import Entry
+from ..server.lifetime import watched
+from ..server.programs import perf_analyzer
+
+_MOST_INPUTS = 64
+_LEAST_WINDOW_SECONDS = 0.8
+_WINDOWS = 3
+_GLANCE_SECONDS = 0.8
+_UNSTABLE, _EMPTY_WINDOW = 2, 3
+
+
+@dataclass(frozen=True)
+class Reading:
+    throughput: float
+    p50_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+
+
+class _WindowTooShortError(CheckFailedError):
+    pass
+
+
+def usual_requests(calls: Sequence[EntryCall], batches: bool) -> list[Arrays]:
+    """The samples; row by row if the entry batches."""
+    requests = [call.request for call in calls if call.is_sample]
+    if batches:
+        requests = [take_rows(r, slice(row, row + 1)) for r in requests for row in range(count_rows(r))]
+    return ([r for r in requests if all(array.size for array in r.values())] or requests)[:_MOST_INPUTS]
+
+
+class Meter:
+    def __init__(self, entry: Entry, requests: Sequence[Arrays], program: Path | None = None) -> None:
+        self.entry = entry
+        self._program = program
+        self._data = _input_data(requests, entry.interface.max_batch_size > 0)
+        self.inputs_digest = hashlib.sha256(self._data.encode()).hexdigest()[:16]
+        self._latencies: dict[int, float] = {}
+        self.latency = math.inf
+        """The seconds that one request took alone."""
+        with entry.connect() as client:
+            for request in [*requests, *requests][:2]:
+                start = time.monotonic()
+                try:
+                    entry.send(client, request)
+                except InferenceServerException as error:
+                    raise CheckFailedError(f"{entry.name} is broken: {error.message()}") from None
+                self.latency = min(self.latency, time.monotonic() - start)
+
+    def read(self, clients: int, least_window: float = _LEAST_WINDOW_SECONDS) -> Reading:
+        """Over time windows, each long enough for several rounds of requests."""
+        window = max(least_window, 3 * self._latency_with(clients))
+        try:
+            return self._in_windows(clients, window)
+        except _WindowTooShortError:
+            return self._in_windows(clients, 4 * window)
+
+    def glance(self, clients: int) -> Reading:
+        """Quicker, over a fixed number of requests. perf_analyzer then rounds the time, so go by the mean latency."""
+        latency = self._latency_with(clients)
+        turns = max(2, round(_GLANCE_SECONDS / latency))
+        row = self._run(clients, ["--request-count", str(turns * clients)], turns * latency)
+        return _reading(row, clients / self._latencies[clients])
+
+    def _latency_with(self, clients: int) -> float:
+        return self._latencies.get(clients, self.latency * (clients + 1) / 2)
+
+    def _in_windows(self, clients: int, window: float) -> Reading:
+        # Its own test of stability is off: the caller compares whole runs, which differ more than windows do.
+        flags = ["--measurement-mode", "time_windows", "-p", str(int(window * 1e3)), "-s", "999", "-r", str(_WINDOWS)]
+        row = self._run(clients, flags, window * _WINDOWS)
+        return _reading(row, float(row["Inferences/Second"]))
+
+    def _run(self, clients: int, flags: list[str], expected_seconds: float) -> dict[str, str]:
+        entry = self.entry
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+            scratch, table = Path(folder) / "run", Path(folder) / "perf.csv"
+            scratch.mkdir()
+            (scratch / "inputs.json").write_text(self._data)
+            arguments = ["-m", entry.name, "-x", str(entry.version), "-i", "grpc", "-u", entry.url, *flags]
+            arguments += ["--input-data", "inputs.json", "--concurrency-range", str(clients)]
+            arguments += ["--verbose-csv", "-f", str(table)]
+            with watched(perf_analyzer(self._program, scratch), arguments, scratch, log) as process:
+                try:
+                    code = process.wait(120 + 10 * expected_seconds)
+                except subprocess.TimeoutExpired:
+                    raise CheckFailedError(f"{entry.name} is broken: it hangs with {clients} clients.") from None
+            rows = list(csv.DictReader(table.read_text().splitlines())) if code == 0 and table.exists() else []
+            if rows and float(rows[0]["Avg latency"]) > 0:
+                self._latencies[clients] = float(rows[0]["Avg latency"]) / 1e6
+                return rows[0]
+            log.seek(0)
+            last_lines = "\n".join(log.read().decode(errors="replace").strip().splitlines()[-6:])
+        if code in (_UNSTABLE, _EMPTY_WINDOW):
+            raise _WindowTooShortError(f"{entry.name} is too unstable to measure with {clients} clients:\n{last_lines}")
+        raise CheckFailedError(
+            f"{entry.name} is broken: perf_analyzer gave no result for {clients} clients (exit {code}):\n{last_lines}"
+        )
+
+
+def _reading(row: dict[str, str], throughput: float) -> Reading:
+    return Reading(throughput, *(float(row[f"p{percentile} latency"]) / 1e3 for percentile in (50, 90, 95, 99)))
+
+
+def _input_data(requests: Sequence[Arrays], batches: bool) -> str:
+    """In base64, which alone carries any dtype and any bytes exactly."""
+    entries = [
+        {
+            name: {"b64": base64.b64encode(raw_bytes(array)).decode(), "shape": array.shape[batches:]}
+            for name, array in to_wire(request, batches).items()
+        }
+        for request in requests
+    ]
+    return json.dumps({"data": entries})

@@ -1,0 +1,91 @@
+"""The settings that a build starts from, and the changes to them that are worth a trial."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ..backends.target import Target
+from ..records.inspection import Inspection
+from ..records.options import Layout, Strategy, TuneOptions
+from ..records.settings import ServingSettings
+from ..records.tuning import TunedModule, Tuning
+from ..runtime.dispatch.run_step import WHOLE_RUN
+
+Move = Callable[[ServingSettings], ServingSettings | None]
+
+# A hop to another Triton model costs about a millisecond.
+_WORTH_A_HOP_SECONDS = 0.02
+_MOSTLY_TUNED = 0.8
+_MOST_GPU_INSTANCES = 4
+
+
+def is_mostly_tuned(inspection: Inspection, tuning: Tuning) -> bool:
+    tuned = {module.path for module in tuning.modules}
+    share = sum(info.share for info in inspection.modules if info.object_path in tuned)
+    in_modules = sum(info.share for info in inspection.get_modules())
+    return WHOLE_RUN in tuned or (bool(tuned) and share >= _MOSTLY_TUNED * in_modules)
+
+
+@dataclass(frozen=True)
+class Choices:
+    tuning: Tuning
+    options: TuneOptions
+    target: Target
+    cores: int
+    merges: bool
+    fixed: ServingSettings | None = None
+    """Those of another version, with which the entry's config is shared."""
+
+    def first(self, inspection: Inspection) -> ServingSettings:
+        seconds = {info.object_path: info.average_execution_time for info in inspection.modules}
+        seconds[WHOLE_RUN] = sum(info.average_execution_time for info in inspection.get_modules())
+        in_process = tuple(m.path for m in self._movable() if _holds_state(m) or seconds[m.path] < _WORTH_A_HOP_SECONDS)
+        settings = replace(self.fixed or ServingSettings(Layout.GLUE), uses_graphs=bool(self.tuning.modules))
+        return self._placed(settings, in_process)
+
+    def eager(self, settings: ServingSettings) -> ServingSettings:
+        return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=())
+
+    def moves(self, latency: float) -> Iterator[Move]:
+        """The likeliest gains first. `latency` is that of one request alone, in seconds."""
+        if self.options.strategy == Strategy.FIRST:
+            return
+        yield self._other_placement
+        if self.fixed:
+            return
+        clients = max(self.options.concurrency)
+        if self.merges and clients > 1:
+            # Long enough for the clients of the last batch to come back, and a small loss for one that is alone.
+            share = 0.02 if min(self.options.concurrency) == 1 else 0.2
+            yield lambda best: replace(best, queue_delay_us=int(min(latency * share, 0.01) * 1e6))
+        on_cpu = self.tuning.device == "cpu"
+        most = min(clients, self.cores if on_cpu else _MOST_GPU_INSTANCES)
+        for doubling in range(1, most.bit_length()):
+            yield self._more_instances(2**doubling)
+        if self.merges and clients > 1:
+            yield lambda best: replace(best, most_merged=max(1, clients // best.instances // 2))
+        if on_cpu and self.cores >= 4:
+            yield lambda best: replace(best, threads=best.threads // 2) if best.threads > 1 else None
+
+    def _more_instances(self, count: int) -> Move:
+        threads = max(1, self.cores // count)
+        return lambda best: replace(best, instances=count, threads=threads) if best.instances * 2 == count else None
+
+    def _other_placement(self, best: ServingSettings) -> ServingSettings | None:
+        movable = self._movable()
+        if len(best.in_process) < len(movable):
+            return self._placed(best, tuple(module.path for module in movable))
+        if best.layout == Layout.ENSEMBLE and self.options.layout == Layout.AUTO:
+            return replace(best, layout=Layout.GLUE)  # It can merge texts before they are tokenised.
+        return self._placed(best, tuple(module.path for module in movable if _holds_state(module)))
+
+    def _placed(self, settings: ServingSettings, in_process: tuple[str, ...]) -> ServingSettings:
+        return replace(settings, layout=Layout.GLUE if in_process else self.tuning.layout, in_process=in_process)
+
+    def _movable(self) -> list[TunedModule]:
+        modules = self.tuning.modules if self.options.allows_pytorch else ()
+        return [module for module in modules if self.target.backend(module.graphs[0].files[0].backend).runs_in_glue]
+
+
+def _holds_state(module: TunedModule) -> bool:
+    """Such as a KV cache, which would cross to another process and back at every token."""
+    return any(graph.contract.outcome.rewritten_objects for graph in module.graphs)

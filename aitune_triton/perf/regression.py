@@ -1,0 +1,76 @@
+"""The gate: holds measured loads to a baseline and to absolute limits."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from ..records.options import GateOptions
+from ..records.report import Check, Load
+
+_STANDARD_ERRORS = 2.5
+
+
+def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOptions) -> tuple[Check, ...]:
+    earlier = {load.concurrency: load for load in baseline}
+    checks: list[Check] = []
+    for load in loads:
+        if load.concurrency in earlier:
+            checks += _against(load, earlier[load.concurrency], options.max_regression)
+        if (most := options.max_p99) is not None:
+            detail = f"{load.p99_ms:.2f} ms; the limit is {most:g}"
+            checks.append(Check(f"p99 at concurrency {load.concurrency}", load.p99_ms <= most, detail))
+    if (least := options.min_throughput) is not None:
+        best = max(loads, key=lambda load: load.throughput)
+        detail = f"{best.throughput:.1f}/s at concurrency {best.concurrency}; the least allowed is {least:g}"
+        checks.append(Check("best throughput", best.throughput >= least, detail))
+    return tuple(checks)
+
+
+def check_pairs(pairs: Sequence[tuple[Load, Load]], max_regression: float, is_last: bool) -> Iterator[Check]:
+    """Ours and the rival's, from every measurement so far. Noise excuses nothing while more rounds can shrink it."""
+    for clients in dict.fromkeys(ours.concurrency for ours, _ in pairs):
+        for name, sign in (("throughput", -1), ("p95", 1)):
+            # Rounds that ran side by side share most of their noise, which their ratio cancels.
+            losses = [
+                sign * math.log(now / before)
+                for pair in pairs
+                if pair[0].concurrency == clients
+                for now, before in zip(*(getattr(load, f"{name}_rounds") for load in pair), strict=True)
+            ]
+            error = statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0
+            worse, noise = (sign * math.expm1(sign * x) for x in (statistics.median(losses), _STANDARD_ERRORS * error))
+            yield Check(
+                f"{name} at concurrency {clients}",
+                worse <= max(max_regression, noise * is_last),
+                f"over {len(losses)} rounds, {_verdict(worse, max_regression, noise)}",
+            )
+
+
+def _verdict(worse: float, max_regression: float, noise: float) -> str:
+    change = f"{abs(worse):.0%} {'worse' if worse > 0 else 'better'}"
+    return f"{change}; {max_regression:.0%} is allowed, and the noise is {noise:.0%}"
+
+
+def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Check]:
+    for name, unit, now, before, rounds in (
+        (
+            "throughput",
+            "/s",
+            load.throughput,
+            baseline.throughput,
+            (load.throughput_rounds, baseline.throughput_rounds),
+        ),
+        ("p95", " ms", load.p95_ms, baseline.p95_ms, (load.p95_rounds, baseline.p95_rounds)),
+    ):
+        worse = 1 - now / before if name == "throughput" else now / before - 1
+        noise = sum(map(_noise, rounds))
+        yield Check(
+            f"{name} at concurrency {load.concurrency}",
+            worse <= max(max_regression, noise),
+            f"{now:.2f}{unit} against {before:.2f}{unit}: {_verdict(worse, max_regression, noise)}",
+        )
+
+
+def _noise(rounds: Sequence[float]) -> float:
+    """Half the range of the rounds, as a part of their median."""
+    return (max(rounds) - min(rounds)) / 2 / statistics.median(rounds) if rounds else 0

@@ -1,0 +1,92 @@
+"""What was learnt by loading and running the user's model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..runtime.pipeline import Pipeline
+from ..runtime.specs import Interface, Node
+from .stored_calls import EntryCall
+
+
+@dataclass(frozen=True)
+class Source:
+    """The user's files, each under the relative path that it gets in a repository."""
+
+    main_file: str
+    files: dict[str, Path]
+    files_to_load: dict[str, Path]
+    """Needed only if the server must call `load_model()`."""
+    hub_folders: tuple[Path, ...]
+    hub_folders_to_load: tuple[Path, ...]
+    outside_files: tuple[Path, ...]
+    globals: dict[str, dict[str, Any]]
+    """By module, the values that importing the files again would not give back."""
+
+
+@dataclass(frozen=True)
+class UserModel:
+    pipeline: Pipeline
+    samples: Iterable[Any]
+    dynamic_shapes: Any = None
+    accept: Callable[[Any, Any], Any] | None = None
+    source: Callable[[], Source] | None = None
+    """Lists the files used so far. None for a live object."""
+    namespaces: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """The globals of the user's files."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The entry model's interface, and calls with PyTorch's answers."""
+
+    interface: Interface
+    calls: tuple[EntryCall, ...]
+    why_not_merged: str | None
+    kept_values: tuple[str, ...]
+    """Attributes and globals that a call changes."""
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    """One call of a module. Its tensors are on disk."""
+
+    file: Path
+    shapes: tuple[tuple[int, ...], ...]
+    numbers: tuple[int | float, ...]
+    entry_rows: int
+    must_answer: bool
+    typical: bool
+    origin: str
+    weight: int
+    """How many calls it stands for."""
+
+    def tensors(self) -> list[torch.Tensor]:
+        tensors: list[torch.Tensor] = torch.load(self.file)
+        return tensors
+
+
+@dataclass(frozen=True)
+class CallGroup:
+    """Calls that differ only in sizes and numbers."""
+
+    signature: Node
+    tensor_names: tuple[str, ...]
+    number_names: tuple[str, ...]
+    calls: tuple[RecordedCall, ...]
+
+
+@dataclass(frozen=True)
+class Recording:
+    module: torch.nn.Module
+    path: str
+    groups: tuple[CallGroup, ...]
+    obstacle: str | None
+    """Why no graph can stand for the module."""
+    skipped: tuple[str, ...] = ()
+    """Why some of its calls could not be recorded."""

@@ -1,0 +1,63 @@
+"""What a build leaves in a repository to describe it. Each version of an entry model has its own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from ..errors import BadInputError
+from ..runtime.specs import Interface
+from ..runtime.values.storage import FormatError, read_json
+from .settings import ServingSettings
+from .tolerance import Tolerance
+
+T = TypeVar("T")
+MANIFEST_FILE = "aitune-manifest.json"
+CALLS_FILE = "aitune-calls.npz"
+REPORT_FILE = "aitune-report.json"
+PART_VERSION = "1"
+"""Each version of an entry has parts of its own, so a part has only this one."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    version: int
+    models: tuple[str, ...]
+    """The entry and all its parts."""
+    interface: Interface
+    settings: ServingSettings
+    tolerance: Tolerance
+    triton_release: str
+    device: str
+    plans: dict[str, dict[str, str]]
+    """By model, the TensorRT version and the GPU that its plan is tied to."""
+    python_folders: tuple[str, ...]
+    """The version folders of its Python models. Like all paths here, from the repository's root."""
+    accept_file: str | None
+    """The copy of the user's file that defines `accept`."""
+    libraries: dict[str, str]
+    """The versions of the distributions that the build had imported."""
+    shared_memory_bytes: int
+    checksums: dict[str, str]
+    """The SHA-256 of each file."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.name, str(self.version))
+
+
+def read_stored(path: Path, cls: type[T]) -> T:
+    try:
+        return read_json(path, cls)
+    except FormatError as error:
+        raise BadInputError(str(error)) from error
+
+
+def read_versions(model_folder: Path) -> list[Manifest]:
+    """The oldest first. A copy of our folder under another name is the user's, not ours."""
+    manifests = [read_stored(path, Manifest) for path in model_folder.glob(f"*/{MANIFEST_FILE}")]
+    return sorted((m for m in manifests if m.name == model_folder.name), key=lambda manifest: manifest.version)
+
+
+def read_manifests(repository: Path) -> list[Manifest]:
+    return [manifest for folder in sorted(repository.iterdir()) for manifest in read_versions(folder)]

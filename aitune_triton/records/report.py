@@ -1,0 +1,111 @@
+"""The results of a build or a measurement, as `report.json` holds them. `docs/ci.md` describes each field."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..runtime.specs import Field
+from .options import Layout
+from .settings import ServingSettings
+from .tolerance import Tolerance
+from .tuning import Attempt
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    backend: str
+    module: str | None
+    candidate: str | None
+    max_batch_size: int
+    why_not_merged: str | None
+    in_process: bool = False
+    """A graph that the glue runs itself, not a Triton model."""
+    fed_by: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Validation:
+    requests: int
+    refused: tuple[str, ...]
+    """Probes beyond the samples that the server refused, as it may."""
+    failures: tuple[str, ...]
+    largest_error: float
+    executions: dict[str, int]
+
+
+@dataclass(frozen=True)
+class TimeSpent:
+    """What one model adds to the mean request. A glue's time includes that of the models that it calls."""
+
+    model: str
+    queue_ms: float
+    compute_ms: float
+
+
+@dataclass(frozen=True)
+class Load:
+    """What perf_analyzer measured with this many clients: the medians of its rounds."""
+
+    concurrency: int
+    throughput: float
+    p50_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+    stable: bool
+    throughput_rounds: tuple[float, ...] = ()
+    p95_rounds: tuple[float, ...] = ()
+    time_spent: tuple[TimeSpent, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trial:
+    description: str
+    outcome: str
+    throughput: dict[str, float]
+    """By number of clients."""
+    ratio: float | None
+    """Its speed over that of the best settings before it, in alternating rounds."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    version: int
+    layout: Layout
+    layout_reason: str
+    settings: ServingSettings
+    triton_release: str
+    inputs: tuple[Field, ...]
+    outputs: tuple[Field, ...]
+    modules: tuple[dict[str, Any], ...]
+    attempts: tuple[Attempt, ...]
+    left_in_pytorch: dict[str, str]
+    models: tuple[ServedModel, ...]
+    trials: tuple[Trial, ...]
+    gain_over_eager: dict[str, float]
+    """By number of clients: throughput over that of PyTorch in the Python backend, request by request."""
+    tolerance: Tolerance
+    uses_accept: bool
+    notes: tuple[str, ...]
+    seconds: dict[str, float]
+    versions: dict[str, str]
+    hardware: dict[str, str]
+    repository: str = ""
+    failure: str | None = None
+    """Why the command failed; a build is then not published."""
+    server: str = ""
+    validation: Validation | None = None
+    performance: tuple[Load, ...] = ()
+    inputs_digest: str = ""
+    """Of the requests that perf_analyzer sent."""
+    checks: tuple[Check, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What makes these figures less sure, or less comparable with the baseline's."""

@@ -1,0 +1,37 @@
+"""How tuned graphs are served: all that the serving search may change."""
+
+from dataclasses import dataclass
+
+from .options import Layout
+
+
+@dataclass(frozen=True)
+class ServingSettings:
+    layout: Layout
+    uses_graphs: bool = True
+    """False: the glue runs everything in PyTorch."""
+    in_process: tuple[str, ...] = ()
+    """The modules whose graphs the glue runs itself. The others are Triton models of their own."""
+    instances: int = 1
+    threads: int = 0
+    """For each instance. 0: each library's default."""
+    queue_delay_us: int = 0
+    most_merged: int = 0
+    """The rows at which merging stops. 0: the largest batch."""
+
+    def describe(self) -> str:
+        where = "graphs in its process" if self.in_process else "graphs as Triton models"
+        parts = [
+            self.layout
+            if self.layout == Layout.ENSEMBLE
+            else f"glue with {where}"
+            if self.uses_graphs
+            else "eager PyTorch",
+            f"{self.instances} instance{'s' * (self.instances > 1)}"
+            + (f" of {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""),
+        ]
+        if self.queue_delay_us:
+            parts.append(f"queue delay {self.queue_delay_us / 1e3:g} ms")
+        if self.most_merged:
+            parts.append("request by request" if self.most_merged == 1 else f"up to {self.most_merged} rows merged")
+        return ", ".join(parts)

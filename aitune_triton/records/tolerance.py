@@ -1,0 +1,13 @@
+"""How far an answer may be from PyTorch's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A value agrees if it is within `atol + rtol * |expected|`."""
+
+    rtol: float
+    atol: float
+    scaled: bool = False
+    """`atol` is a fraction of the largest magnitude in the output."""

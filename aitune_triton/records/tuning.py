@@ -1,0 +1,88 @@
+"""What tuning tried, and what it chose."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..runtime.specs import Contract, Port
+from ..runtime.values.named import Named
+from .options import Layout
+from .tolerance import Tolerance
+
+
+class Status(Named):
+    """How an attempt ended."""
+
+    CHOSEN = "chosen"
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_RUN = "not run"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One candidate, tried on one module."""
+
+    module: str
+    candidate: str
+    status: Status
+    reason: str = ""
+    largest_error: float | None = None
+    speedup: float | None = None
+    """Over PyTorch, in this process."""
+
+
+@dataclass(frozen=True)
+class GraphFile:
+    """What a backend compiled. Each becomes a Triton model, or runs in the glue's process."""
+
+    module: str
+    backend: str
+    path: Path
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    warmup: Path
+    """The inputs of its smallest recorded call."""
+    max_batch_size: int = 0
+    why_not_merged: str | None = None
+    largest_exchange: int = 0
+    """The bytes of its inputs and outputs in its largest recorded call."""
+    profiles: int = 0
+    cuda_graphs: bool = False
+    built_with: dict[str, str] | None = None
+    """What it is tied to, if anything: its backend's version, under that backend's name, and the hardware."""
+
+
+@dataclass(frozen=True)
+class TunedGraph:
+    contract: Contract
+    files: tuple[GraphFile, ...]
+    """One file, or in an ensemble its steps in order."""
+
+
+@dataclass(frozen=True)
+class TunedModule:
+    path: str
+    candidate: str
+    precision: str
+    graphs: tuple[TunedGraph, ...]
+    mixes_rows: bool
+    """Its quantisation makes each row depend on the others."""
+    largest_error: float
+    speedup: float | None = None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    layout: Layout
+    layout_reason: str
+    device: str
+    modules: tuple[TunedModule, ...]
+    """In an ensemble, one: all of `run`."""
+    attempts: tuple[Attempt, ...]
+    left_in_pytorch: dict[str, str]
+    tolerance: Tolerance
+    notes: tuple[str, ...]
+
+    @property
+    def files(self) -> list[GraphFile]:
+        return [file for module in self.modules for graph in module.graphs for file in graph.files]

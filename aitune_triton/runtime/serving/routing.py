@@ -1,0 +1,50 @@
+"""Sends each tuned module's calls to its graphs: other Triton models, or files that run in this process."""
+
+import functools
+import pkgutil
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import triton_python_backend_utils as pb_utils
+
+from ..dispatch.guard import Runner, chain
+from ..dispatch.module_state import WriteCounter
+from ..dispatch.proxy import Proxy, install_for_good
+from ..dispatch.run_step import WHOLE_RUN, through_run_step
+from ..pipeline import Pipeline
+from ..specs import GraphModel, Serving
+from .remote_graph import RemoteGraph
+
+
+def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, before_call: Callable[[], None]) -> Pipeline:
+    modules = {path: found.module for path, found in pipeline.modules.items()}
+    if WHOLE_RUN in serving.modules:
+        pipeline, modules[WHOLE_RUN] = through_run_step(pipeline)
+    logged: set[tuple[str, str]] = set()
+
+    def log_fallback(path: str, reason: str) -> None:
+        if (kind_of_reason := (path, re.sub(r"[-\d.e]+", "", reason))) not in logged:
+            logged.add(kind_of_reason)
+            pb_utils.Logger.log_warn(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
+
+    def runner(step: GraphModel) -> Runner:
+        if step.file is None or step.runner is None:
+            return RemoteGraph(step)
+        own: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
+        return own
+
+    install_for_good(
+        [
+            Proxy(
+                modules[path],
+                [(graph.contract, chain(list(map(runner, graph.steps)))) for graph in graphs],
+                pipeline.classes,
+                functools.partial(log_fallback, path),
+                before_call,
+            )
+            for path, graphs in serving.modules.items()
+        ],
+        WriteCounter(),
+    )
+    return pipeline

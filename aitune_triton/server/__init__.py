@@ -1,0 +1,1 @@
+"""Finds, starts, calls and stops Triton."""

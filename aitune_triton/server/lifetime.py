@@ -1,0 +1,196 @@
+"""The lifetime of a Triton server. No process outlives its `with` block, or this process."""
+
+import contextlib
+import os
+import re
+import secrets
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+from ..backends.base import Backend
+from ..backends.table import BACKENDS
+from ..errors import BadInputError, CheckFailedError, MissingError
+from ..records.manifest import Manifest, read_manifests
+from .entry import Entry
+from .programs import Program, installed_program, tritonserver
+
+LOOPBACK = "127.0.0.1"
+_START_SECONDS = 900
+_REAPING_SECONDS = 10
+_HARMLESS = re.compile(r"CUDA driver|[Pp]inned|NVML|DCGM|CudaDriverHelper|number of CUDA devices|CUDA memory pool")
+
+
+@dataclass(frozen=True)
+class Ports:
+    http: int
+    grpc: int
+    metrics: int
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    description: str
+    process_id: int | None = None
+
+    def entry(self, manifest: Manifest) -> Entry:
+        return Entry(self.url, manifest.name, manifest.version, manifest.interface, manifest.models)
+
+
+def free_ports() -> Ports:
+    with contextlib.ExitStack() as stack:
+        return Ports(*(stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(3)))
+
+
+@contextlib.contextmanager
+def watched(
+    program: Program, arguments: Sequence[str], scratch: Path, log: IO[bytes] | None, grace: float = 0, prefix: str = ""
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """The program runs in `scratch`, which is removed when it ends."""
+    watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py"))]
+    command = [*watchdog, str(grace), prefix or secrets.token_hex(8), str(scratch), *program.command, *arguments]
+    environment = os.environ | program.environment
+    with subprocess.Popen(
+        command, cwd=scratch, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            assert process.stdin is not None
+            process.stdin.close()
+            process.wait()
+
+
+@contextlib.contextmanager
+def _launched(
+    repository: Path,
+    given: Path | None,
+    host: str,
+    ports: Ports,
+    log: IO[bytes] | None,
+    environment: Mapping[str, str],
+    grace: float,
+    flags: Sequence[str] = (),
+    table: Sequence[Backend] = BACKENDS,
+) -> Iterator[tuple["subprocess.Popen[bytes]", Program]]:
+    with tempfile.TemporaryDirectory(prefix="aitune-server-", dir=_plain_temporary_folder()) as folder:
+        _require_fitting_host(repository, given, table)
+        served = repository
+        if not _is_plain(repository):
+            (served := Path(folder) / "repository").symlink_to(repository.absolute())
+        program = tritonserver(given, Path(folder), table)
+        prefix = f"aitune_{secrets.token_hex(6)}_"
+        arguments = [
+            f"--model-repository={served}",
+            f"--backend-config=python,shm-region-prefix-name={prefix}",
+            *flags,
+        ]
+        for service, port in vars(ports).items():
+            arguments += [f"--{service}-address={host}", f"--{service}-port={port}"]
+        ours = {model for manifest in read_manifests(repository) for model in manifest.models}
+        if program.is_embedded and all(path.name in ours for path in repository.iterdir() if path.is_dir()):
+            arguments.append("--disable-auto-complete-config")  # It would start each Python process twice.
+        # Bytecode in the repository would count as a change to it.
+        variables = {**program.environment, **environment, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": folder}
+        with watched(Program(program.command, variables), arguments, Path(folder), log, grace, prefix) as process:
+            yield process, program
+
+
+@contextlib.contextmanager
+def running_server(
+    repository: Path,
+    given: Path | None = None,
+    flags: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
+    table: Sequence[Backend] = BACKENDS,
+) -> Iterator[Server]:
+    """On loopback and free ports, and out of reach of any model hub: a repository has to stand alone."""
+    ports = free_ports()
+    with tempfile.TemporaryDirectory() as no_hub, tempfile.TemporaryFile() as log:
+        offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": no_hub, "HF_HUB_CACHE": no_hub, **(environment or {})}
+        with _launched(repository, given, LOOPBACK, ports, log, offline, 0, flags, table) as (process, program):
+            url, start = f"{LOOPBACK}:{ports.grpc}", time.monotonic()
+            last_seen_well = start
+            while not (version := _version_if_ready(url)):
+                now = time.monotonic()
+                last_seen_well = last_seen_well if _has_dead_child(process.pid) else now
+                if process.poll() is not None or now > min(start + _START_SECONDS, last_seen_well + _REAPING_SECONDS):
+                    log.seek(0)
+                    raise CheckFailedError(f"Triton did not start. From its log:\n{relevant_lines(log.read())}")
+                time.sleep(0.1)
+            backends = "embedded, with Python-based backends" if program.is_embedded else "with its native backends"
+            yield Server(url, f"tritonserver {version}, {backends}", process.pid)
+
+
+def serve_in_foreground(repository: Path, given: Path | None, host: str, ports: Ports) -> None:
+    if len(set(vars(ports).values())) < 3:
+        raise BadInputError("The HTTP, gRPC and metrics ports must differ.")
+    for service, port in vars(ports).items():
+        try:
+            socket.create_server(
+                (host.strip("[]"), port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            ).close()
+        except OSError as error:
+            raise BadInputError(
+                f"Cannot listen on {host}:{port}: {error.strerror}. Change --{service}-port or --host."
+            ) from None
+    with _launched(repository, given, host, ports, None, {}, grace=20) as (process, _):
+        if process.wait():
+            raise CheckFailedError("Triton stopped with an error. Its log is above.")
+
+
+def _require_fitting_host(repository: Path, given: Path | None, table: Sequence[Backend]) -> None:
+    """Explains why a graph will not load here, before Triton fails on it."""
+    is_native = installed_program("tritonserver", given) is not None
+    tied = [item for manifest in read_manifests(repository) for item in manifest.plans.items()]
+    for model, built_with in tied:
+        for backend in (backend for backend in table if backend.name in built_with):
+            for problem in backend.host_problems(model, built_with, is_native):
+                raise MissingError(f"{problem} Build again where it will be served, inside the same Triton image.")
+
+
+def _is_plain(path: Path) -> bool:
+    """The Python backend hands paths to a shell, unquoted."""
+    return shlex.quote(str(path)) == str(path)
+
+
+def _plain_temporary_folder() -> str | None:
+    return None if _is_plain(Path(tempfile.gettempdir())) else "/tmp"
+
+
+def _has_dead_child(watchdog_id: int) -> bool:
+    """Triton waits for ever on a Python model whose process died while it loaded."""
+    with contextlib.suppress(psutil.Error):
+        servers = psutil.Process(watchdog_id).children()
+        return any(child.status() == psutil.STATUS_ZOMBIE for server in servers for child in server.children())
+    return False
+
+
+def _version_if_ready(url: str) -> str | None:
+    with contextlib.suppress(InferenceServerException), triton.InferenceServerClient(url) as client:
+        if client.is_server_ready(client_timeout=5):
+            return str(client.get_server_metadata().version)
+    return None
+
+
+def relevant_lines(log: bytes) -> str:
+    """The errors, each with the lines that continue it; or else the end of the log."""
+    text = log.decode(errors="replace")
+    entries = re.split(r"^(?=[IWEF]\d{4} )", text, flags=re.MULTILINE)
+    errors = [
+        e.partition("] ")[2].strip().strip('"').replace("\\n", "\n") for e in entries if re.match(r"[EF]\d{4}", e)
+    ]
+    lines = "\n".join(dict.fromkeys(e for e in errors if not _HARMLESS.search(e))).splitlines()[:20]
+    return "\n".join(f"  {line[:600]}" for line in lines or text.splitlines()[-12:] if line.strip())

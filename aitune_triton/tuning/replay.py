@@ -1,0 +1,73 @@
+"""Makes a recorded call again, in PyTorch or through a graph, and compares all that the caller could see."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..backends.target import Target
+from ..checks.comparison import Difference, compare
+from ..records.capture import CallGroup, RecordedCall
+from ..records.tolerance import Tolerance
+from ..records.tuning import GraphFile
+from ..runtime.dispatch.guard import Guard, Runner, chain
+from ..runtime.specs import Node
+from ..runtime.values.calls import Binder, flatten_call, rebuild_call
+from ..runtime.values.class_names import ClassTable
+from ..runtime.values.tree import Flattener
+from ..runtime.values.wire import Array, Arrays
+
+Function = Callable[[Mapping[str, Any]], Any]
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def open_graph(files: Sequence[GraphFile], target: Target) -> Runner:
+    return chain([target.backend(file.backend).open_runner(file.path, target.device) for file in files])
+
+
+class Replayer:
+    def __init__(self, module: torch.nn.Module, classes: ClassTable, sees_arguments: bool) -> None:
+        self._module = module
+        self._binder = Binder(inspect.signature(module.forward))
+        self._classes = classes
+        self._sees_arguments = sees_arguments
+
+    def arguments(self, group: CallGroup, call: RecordedCall) -> dict[str, Any]:
+        return rebuild_call(group.signature, call.tensors(), call.numbers, self._classes)
+
+    def in_pytorch(self, arguments: Mapping[str, Any]) -> Any:
+        with torch.no_grad():
+            return self._binder.call(self._module.forward, arguments)
+
+    def through(self, guard: Guard, runner: Runner) -> Function:
+        def run(arguments: Mapping[str, Any]) -> Any:
+            parts = flatten_call(arguments, self._classes).parts
+            return guard.finish(parts, runner(guard.feed(parts)))
+
+        return run
+
+    def difference(
+        self, group: CallGroup, call: RecordedCall, graph: Function, tolerance: Tolerance | None
+    ) -> Difference:
+        (structure, expected), (graph_structure, actual) = (
+            self._observe(f, group, call) for f in (self.in_pytorch, graph)
+        )
+        if structure != graph_structure:
+            return Difference(0, "the result has another structure than PyTorch's")
+        return compare(expected, actual, tolerance, inner=True)
+
+    def _observe(self, function: Function, group: CallGroup, call: RecordedCall) -> tuple[list[Node], Arrays]:
+        arguments = self.arguments(group, call)
+        seen = {"result": function(arguments)} | {
+            f"argument {n}": v for n, v in arguments.items() if self._sees_arguments
+        }
+        parts = Flattener(self._classes, share_tensors=False)
+        structure = [parts.visit(value, name) for name, value in seen.items()]
+        structure += [(str(tensor.dtype), str(tensor.device)) for tensor in parts.tensors]
+        arrays = dict(zip(parts.tensor_paths, map(as_array, parts.tensors), strict=True))
+        return structure, arrays | dict(zip(parts.number_paths, map(np.array, parts.numbers), strict=True))

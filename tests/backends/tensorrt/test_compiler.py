@@ -1,0 +1,40 @@
+"""The product's builder, given TensorRT-RTX, which compiles without a GPU. These engines are never run."""
+
+from dataclasses import replace
+
+import onnx
+import pytest
+
+from aitune_triton.backends.precisions import PRECISIONS
+from aitune_triton.backends.tensorrt.compiler import compile_job
+from aitune_triton.errors import AttemptFailedError
+from tests.support import networks
+
+trt = pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX is published for x86-64 only")
+pytestmark = [pytest.mark.tensorrt, pytest.mark.xdist_group("tensorrt")]
+
+
+@pytest.fixture(scope="module", params=[(networks.cnn, 1), (networks.transformer, 2)], ids=["cnn", "transformer"])
+def exported(request, tmp_path_factory):
+    network, profiles = request.param
+    with pytest.MonkeyPatch.context() as patch:
+        return networks.backend_job(*network(), tmp_path_factory.mktemp("job"), patch), profiles
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_our_exports_compile(exported, precision, tmp_path):
+    job, expected_profiles = exported
+    conversion = next(iter(PRECISIONS[precision].conversions), None)
+    plan, profiles = compile_job(trt, replace(job, folder=tmp_path, conversion=conversion), tmp_path / "timings")
+    assert plan.name == "model.plan"
+    assert plan.stat().st_size > 1000
+    assert profiles == expected_profiles
+    assert (tmp_path / "timings").exists()
+
+
+def test_a_parser_error_names_the_operator(exported, tmp_path):
+    model = onnx.load(exported[0].source)
+    model.graph.node[-1].op_type = "NoSuchOperator"
+    onnx.save(model, tmp_path / "broken.onnx")
+    with pytest.raises(AttemptFailedError, match=r"cannot parse.*NoSuchOperator"):
+        compile_job(trt, replace(exported[0], source=tmp_path / "broken.onnx", folder=tmp_path), tmp_path / "timings")

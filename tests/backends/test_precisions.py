@@ -1,0 +1,61 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from aitune_triton.backends.conversion import ConversionJob
+from aitune_triton.backends.precisions import PRECISIONS
+from aitune_triton.runtime.dispatch.onnx_session import open_session
+from tests.support import networks
+from tests.support.commands import build, read_report
+
+MLP = """
+def load_model(): return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8)).eval()
+def sample_inputs(): return [torch.randn(4, 32) for _ in range(4)]
+"""
+
+
+def convert(job, folder, precision):
+    return PRECISIONS[precision].conversions[0].apply(ConversionJob(job.source, folder, job.feeds))
+
+
+def run_graph(path, job):
+    with np.load(job.feeds[0]) as feed:
+        return open_session(path).run(None, dict(feed))[0]
+
+
+@pytest.mark.parametrize(
+    ("conversion", "weights"), [("fp16", onnx.TensorProto.FLOAT16), ("int8", onnx.TensorProto.INT8)]
+)
+def test_the_weights_are_converted_and_the_output_keeps_its_dtype(conversion, weights, tmp_path, monkeypatch):
+    job = networks.backend_job(*networks.cnn(), tmp_path, monkeypatch)
+    converted = convert(job, tmp_path / "converted", conversion)
+    assert weights in {tensor.data_type for tensor in onnx.load(converted).graph.initializer}
+    np.testing.assert_allclose(run_graph(converted, job), run_graph(job.source, job), atol=0.05, strict=True)
+
+
+def test_layers_that_would_overflow_stay_in_fp32(tmp_path, monkeypatch):
+    module = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
+    module[0].weight.data = torch.eye(4) * 1e6
+    job = networks.backend_job(module, [torch.rand(2, 4)], tmp_path, monkeypatch)
+    converted = convert(job, tmp_path / "converted", "fp16")
+    assert onnx.TensorProto.FLOAT16 in {tensor.data_type for tensor in onnx.load(converted).graph.initializer}
+    np.testing.assert_allclose(run_graph(converted, job), run_graph(job.source, job), atol=0.01)
+
+
+def int8_attempts(folder):
+    return [attempt for attempt in read_report(folder)["attempts"] if "int8" in attempt["candidate"]]
+
+
+def test_a_tolerance_that_int8_cannot_meet_falls_back_and_says_so(tmp_path):
+    outcome = build(tmp_path, MLP, "--precision=int8", "--rtol=1e-4", "--atol=1e-5").ok()
+    assert "stays in fp32, not int8" in outcome.out
+    assert {attempt["status"] for attempt in int8_attempts(tmp_path)} == {"failed"}
+
+
+def test_accept_judges_the_lower_precisions(tmp_path):
+    accept = "def accept(expected, actual): return torch.cosine_similarity(expected, actual).min() > 0.9"
+    build(tmp_path, MLP + accept, "--precision=int8").ok()
+    assert read_report(tmp_path)["uses_accept"]
+    assert {attempt["status"] for attempt in int8_attempts(tmp_path)} & {"passed", "chosen"}
