@@ -34,12 +34,12 @@ _HOMES = {
     "AituneError": ".errors",
     "BatchDim": ".runtime.declared_shapes",
     "DynamicDim": ".runtime.declared_shapes",
-    "ModuleInfo": ".results.inspection",
+    "ModuleInfo": ".records.inspection",
     "OnnxModule": ".runtime.onnx_module",
     "RecordingModule": ".api.recording",
     "build": ".api.jobs",
     "inspect": ".api.jobs",
-    "tune": ".api.tuning",
+    "tune": ".api.tune",
     "wrap": ".api.recording",
 }
 

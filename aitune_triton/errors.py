@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_PACKAGE = f"{Path(__file__).parent}/"
+
 
 class AituneError(Exception):
     """Base of every error that aitune-triton raises on purpose."""
@@ -28,6 +30,16 @@ class MissingError(AituneError):
     exit_code = 3
 
 
+class InternalError(AituneError):
+    """The unmodified model runs, and fails only with our own code in it."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(
+            f"{summarize(error)}\nYour model does not raise this by itself: it is a fault in aitune-triton. "
+            "--debug shows where."
+        )
+
+
 class AttemptFailedError(Exception):
     """One attempt at a graph is over. The message goes into the report, and the build goes on."""
 
@@ -40,11 +52,10 @@ class UserCodeError(BadInputError):
     """The user's own code raised; the message holds their frames and none of ours."""
 
     def __init__(self, doing: str, error: BaseException) -> None:
-        package = str(Path(__file__).parent) + "/"
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
-            if not frame.filename.startswith((package, "<frozen")) and not frame.filename.endswith("contextlib.py")
+            if not frame.filename.startswith((_PACKAGE, "<frozen")) and not frame.filename.endswith("contextlib.py")
         ]
         lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames)] if frames else []
         lines += traceback.format_exception_only(type(error), error)
@@ -59,6 +70,14 @@ def user_code(doing: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise UserCodeError(doing, error) from error
+
+
+def is_our_fault(error: BaseException) -> bool:
+    """Whether our own code raised it by mistake, rather than on purpose or from within a library."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    is_deliberate = type(error).__module__.startswith(f"{__package__}.") or (last.line or "").startswith("raise")
+    only_passes_on = last.name.startswith("__torch_")
+    return last.filename.startswith(_PACKAGE) and not (is_deliberate or only_passes_on)
 
 
 def summarize(error: BaseException) -> str:

@@ -8,7 +8,6 @@ import torch
 
 import aitune_triton
 from aitune_triton.backends.tensorrt.runner import TensorRTRunner
-from aitune_triton.runtime.dispatch.module_state import WriteCounter
 from aitune_triton.runtime.dispatch.onnx_runner import OnnxRunner
 from aitune_triton.runtime.dispatch.proxy import Proxy
 from benchmarks.workloads import Workload
@@ -34,7 +33,6 @@ class Timer:
 
 
 IN_GRAPHS, IN_MODULES = Timer(OnnxRunner, TensorRTRunner), Timer(Proxy)
-WRITES = WriteCounter()
 
 
 class Limit:
@@ -51,8 +49,6 @@ class Limit:
         calls = [(batches[end],) for batches in self._batchings[::3] for end in (0, -1)]
         heavy = aitune_triton.inspect(model, calls, self._run, 1, 0).get_modules(0.05)
         aitune_triton.tune(aitune_triton.wrap(model, heavy), calls, self._run, backends="onnxruntime")
-        for info in heavy:
-            info.module.forward.freeze(WRITES)  # As the glue does.
         self.overheads_ms: list[float] = []
 
     @torch.no_grad()

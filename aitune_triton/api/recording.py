@@ -14,13 +14,13 @@ import torch
 from ..capture.loading.model_file import put_in_eval_mode
 from ..capture.recording.recorder import Recorder
 from ..errors import BadInputError
-from ..export.conditions import size_ranges
 from ..records.inspection import ModuleInfo
 from ..records.options import Strategy, require_known
 from ..runtime.dispatch.stand_in import ForwardStandIn
 from ..runtime.values.calls import rebuild_call
 from ..runtime.values.class_names import ClassTable
 from ..runtime.values.discovery import find_modules
+from ..tuning.sizes import size_ranges
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ _ORDINARY_CALLS = 8
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """One tensor among a module's arguments, with the sizes that it was seen at."""
+
     name: str
     dtype: str
     min_shape: tuple[int, ...]

@@ -1,5 +1,6 @@
 """Times the modules that run."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -9,9 +10,10 @@ import torch
 
 from ..host.devices import wait_for_gpu
 from ..records.inspection import Inspection, ModuleInfo
-from ..runtime.dispatch.stand_in import ForwardStandIn, installed
+from ..runtime.dispatch.stand_in import ForwardStandIn
 from ..runtime.values.discovery import FoundModule, find_modules
 from ..runtime.values.dtypes import dtype_name
+from .observing import observe
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ class _Timer(ForwardStandIn):
         self._edges = edges
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self in self._running:
+        if any(timer is self for timer in self._running):
             return self.original(*args, **kwargs)
         self._edges[self._running[-1].found.path if self._running else None, self.found.path] = None
         self._running.append(self)
@@ -58,12 +60,7 @@ def inspect_modules(
     with torch.no_grad():
         for call in warmups:
             call()
-        with installed(list(timers.values())):
-            start = time.perf_counter()
-            for call in calls:
-                call()
-            wait_for_gpu()
-            total = time.perf_counter() - start
+        total = sum(observe(list(timers.values()), functools.partial(_seconds_of, call)) for call in calls)
     order = list(dict.fromkeys(path for _, path in edges))
     logger.debug("order of execution: %s", order)
     infos: dict[str, ModuleInfo] = {}
@@ -76,6 +73,13 @@ def inspect_modules(
     for caller, path in edges:
         callees[caller] = (*callees.get(caller, ()), infos[path])
     return Inspection(tuple(infos[path] for path in order), total, callees)
+
+
+def _seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    wait_for_gpu()
+    return time.perf_counter() - start
 
 
 def _describe(timer: _Timer, parent: ModuleInfo | None, total: float) -> ModuleInfo:

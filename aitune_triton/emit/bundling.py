@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 
 from ..errors import BadInputError, summarize
-from ..host.files import PACKAGE_FOLDER, is_installed_code
+from ..host.files import PACKAGE_FOLDER, users_modules
 from ..records.capture import Source, UserModel
 from ..runtime.serving.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
 
@@ -108,10 +108,7 @@ def _save_live_object(folder: Path, model: UserModel) -> None:
 @contextlib.contextmanager
 def _own_code_by_value() -> Iterator[None]:
     """The server cannot import the user's modules, so their classes and functions go into the file."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    own = [name for name, file in files.items() if file and Path(file).is_absolute() and not is_installed_code(file)]
-    modules = {sys.modules[name] for name in own if sys.modules[name].__name__ == name}
-    modules = {module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()}
+    modules = [m for name, m in users_modules().items() if name not in cloudpickle.list_registry_pickle_by_value()]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:

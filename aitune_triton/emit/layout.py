@@ -8,7 +8,7 @@ from ..backends.target import Target
 from ..records.options import Layout
 from ..records.settings import ServingSettings
 from ..records.tuning import GraphFile, TunedGraph, TunedModule, Tuning
-from ..runtime.dispatch.guard import IN_RANGE
+from ..runtime.dispatch.guard import CHECKS_HOLD
 from ..runtime.specs import ROWS, GraphModel, Interface, Port, Role, ServedGraph, Serving
 from ..runtime.values.device_names import gpu_index
 from ..runtime.values.dtypes import DTYPES
@@ -126,7 +126,7 @@ class Arranger:
         files = [replace(file, max_batch_size=max_rows, why_not_merged=reason) for file in graph.files]
         made = {port.name: port for file in files for port in file.outputs}
         read = {port.name: port for file in files for port in file.inputs}
-        final = [name for name, _, _ in graph.contract.outcome.outputs] + [IN_RANGE] * (IN_RANGE in made)
+        final = [name for name, _, _ in graph.contract.outcome.outputs] + [CHECKS_HOLD] * (CHECKS_HOLD in made)
         given = tuple(port for name, port in read.items() if name not in made)
         middle = GraphModel(self._name, given, tuple(made[name] for name in final), max_rows)
         serving = replace(serving, middle=ServedGraph(graph.contract, (middle,)))

@@ -148,7 +148,6 @@ class Emitter:
 
     def _describe(self, models: Sequence[TritonModel]) -> tuple[ServedModel, ...]:
         entry = models[0]
-        candidates = {f.path: m.candidate for m in self._tuning.modules for graph in m.graphs for f in graph.files}
 
         def describe(name: str, source: TritonModel | GraphFile, graph: GraphFile | None) -> ServedModel:
             reads = {tensor for step in entry.steps if step.model == name for tensor in step.inputs.values()}
@@ -157,7 +156,7 @@ class Emitter:
                 name,
                 source.backend,
                 graph.module if graph else None,
-                candidates[graph.path] if graph else None,
+                graph.candidate if graph else None,
                 source.max_batch_size,
                 source.why_not_merged,
                 in_process=source is graph,

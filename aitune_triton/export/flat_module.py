@@ -4,7 +4,8 @@ While it is traced it works out the call's `Outcome`: where each graph output go
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from ..runtime.specs import Node, Outcome
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
 from ..runtime.values.tree import Flattener
+from .conditions import Axis
+from .observation import Observation
+from .torch_compat import assume_equal, version_of
 
 Constants = tuple[int | float | None, ...]
 
@@ -61,22 +65,36 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     return parts.tensors
 
 
+@dataclass(frozen=True)
+class Variables:
+    """What a trace leaves open."""
+
+    axes: Sequence[Axis]
+    """The axes of tensors, and the whole numbers that the code may branch on, as it may on sizes."""
+    ties: Mapping[Axis, Axis]
+    """For each of those that always equalled an earlier one, that one."""
+    constants: Constants
+    """The value of each number; None where it is an input of the graph."""
+
+
 class Findings:
     """Filled in by the trace. Not attributes of the traced module, as the exporter puts those back."""
 
-    outcome: Outcome
-    taps: list[tuple[str, int]]
-    """For each call of a module to cut at: its path and its number of tensors."""
+    def __init__(self) -> None:
+        self.outcome = Outcome((), (), (), ())
+        self.taps: list[tuple[str, int]] = []
+        """For each call of a module to cut at: its path and its number of tensors."""
+        self.observation = Observation()
 
 
 class FlatModule(torch.nn.Module):
-    """Returns the outcome's tensors, then the taps, then the flag that `index_checks` fills in."""
+    """Returns the outcome's tensors, then the taps, then the flag that the graph's own checks fill in."""
 
     def __init__(
         self,
         module: torch.nn.Module,
         signature: Node,
-        constants: Constants,
+        variables: Variables,
         classes: ClassTable,
         cut_at: Mapping[str, torch.nn.Module] | None,
         findings: Findings,
@@ -85,48 +103,65 @@ class FlatModule(torch.nn.Module):
         self.model = module
         binder = Binder(inspect.signature(module.forward))
 
-        def call(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            tensors, numbers = _unpack(signature, constants, inputs)
+        def call(inputs: Sequence[Any]) -> list[torch.Tensor]:
+            tensors, numbers = _unpack(signature, variables, inputs)
             arguments = rebuild_call(signature, tensors, numbers, classes)
+
+            def run() -> Any:
+                with findings.observation.watching_errors():
+                    return binder.call(module.forward, arguments)
+
             if cut_at is None:
-                findings.taps = []
-                findings.outcome, outputs = _with_writes(binder, module, arguments, classes)
+                findings.outcome, outputs = _with_writes(run, arguments, classes)
                 return outputs
-            taps: list[tuple[str, list[torch.Tensor]]] = []
-            inside: list[str] = []
-            with installed([_Tap(member, path, taps, inside) for path, member in cut_at.items()]):
-                result = binder.call(module.forward, arguments)
-            # An ensemble's caller never sees its arguments again, so only the result counts.
-            after = _OutputFlattener(classes)
-            after.tensors += tensors
-            structure = after.visit(result, "result")
-            outputs = after.tensors[len(tensors) :]
-            findings.taps = [(path, len(made)) for path, made in taps]
-            findings.outcome = Outcome(_describe(outputs), structure, (), ())
-            return outputs + [tensor for _, made in taps for tensor in made]
+            return _with_taps(run, tensors, cut_at, classes, findings)
 
         self._call = call
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        in_range = torch.ones(inputs[0].shape[0], dtype=torch.bool, device=inputs[0].device)
+    def forward(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         outputs = [tensor if tensor.ndim else tensor.reshape(1) for tensor in self._call(inputs)]
-        return tuple(tensor.clone() for tensor in (*outputs, in_range))
+        checks_hold = torch.ones(inputs[0].shape[0], dtype=torch.bool, device=inputs[0].device)
+        return tuple(tensor.clone() for tensor in (*outputs, checks_hold))
 
 
-def _unpack(
-    signature: Node, constants: Constants, inputs: Sequence[torch.Tensor]
-) -> tuple[list[torch.Tensor], list[Any]]:
+def _unpack(signature: Node, variables: Variables, inputs: Sequence[Any]) -> tuple[list[torch.Tensor], list[Any]]:
     given, tensors = iter(inputs), []
     for dtype, device, rank in signature[1]:
         if isinstance(rank, tuple):
             tensors.append(torch.empty(rank, dtype=getattr(torch, dtype), device=device))
-        else:  # A copy, as the module may write to it.
-            tensors.append(next(given).clone() if rank else next(given).reshape(()).clone())
-    return tensors, [next(given).item() if constant is None else constant for constant in constants]
+        else:
+            tensors.append(next(given) if rank else next(given).reshape(()))
+    numbers = [next(given) if constant is None else constant for constant in variables.constants]
+    numbers = [number.item() if isinstance(number, torch.Tensor) else number for number in numbers]
+    sizes = [*(tensor.shape for tensor in tensors), numbers]
+    for (place, axis), (other_place, other_axis) in variables.ties.items():
+        assume_equal(sizes[place][axis], sizes[other_place][other_axis])
+    return [tensor.clone() for tensor in tensors], numbers  # Copies, as the module may write to them.
+
+
+def _with_taps(
+    run: Callable[[], Any],
+    given: Sequence[torch.Tensor],
+    cut_at: Mapping[str, torch.nn.Module],
+    classes: ClassTable,
+    findings: Findings,
+) -> list[torch.Tensor]:
+    taps: list[tuple[str, list[torch.Tensor]]] = []
+    inside: list[str] = []
+    with installed([_Tap(member, path, taps, inside) for path, member in cut_at.items()]):
+        result = run()
+    # An ensemble's caller never sees its arguments again, so only the result counts.
+    after = _OutputFlattener(classes)
+    after.tensors += given
+    structure = after.visit(result, "result")
+    outputs = after.tensors[len(given) :]
+    findings.taps = [(path, len(made)) for path, made in taps]
+    findings.outcome = Outcome(_describe(outputs), structure, (), ())
+    return outputs + [tensor for _, made in taps for tensor in made]
 
 
 def _with_writes(
-    binder: Binder, module: torch.nn.Module, arguments: Mapping[str, Any], classes: ClassTable
+    run: Callable[[], Any], arguments: Mapping[str, Any], classes: ClassTable
 ) -> tuple[Outcome, list[torch.Tensor]]:
     before, parts = Flattener(classes), _OutputFlattener(classes)
     for name, value in arguments.items():
@@ -134,14 +169,14 @@ def _with_writes(
     parts.adopt(before)
     given = list(parts.tensors)
     objects = list(zip(parts.objects, parts.object_paths, strict=True))
-    versions = [tensor._version for tensor in given]
+    versions = [version_of(tensor) for tensor in given]
     contents = [parts.visit_content(*pair) for pair in objects]
-    result = binder.call(module.forward, arguments)
+    result = run()
     rewritten = [(index, parts.visit_content(*pair)) for index, pair in enumerate(objects)]
     overwritten = [
         (index, parts.visit(tensor.clone(), "")[1])
         for index, tensor in enumerate(given)
-        if tensor._version != versions[index]
+        if version_of(tensor) != versions[index]
     ]
     structure = parts.visit(result, "result")
     outputs = parts.tensors[len(given) :]

@@ -14,8 +14,9 @@ from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
-from .onnx_export import Piece
-from .trace import Trace
+from .observation import Observation
+from .sources import Piece, Source
+from .trace import Trace, reads_of
 
 _LOOKUPS = ("Gather", "Scatter")
 
@@ -28,7 +29,7 @@ def adopt_file(
     classes: ClassTable,
     release: Release,
     folder: Path,
-) -> tuple[Trace, list[Piece]]:
+) -> tuple[Trace, Source]:
     tensors = example.tensors()
     if not all(tensor.numel() for tensor in tensors):
         raise AttemptFailedError("it is given an empty tensor")
@@ -58,8 +59,9 @@ def adopt_file(
     described = tuple((output_name(i), tensor.ndim, str(tensor.device)) for i, tensor in enumerate(result.values()))
     outcome = Outcome(described, ("object", classes.add(dict), (items, ())), (), ())
     takes_indices = any(not tensor.is_floating_point() for tensor in tensors)
-    fails_together = takes_indices and any(node.op_type.startswith(_LOOKUPS) for node in all_nodes(graph))
-    return Trace(None, tuple(inputs), outcome, fails_together=fails_together), [Piece(path, save_model(model, folder))]
+    trace = Trace(None, tuple(inputs), outcome, reads_of(module, Observation()))
+    trace.checks.fails_together = takes_indices and any(n.op_type.startswith(_LOOKUPS) for n in all_nodes(graph))
+    return trace, Source([Piece(path, save_model(model, folder), list(inputs), [value.name for value in outputs])])
 
 
 def _within(model: onnx.ModelProto, release: Release) -> onnx.ModelProto:

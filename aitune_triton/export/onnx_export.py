@@ -1,6 +1,5 @@
 """Turns a trace into ONNX files."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,24 +8,37 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from ..backends.onnx_files import save_model
 from ..errors import AttemptFailedError
-from ..runtime.dispatch.guard import IN_RANGE
+from ..runtime.dispatch.guard import CHECKS_HOLD
 from .cutting import cut
-from .trace import Trace, exporting
+from .exporter_settings import exporting
+from .grouped_products import grouped_product_translations
+from .passes.table import REWRITES
+from .sources import Piece, Source, output_names, tap_names
+from .trace import Trace
 
 OPSET = 20
 """Every Triton release in `releases` loads it, and so does TensorRT 10.12."""
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
-@dataclass(frozen=True)
-class Piece:
-    module: str
-    path: Path
+def write_onnx(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -> Source:
+    model = _translate(trace, module)
+    outputs = [name for name, _, _ in trace.outcome.outputs] + [CHECKS_HOLD] * bool(trace.checks.messages)
+    pieces: list[Piece] = []
+    for owner, part in cut(model, tap_names(trace) or [(path, [])], outputs):
+        if not part.graph.inputs:
+            raise AttemptFailedError("its result does not depend on its inputs")
+        if any(node.op_type.startswith(_RANDOM_OPERATORS) for node in part.graph.all_nodes()):
+            raise AttemptFailedError("it draws random numbers")
+        names = ([str(value.name) for value in values] for values in (part.graph.inputs, part.graph.outputs))
+        pieces.append(Piece(owner, save_model(part, folder / f"step-{len(pieces)}"), *names))
+    return Source(pieces)
 
 
-def export_trace(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -> list[Piece]:
-    outputs = [name for name, _, _ in trace.outcome.outputs]
-    taps = [(owner, [f"step.{step}.{n}" for n in range(count)]) for step, (owner, count) in enumerate(trace.taps)]
+def _translate(trace: Trace, module: torch.nn.Module) -> ir.Model:
+    for rewrite in REWRITES:
+        rewrite(trace.program.graph, trace.checks)
+    trace.program.graph_module.recompile()
     with exporting(module):
         program = torch.onnx.export(
             trace.program,
@@ -34,18 +46,25 @@ def export_trace(trace: Trace, module: torch.nn.Module, path: str, folder: Path)
             verbose=False,
             opset_version=OPSET,
             input_names=trace.input_names,
-            output_names=[*outputs, *(name for _, names in taps for name in names), IN_RANGE],
+            output_names=output_names(trace),
+            custom_translation_table=grouped_product_translations(trace.program.graph),
         )
-        assert program is not None
+    assert program is not None
+    _take_numbers_as_vectors(program.model.graph)
     # The metadata holds stack traces, with the paths of the machine that built it.
     model = ClearMetadataAndDocStringPass()(program.model).model
     for value in ir.convenience.create_value_mapping(model.graph).values():
         value.metadata_props.clear()
-    pieces: list[Piece] = []
-    for owner, part in cut(model, taps or [(path, [])], outputs + [IN_RANGE] * bool(trace.index_sources)):
-        if not part.graph.inputs:
-            raise AttemptFailedError("its result does not depend on its inputs")
-        if any(node.op_type.startswith(_RANDOM_OPERATORS) for node in part.graph.all_nodes()):
-            raise AttemptFailedError("it draws random numbers")
-        pieces.append(Piece(owner, save_model(part, folder / f"step-{len(pieces)}")))
-    return pieces
+    return model
+
+
+def _take_numbers_as_vectors(graph: ir.Graph) -> None:
+    """Triton has no rank 0."""
+    for value in [value for value in graph.inputs if value.shape is not None and value.shape.rank() == 0]:
+        squeeze = ir.node("Squeeze", [None], name=f"{value.name}/squeeze")
+        (number,) = squeeze.outputs
+        number.name, number.type, number.shape = f"{value.name}/number", value.type, value.shape
+        value.replace_all_uses_with(number)
+        squeeze.replace_input_with(0, value)
+        value.shape = ir.Shape([1])
+        graph.insert_before(graph.node(0), squeeze)

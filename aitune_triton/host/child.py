@@ -36,8 +36,8 @@ def run_in_child(function: Callable[..., T], *args: Any, seconds: float) -> T:
         if done.returncode:
             last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise AttemptFailedError(f"its process exited with {done.returncode}: {last_words}")
-        outcome: T | AttemptFailedError = pickle.loads(exchange.read_bytes())
-    if isinstance(outcome, AttemptFailedError):
+        outcome: T | Exception = pickle.loads(exchange.read_bytes())
+    if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
@@ -57,6 +57,8 @@ def _serve(exchange: Path) -> None:
     try:
         outcome = function(*args)
     except AttemptFailedError as error:
+        outcome = error
+    except OSError as error:  # A fault of the machine is never a result.
         outcome = error
     except Exception as error:
         outcome = AttemptFailedError(summarize(error))

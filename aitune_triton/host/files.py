@@ -1,11 +1,13 @@
 """Where files are kept, and whose they are."""
 
+import functools
 import hashlib
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 from .. import __file__ as _package_file
 
@@ -21,6 +23,18 @@ def is_installed_code(path: str | Path) -> bool:
     """Whether a file belongs to Python, a library or this package, rather than to the user."""
     path, homes = Path(path), (sysconfig.get_path("stdlib"), PACKAGE_FOLDER)
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or is_inside(path, homes)
+
+
+def users_modules() -> dict[str, ModuleType]:
+    """The imported modules that are the user's own, by name."""
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    own = [name for name, file in files.items() if isinstance(file, str) and not _is_library_file(file)]
+    return {name: sys.modules[name] for name in own if getattr(sys.modules[name], "__name__", None) == name}
+
+
+@functools.cache
+def _is_library_file(file: str) -> bool:
+    return not Path(file).is_absolute() or is_installed_code(file)
 
 
 def is_inside(path: Path, folders: Iterable[str | Path]) -> bool:

@@ -35,12 +35,10 @@ class Choices:
     fixed: ServingSettings | None = None
     """Those of another version, with which the entry's config is shared."""
 
-    def first(self, inspection: Inspection) -> ServingSettings:
-        seconds = {info.object_path: info.average_execution_time for info in inspection.modules}
-        seconds[WHOLE_RUN] = sum(info.average_execution_time for info in inspection.get_modules())
-        in_process = tuple(m.path for m in self._movable() if _holds_state(m) or seconds[m.path] < _WORTH_A_HOP_SECONDS)
+    def first(self) -> ServingSettings:
+        """Without a hop to another process, which only a measurement can show to pay. So it never varies by chance."""
         settings = replace(self.fixed or ServingSettings(Layout.GLUE), uses_graphs=bool(self.tuning.modules))
-        return self._placed(settings, in_process)
+        return self._placed(settings, tuple(module.path for module in self._movable()))
 
     def eager(self, settings: ServingSettings) -> ServingSettings:
         return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=())

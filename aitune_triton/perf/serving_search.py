@@ -68,7 +68,8 @@ class ServingSearch:
         self._names = (f"trial{number}" for number in itertools.count(1))
         self._trials: list[Trial] = []
 
-    def run(self, first: ServingSettings, choices: Choices) -> Found:
+    def run(self, choices: Choices) -> Found:
+        first = choices.first()
         self._folder.mkdir()
         self._deadline = time.monotonic() + self._options.search_time
         flags = ["--model-control-mode=explicit"]

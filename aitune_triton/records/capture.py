@@ -1,5 +1,7 @@
 """What was learnt by loading and running the user's model."""
 
+import math
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 
 from ..runtime.pipeline import Pipeline
-from ..runtime.specs import Interface, Node
+from ..runtime.specs import Bound, Interface, Node
 from .stored_calls import EntryCall
 
 
@@ -29,6 +31,8 @@ class Source:
 
 @dataclass(frozen=True)
 class UserModel:
+    """A loaded `model.py`, or a live object with its functions."""
+
     pipeline: Pipeline
     samples: Iterable[Any]
     dynamic_shapes: Any = None
@@ -50,6 +54,8 @@ class Survey:
     kept_values: tuple[str, ...]
     """Attributes and globals that a call changes."""
     notes: tuple[str, ...]
+    own_limits: tuple[str, ...] = ()
+    """Where the model itself stopped taking larger inputs."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,34 @@ class RecordedCall:
     origin: str
     weight: int
     """How many calls it stands for."""
+    is_beyond: bool = False
+
+    @property
+    def sizes(self) -> tuple[tuple[Any, ...], ...]:
+        """Its shapes, then its numbers."""
+        return (*self.shapes, self.numbers)
+
+    @property
+    def is_wanted(self) -> bool:
+        """It is worth a graph of its own."""
+        return self.must_answer or self.is_beyond
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def resized(self, sizes: Mapping[tuple[int, int], int], origin: str) -> "RecordedCall":
+        """A new call, whose tensors are cut or repeated to these sizes, by tensor and axis."""
+        tensors = self.tensors()
+        for (place, axis), size in sizes.items():
+            if length := tensors[place].shape[axis]:
+                repeated = torch.arange(size, device=tensors[place].device) % length
+                tensors[place] = tensors[place].index_select(axis, repeated)
+        file = self.file.with_name(f"{uuid.uuid4().hex}.pt")
+        torch.save(tensors, file)
+        rows = sizes.get((0, 0), self.entry_rows) if self.shapes[0][:1] == (self.entry_rows,) else self.entry_rows
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        return RecordedCall(file, shapes, self.numbers, rows, True, False, origin, 0)
 
     def tensors(self) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = torch.load(self.file)
@@ -79,10 +113,14 @@ class CallGroup:
     tensor_names: tuple[str, ...]
     number_names: tuple[str, ...]
     calls: tuple[RecordedCall, ...]
+    bounds: tuple[Bound, ...] = ()
+    """What `dynamic_shapes` declares for them."""
 
 
 @dataclass(frozen=True)
 class Recording:
+    """All that was kept of one module's calls."""
+
     module: torch.nn.Module
     path: str
     groups: tuple[CallGroup, ...]

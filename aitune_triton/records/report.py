@@ -1,6 +1,6 @@
 """The results of a build or a measurement, as `report.json` holds them. `docs/ci.md` describes each field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..runtime.specs import Field
@@ -109,3 +109,7 @@ class Report:
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
     """What makes these figures less sure, or less comparable with the baseline's."""
+    graph_sizes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By module path, the sizes that each of its graphs takes."""
+    own_limits: tuple[str, ...] = ()
+    """Where the model itself stopped taking larger inputs."""

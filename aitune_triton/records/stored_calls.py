@@ -25,6 +25,8 @@ class EntryCall:
     """It must be answered. Other calls go beyond the samples, and may be refused."""
     typical: bool = False
     """It is a sample, or a sample with another number of rows."""
+    is_beyond: bool = False
+    """It is larger or smaller than any sample. A graph should take it, but a declared ensemble need not."""
 
     @property
     def is_sample(self) -> bool:
@@ -64,7 +66,8 @@ def read_calls(path: Path) -> list[EntryCall]:
         for call in index:
             for side in ("request", "answer"):
                 call[side] = {name: load(**stored) for name, stored in call[side].items()}
-        return [EntryCall(**{name: call[stored] for name, stored in stored_names(EntryCall).items()}) for call in index]
+        names = stored_names(EntryCall).items()
+        return [EntryCall(**{name: call[stored] for name, stored in names if stored in call}) for call in index]
 
 
 def size_in_bytes(arrays: Arrays) -> int:

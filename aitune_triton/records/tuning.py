@@ -37,6 +37,7 @@ class GraphFile:
 
     module: str
     backend: str
+    candidate: str
     path: Path
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -54,13 +55,20 @@ class GraphFile:
 
 @dataclass(frozen=True)
 class TunedGraph:
+    """A compiled graph, with the calls that it may answer."""
+
     contract: Contract
     files: tuple[GraphFile, ...]
     """One file, or in an ensemble its steps in order."""
+    sizes: str
+    """Those that it takes, in words."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class TunedModule:
+    """A module as one candidate runs it. A call goes to the first graph that takes it."""
+
     path: str
     candidate: str
     precision: str
@@ -69,10 +77,14 @@ class TunedModule:
     """Its quantisation makes each row depend on the others."""
     largest_error: float
     speedup: float | None = None
+    within_samples: tuple[TunedGraph, ...] = ()
+    """While it is being chosen: its graphs held to the samples' sizes, should larger ones go wrong end to end."""
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """The choice for a whole model."""
+
     layout: Layout
     layout_reason: str
     device: str

@@ -25,6 +25,8 @@ def print_build(report: Report, report_dir: Path) -> None:
     console.print(f"  Layout: {report.layout_reason}.")
     tuned = [f"{m.name}: {display_path(m.module)} in {m.candidate}" for m in report.models if m.module is not None]
     _print_some(console, tuned)
+    sizes = [f"A graph of {display_path(p)} takes {s}." for p, all_ in report.graph_sizes.items() for s in all_]
+    _print_some(console, [*report.own_limits, *dict.fromkeys(sizes)])
     _print_some(console, [f"{display_path(p)} is not tuned whole: {why}" for p, why in report.left_in_pytorch.items()])
     if reason := report.models[0].why_not_merged:
         console.print(f"  Requests are not merged: {reason}.")

@@ -99,26 +99,46 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Reads:
+    """What a trace could have read besides its arguments. See `module_state`."""
+
+    names: tuple[str, ...] = ()
+    """Every attribute and global that the code which ran mentions."""
+    homes: tuple[str, ...] = ()
+    """The user's own Python modules, whose globals count."""
+    digest: str = ""
+    """Of the values that were found under those names."""
+
+
+Ranges = tuple[tuple[tuple[int, int], ...], ...]
+"""The least and greatest size of each axis of each tensor."""
+
+UNBOUNDED = 2**63 - 1
+
+
+@dataclass(frozen=True)
 class Contract:
-    """The calls that one graph was proven for."""
+    """The calls that one graph may answer."""
 
     signature: Node
     tensor_names: tuple[str, ...]
     number_names: tuple[str, ...]
-    ranges: tuple[tuple[tuple[int, int], ...], ...]
-    """The least and greatest size of each axis of each tensor."""
+    ranges: Ranges
     conditions: tuple[str, ...]
-    """Python expressions over `shape[tensor][axis]`."""
+    """Python expressions over `shape[tensor][axis]`. The numbers follow the tensors, as if they were one more shape."""
     constants: tuple[int | float | None, ...]
     """The value of each number; None where it is an input of the graph."""
     number_ranges: tuple[tuple[int | float, int | float], ...]
     index_limits: tuple[tuple[int, int], ...]
     """Tensors that index a table, and the table's length."""
-    index_sources: tuple[str, ...]
-    """Inputs that the graph computes indices from. It then has an output that says whether they were in range."""
     may_be_infinite: tuple[str, ...]
     """Inputs and outputs that were not finite in a recorded call, on which the graph agreed with PyTorch."""
     outcome: Outcome
+    value_checks: tuple[str, ...] = ()
+    """What the graph itself checks, each as the message for a failure. It then has an output that says if all held."""
+    proven: Ranges = ()
+    """The sizes within which it was compared with PyTorch."""
+    reads: Reads = Reads()
 
 
 @dataclass(frozen=True)

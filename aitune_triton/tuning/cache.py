@@ -1,81 +1,155 @@
-"""Keeps the result of tuning, under a key made of all that it depends on."""
+"""Keeps what a build found, under keys made of all that it depends on.
 
-import enum
-import hashlib
+The live server checks every build's answers, whatever came from here.
+"""
+
+import functools
 import importlib.metadata
+import logging
+import pickle
 import shutil
 import sys
 import tempfile
-import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-import torch
 from filelock import FileLock
 
 from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
-from ..records.capture import UserModel
+from ..records.capture import Survey, UserModel
 from ..records.options import TuneOptions
 from ..records.tuning import GraphFile, Tuning
-from ..runtime.onnx_module import OnnxModule
-from ..runtime.values.discovery import members
-from ..runtime.values.storage import FormatError, read_json, write_json
+from .fingerprint import code_without, fingerprint
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 _MOST_BYTES = 10 << 30
-_TUNING_FILE = "tuning.json"
+_RESULT_FILE, _DIGESTS_FILE = "result.pickle", "digests.txt"
 
 
-class TuningCache:
+class NoCache:
+    """For `--no-cache`, and for a live object: nothing shows whether the code behind that has changed."""
+
+    def __init__(self) -> None:
+        self.reused: list[str] = []
+        """What came from the cache, in words."""
+        self.notes: list[str] = []
+
+    def survey(self, samples: object, run: Callable[[], Survey]) -> Survey:
+        return run()
+
+    def batch_size(self, requests: object, search: Callable[[], int]) -> int:
+        return search()
+
+    def tuning(
+        self, evidence: object, scratch: Path, tune: Callable[[], Tuning], holds: Callable[[Tuning], bool]
+    ) -> Tuning:
+        return tune()
+
+    def measured(self, what: str, evidence: object, measure: Callable[[], T]) -> T:
+        return measure()
+
+
+class BuildCache(NoCache):
+    """Each entry is a folder with a result, the files that it names, and their digests."""
+
     def __init__(self, model: UserModel, options: TuneOptions) -> None:
+        super().__init__()
         self._model = model
         self._options = options
         self._root = cache_folder() / "tuning"
         self._root.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self._root / "lock")
+        self._survey_key = self._graphs_key = ""
 
-    def batch_size(self, samples: Sequence[Any], search: Callable[[], int]) -> int:
+    def survey(self, samples: object, run: Callable[[], Survey]) -> Survey:
+        """`samples` hold PyTorch's answers of today, which notice a change that no file shows."""
+        self._survey_key = fingerprint((self._network_key, self._file_digests(), samples))
+        return self._remembered("the probes", self._survey_key, run)
+
+    def batch_size(self, requests: object, search: Callable[[], int]) -> int:
         """Timing is noisy, and another batch size would make every graph another one."""
-        path = self._root / f"{self._key(samples)}.batch"
-        if not (path.exists() and path.read_text().isdigit()):
-            path.write_text(str(search()))
-        return int(path.read_text())
+        return self._remembered(None, fingerprint((self._network_key, requests)), search)
 
-    def tuning(self, evidence: Any, scratch: Path, tune: Callable[[], Tuning]) -> Tuning:
-        entry = self._root / self._key(evidence)
-        with self._lock:
-            try:
-                tuning = _copy_files(read_json(entry / _TUNING_FILE, Tuning), entry, scratch / "cached")
-            except (OSError, FormatError):
-                shutil.rmtree(entry, ignore_errors=True)
-            else:
-                entry.touch()
-                return replace(
-                    _rooted(tuning, scratch / "cached"), notes=(*tuning.notes, "The tuned graphs came from the cache.")
-                )
+    def tuning(
+        self, evidence: object, scratch: Path, tune: Callable[[], Tuning], holds: Callable[[Tuning], bool]
+    ) -> Tuning:
+        """Graphs that were tuned with another `postprocess`, or to other answers, are used only if `holds`."""
+        entry, copy = self._root / fingerprint((self._network_key, evidence)), scratch / "cached"
+        if found := self._read(entry, copy):
+            survey_key, stored = found[0]
+            tuning = _with_files(stored, lambda file: replace(file, path=copy / file.path, warmup=copy / file.warmup))
+            if survey_key == self._survey_key or holds(tuning):
+                self.reused.append("the tuned graphs")
+                self._graphs_key = repr(stored.attempts)
+                return tuning
         tuning = tune()
+        stored = _with_files(tuning, functools.partial(_as_stored, tuning))
+        self._write(entry, (self._survey_key, stored), functools.partial(_copy_files, tuning, stored))
+        self._graphs_key = repr(stored.attempts)
+        return tuning
+
+    def measured(self, what: str, evidence: object, measure: Callable[[], T]) -> T:
+        return self._remembered(what, fingerprint((what, self._survey_key, self._graphs_key, evidence)), measure)
+
+    @functools.cached_property
+    def _network_key(self) -> str:
+        """Of all but `postprocess`."""
+        model, files = self._model, self._file_digests()
+        if model.source:
+            source = model.source()
+            files[source.main_file] = code_without(source.files[source.main_file], "postprocess")
+        ours = sorted(map(file_digest, PACKAGE_FOLDER.rglob("*.py")))
+        libraries = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions())
+        data = [
+            {name: value for name, value in space.items() if not name.startswith("__") and name != "postprocess"}
+            for space in model.namespaces.values()
+        ]
+        facts = (libraries, sys.version, hardware(), ours, files, self._options)
+        return fingerprint((facts, model.pipeline.model, model.dynamic_shapes, data))
+
+    def _file_digests(self) -> dict[str, str]:
+        files = self._model.source().files if self._model.source else {}
+        return {place: file_digest(path) for place, path in sorted(files.items())}
+
+    def _remembered(self, what: str | None, key: str, compute: Callable[[], T]) -> T:
+        if found := self._read(self._root / key, None):
+            self.reused += [what] if what else []
+            result: T = found[0]
+        else:
+            self._write(self._root / key, result := compute(), lambda _: None)
+        return result
+
+    def _read(self, entry: Path, copy_to: Path | None) -> tuple[Any] | None:
+        with self._lock:
+            if not entry.is_dir():
+                return None
+            digests = entry / _DIGESTS_FILE
+            if not digests.is_file() or digests.read_bytes() != _digests_of(entry):
+                logger.warning("An entry of the cache is damaged, and is made again")
+                shutil.rmtree(entry)
+                return None
+            entry.touch()
+            if copy_to:
+                shutil.copytree(entry, copy_to)
+            return (pickle.loads((entry / _RESULT_FILE).read_bytes()),)
+
+    def _write(self, entry: Path, result: object, add_files: Callable[[Path], None]) -> None:
         try:
             with self._lock, tempfile.TemporaryDirectory(dir=self._root) as folder:
-                draft = Path(folder) / "entry"
-                write_json(draft / _TUNING_FILE, _copy_files(tuning, Path(), draft))
+                (draft := Path(folder) / "entry").mkdir()
+                add_files(draft)
+                (draft / _RESULT_FILE).write_bytes(pickle.dumps(result))
+                (draft / _DIGESTS_FILE).write_bytes(_digests_of(draft))
                 shutil.rmtree(entry, ignore_errors=True)
                 draft.rename(entry)
                 self._prune(entry)
         except OSError as error:
-            return replace(tuning, notes=(*tuning.notes, f"The tuned graphs were not cached: {error}."))
-        return tuning
-
-    def _key(self, evidence: Any) -> str:
-        model = self._model
-        files = [*model.source().files.values()] if model.source else []
-        files += PACKAGE_FOLDER.rglob("*.py")
-        libraries = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions())
-        data = [{k: v for k, v in space.items() if not k.startswith("__")} for space in model.namespaces.values()]
-        facts = (libraries, sys.version, hardware(), sorted(map(file_digest, files)), self._options)
-        return _fingerprint((facts, model.pipeline.model, model.dynamic_shapes, data, evidence))
+            self.notes = [f"Not all of this build was cached: {error}."]
 
     def _prune(self, newest: Path) -> None:
         size = 0
@@ -85,47 +159,12 @@ class TuningCache:
                 shutil.rmtree(entry)
 
 
-def _fingerprint(root: Any) -> str:
-    digest = hashlib.sha256()
-    seen: dict[int, Any] = {}
-    pending: list[tuple[str, Any]] = [("", root)]
-    while pending:
-        name, value = pending.pop()
-        digest.update(f"{name}:{type(value).__qualname__}:".encode())
-        if isinstance(value, str | bytes | int | float | complex | enum.Enum | torch.dtype | torch.device | np.generic):
-            digest.update(repr(value).encode())
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            for part in _content_of(value):
-                digest.update(part)
-            pending += members(value)
-    return digest.hexdigest()[:40]
+def _digests_of(entry: Path) -> bytes:
+    files = sorted(path for path in entry.rglob("*") if path.is_file() and path.name != _DIGESTS_FILE)
+    return "".join(f"{file_digest(path)} {path.relative_to(entry)}\n" for path in files).encode()
 
 
-def _content_of(value: Any) -> Iterable[Any]:
-    if isinstance(value, torch.Tensor):
-        dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
-        yield f"{value.dtype}{value.shape}{value.device}".encode()
-        yield (
-            dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-            if value.numel() and not value.is_meta
-            else b""
-        )
-    elif isinstance(value, np.ndarray):
-        yield f"{value.dtype}{value.shape}".encode()
-        yield repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
-    elif isinstance(value, set | frozenset):
-        yield repr(sorted(repr(item) for item in value if isinstance(item, str | int | float))).encode()
-    elif isinstance(value, types.FunctionType | types.BuiltinFunctionType | type):
-        line = getattr(getattr(value, "__code__", None), "co_firstlineno", "")
-        yield f"{value.__module__}.{value.__qualname__}{line}".encode()
-    if isinstance(value, OnnxModule):
-        yield from (
-            file_digest(value._file().parent / name).encode() for name in (value.path.name, *value._weight_files)
-        )
-
-
-def _map_files(tuning: Tuning, change: Callable[[GraphFile], GraphFile]) -> Tuning:
+def _with_files(tuning: Tuning, change: Callable[[GraphFile], GraphFile]) -> Tuning:
     modules = tuple(
         replace(module, graphs=tuple(replace(graph, files=tuple(map(change, graph.files))) for graph in module.graphs))
         for module in tuning.modules
@@ -133,18 +172,13 @@ def _map_files(tuning: Tuning, change: Callable[[GraphFile], GraphFile]) -> Tuni
     return replace(tuning, modules=modules)
 
 
-def _copy_files(tuning: Tuning, source: Path, target: Path) -> Tuning:
-    """The paths of the result are relative to `target`."""
-    target.mkdir(parents=True)
-
-    def copy(file: GraphFile) -> GraphFile:
-        folder = Path(str(tuning.files.index(file)))
-        shutil.copytree(source / file.path.parent, target / folder)
-        shutil.copyfile(source / file.warmup, target / folder.with_suffix(".npz"))
-        return replace(file, path=folder / file.path.name, warmup=folder.with_suffix(".npz"))
-
-    return _map_files(tuning, copy)
+def _as_stored(tuning: Tuning, file: GraphFile) -> GraphFile:
+    """With paths from the entry's folder."""
+    folder = Path(str(tuning.files.index(file)))
+    return replace(file, path=folder / file.path.name, warmup=folder.with_suffix(".npz"))
 
 
-def _rooted(tuning: Tuning, root: Path) -> Tuning:
-    return _map_files(tuning, lambda file: replace(file, path=root / file.path, warmup=root / file.warmup))
+def _copy_files(tuning: Tuning, stored: Tuning, entry: Path) -> None:
+    for file, copy in zip(tuning.files, stored.files, strict=True):
+        shutil.copytree(file.path.parent, entry / copy.path.parent)
+        shutil.copyfile(file.warmup, entry / copy.warmup)

@@ -1,10 +1,24 @@
-"""What rules an ensemble out before anything is traced."""
+"""What rules an ensemble out, apart from the trace itself."""
 
-from ..records.capture import Survey
-from ..runtime.specs import Kind
+import dis
+from types import CodeType
+
+import torch
+
+from ..export.observation import Observation
+from ..host.files import is_installed_code
+from ..records.capture import Survey, UserModel
+from ..records.options import Layout, TuneOptions
+from ..runtime.dispatch.module_state import ReadState, names_in
+from ..runtime.pipeline import Pipeline
+from ..runtime.specs import Kind, Reads
+
+_WRITING_INSTRUCTIONS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR")
+_WRITING_CALLS = ("setattr", "update", "setdefault", "clear", "pop", "insert", "remove", "set")
 
 
-def why_no_ensemble(survey: Survey, has_preprocess: bool, is_required: bool) -> str | None:
+def why_no_ensemble(model: UserModel, survey: Survey, options: TuneOptions) -> str | None:
+    has_preprocess, is_required = "preprocess" in model.pipeline.steps, options.layout == Layout.ENSEMBLE
     interface = survey.interface
     if interface.seeded:
         return "the code draws random numbers"
@@ -19,3 +33,21 @@ def why_no_ensemble(survey: Survey, has_preprocess: bool, is_required: bool) -> 
             kind = "optional" if field.optional else "a number"
             return f"input {field.name!r} is {kind}, and an ensemble could serve only the cases that were recorded"
     return None
+
+
+def why_steps_share_state(pipeline: Pipeline, survey: Survey, run: torch.nn.Module, reads: Reads) -> str | None:
+    """`preprocess` may hand `run` a setting that every sample leaves as it was, so it is the code that counts."""
+    observation = Observation()
+    arguments = pipeline.arguments(survey.calls[0].request, survey.interface)
+    with torch.no_grad(), observation.watching_everything():
+        pipeline.preprocess(arguments)
+    codes = [code for code in observation.codes if not is_installed_code(code.co_filename)]
+    read = ReadState(run, reads.names, reads.homes).data_names
+    if shared := {name for code in codes if _writes(code) for name in names_in(code)} & read:
+        return f"preprocess() may set {min(shared)!r}, which run() reads, and the steps of an ensemble share no memory"
+    return None
+
+
+def _writes(code: CodeType) -> bool:
+    is_in_place = any(name in _WRITING_CALLS or (name.endswith("_") and name[0] != "_") for name in code.co_names)
+    return is_in_place or any(step.opname in _WRITING_INSTRUCTIONS for step in dis.get_instructions(code))

@@ -3,48 +3,35 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ..backends.precisions import tolerance_for
-from ..backends.target import Candidate, Target
+from ..backends.target import Candidate
 from ..errors import AttemptFailedError, NotRunError
+from ..export.sources import Source
 from ..records.capture import Recording
 from ..records.inspection import display_path
-from ..records.options import Strategy, TuneOptions
+from ..records.options import PYTORCH, Strategy
 from ..records.tolerance import Tolerance
-from ..records.tuning import Attempt, Status, TunedGraph, TunedModule
+from ..records.tuning import Attempt, Status, TunedModule
 from ..runtime.dispatch.guard import Guard
-from ..runtime.values.class_names import ClassTable
 from ..runtime.values.dtypes import own_precision
-from .graph_choice import GraphChooser, WholeRun
-from .proof import Export, realize
+from .context import TuningContext
+from .exported_graph import ExportedGraph
+from .goals import Goal
+from .graph_choice import GraphChooser
+from .proof import Proof, compile_and_prove
 from .race import TimedCandidate, busiest_call, race, rank, speedup
-from .replay import Replayer, open_graph
+from .replay import Replayer, open_routes
 
 logger = logging.getLogger(__name__)
 
-PYTORCH = "torch"
-_CALL_FROM_GLUE_SECONDS = 1e-3
-_ENSEMBLE_STEP_SECONDS = 4e-4
 _NEAR_TIE = 1.2
 
 
 @dataclass(frozen=True)
-class TuningContext:
-    options: TuneOptions
-    target: Target
-    classes: ClassTable
-    scratch: Path
-    merged_rows: int
-    """The most rows of different requests that one call can hold."""
-    has_accept: bool = False
-    is_served: bool = True
-    is_raced_again: bool = False
-    """A search on the live server follows, and is the better judge of a near tie with PyTorch."""
-
-
-@dataclass(frozen=True)
 class ModuleResult:
+    """All that was learnt about one module."""
+
     ranked: Sequence[TunedModule]
     """Those that are right and beat PyTorch, the best first."""
     attempts: Sequence[Attempt]
@@ -52,70 +39,64 @@ class ModuleResult:
     """Why there is none."""
     lost_race: bool = False
     gaps: Sequence[str] = ()
+    """Why some calls stay in PyTorch."""
 
 
 class ModuleTuner:
-    def __init__(self, recording: Recording, context: TuningContext, whole_run: WholeRun | None = None) -> None:
+    """Remembers each proof, as the choice of graphs needs some before the candidates are compared."""
+
+    def __init__(self, recording: Recording, context: TuningContext, goal: Goal) -> None:
         self._recording = recording
         self._context = context
-        self._whole_run = whole_run
-        self._replayer = Replayer(recording.module, context.classes, sees_arguments=whole_run is None)
+        self._goal = goal
+        self._replayer = Replayer(recording.module, context.classes, goal.caller_sees_arguments)
         self._candidates = context.target.candidates(own_precision(recording.module))
-        self._realized: dict[tuple[int, Candidate], tuple[TunedGraph, float] | AttemptFailedError] = {}
-        self._exports: list[Export] = []
+        self._proofs: dict[tuple[ExportedGraph, Candidate], Proof | AttemptFailedError] = {}
+        self._attempts: dict[Candidate, Attempt] = {}
 
     def tune(self) -> ModuleResult:
-        path, context = self._recording.path, self._context
-        if self._recording.obstacle:
-            return ModuleResult(
-                (), [Attempt(path, "export", Status.NOT_RUN, self._recording.obstacle)], self._recording.obstacle
-            )
+        path, obstacle = self._recording.path, self._recording.obstacle
+        if obstacle:
+            return ModuleResult((), [Attempt(path, "export", Status.NOT_RUN, obstacle)], obstacle)
         logger.info("Exporting %s", display_path(path))
-        cover = GraphChooser(
-            self._recording, context.classes, context.target.release, context.scratch, self._prove, self._whole_run
-        )
+        chooser = GraphChooser(self._recording, self._context, self._goal, self._replayer, self._require_provable)
         try:
-            cover.find()
+            graphs = chooser.choose()
         except AttemptFailedError as error:
             return ModuleResult((), [Attempt(path, "export", Status.FAILED, str(error))], str(error))
-        paths = [piece.path for export in cover.exports for piece in export.pieces]
-        self._candidates = [c for c in self._candidates if not c.conversion or any(map(c.conversion.could_help, paths))]
-        right: dict[str, TunedModule] = {}
-        attempts: dict[str, Attempt] = {}
+        usual = [graph for graph in graphs if graph.is_usual]
+        candidates = [candidate for candidate in self._candidates if _could_help(candidate, usual)]
+        ranked = [self._with_backups(tuned, graphs) for tuned in self._compare(candidates, usual)]
+        attempts = [self._attempts[candidate] for candidate in candidates]
+        lost_race = not ranked and any(attempt.status is Status.PASSED for attempt in attempts)
+        reason = None if ranked else "no candidate is clearly faster than PyTorch" if lost_race else attempts[0].reason
+        return ModuleResult(ranked, attempts, reason, lost_race, tuple(dict.fromkeys(chooser.gaps)))
+
+    def _compare(self, candidates: Sequence[Candidate], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
+        takes_first = self._context.options.strategy == Strategy.FIRST
+        right: dict[Candidate, TunedModule] = {}
         ranked: list[TunedModule] = []
-        for candidate in self._candidates:
-            if ranked:
-                attempts[candidate.name] = Attempt(
-                    path, candidate.name, Status.NOT_RUN, "an earlier one is right and faster"
-                )
-                continue
+        for candidate in candidates:
             try:
-                if (
-                    candidate.conversion
-                    and not candidate.loses_precision
-                    and (plain := right.get(replace(candidate, conversion=None).name))
-                ):
-                    self._require_promising(candidate, plain, cover.exports)
-                right[candidate.name] = self._variant(cover.exports, candidate)
+                if ranked:
+                    raise NotRunError("an earlier one is right and faster")
+                if not candidate.loses_precision and (plain := right.get(replace(candidate, conversion=None))):
+                    self._require_promising(candidate, plain, graphs)
+                right[candidate] = self._tuned(graphs, candidate)
             except AttemptFailedError as error:
                 status = Status.NOT_RUN if isinstance(error, NotRunError) else Status.FAILED
-                attempts[candidate.name] = Attempt(path, candidate.name, status, str(error))
+                self._attempts[candidate] = Attempt(self._recording.path, candidate.name, status, str(error))
             else:
-                if context.options.strategy == Strategy.FIRST:
-                    ranked = self._rank({candidate.name: right[candidate.name]}, cover.exports, attempts)
-        if right and context.options.strategy != Strategy.FIRST:
-            ranked = self._rank(right, cover.exports, attempts)
-        in_order = [attempts[candidate.name] for candidate in self._candidates]
-        reason = None if ranked else "no candidate is clearly faster than PyTorch" if right else in_order[0].reason
-        return ModuleResult(ranked, in_order, reason, bool(right) and not ranked, tuple(dict.fromkeys(cover.gaps)))
+                ranked = self._rank({candidate: right[candidate]}, graphs) if takes_first else []
+        return self._rank(right, graphs) if right and not takes_first else ranked
 
-    def _require_promising(self, candidate: Candidate, plain: TunedModule, exports: Sequence[Export]) -> None:
-        """Fusions often gain nothing, and timing one call is far cheaper than proving them all."""
-        place, call = busiest_call(exports)
-        trial = [replace(exports[place], calls=[call], why_not_merged="it is a trial")]
-        variants = (replace(plain, graphs=(plain.graphs[place],)), self._variant(trial, candidate))
-        entrants = {variant.candidate: replace(self._entrant(variant), rows=[1]) for variant in variants}
-        if rank(race(entrants, trial, self._replayer, self._context.target.device))[0] == plain.candidate:
+    def _require_promising(self, candidate: Candidate, plain: TunedModule, graphs: Sequence[ExportedGraph]) -> None:
+        """A change that keeps the precision often gains nothing, and timing one call is far cheaper than a proof."""
+        place, call = busiest_call(graphs)
+        trial = [replace(graphs[place], calls=[call], why_not_merged="it is a trial")]
+        both = (replace(plain, graphs=(plain.graphs[place],)), self._tuned(trial, candidate))
+        timed = {tuned.candidate: replace(self._timed(tuned), rows=[1]) for tuned in both}
+        if rank(race(timed, trial, self._replayer, self._context.target.device))[0] == plain.candidate:
             raise NotRunError(f"on the usual call, it is not clearly faster than {plain.candidate}")
 
     def _tolerance(self, candidate: Candidate) -> Tolerance | None:
@@ -124,77 +105,95 @@ class ModuleTuner:
             return None  # accept() speaks of whole answers, so only the check of those can apply it.
         return tolerance_for([candidate.precision], options.rtol, options.atol)
 
-    def _realize(self, export: Export, candidate: Candidate) -> tuple[TunedGraph, float]:
-        key, context = (id(export), candidate), self._context
-        if key not in self._realized:
-            self._exports.append(export)  # Its id must not be reused.
+    def _proof(self, graph: ExportedGraph, candidate: Candidate) -> Proof:
+        key, context = (graph, candidate), self._context
+        if key not in self._proofs:
             logger.info("Checking %s as %s", display_path(self._recording.path), candidate.name)
             try:
-                tolerance = self._tolerance(candidate)
-                self._realized[key] = realize(
-                    export, candidate, context.target, self._replayer, tolerance, context.scratch
+                self._proofs[key] = compile_and_prove(
+                    graph, candidate, context.target, self._replayer, self._tolerance(candidate), context.scratch
                 )
             except AttemptFailedError as error:
-                self._realized[key] = type(error)(str(error))
-        if isinstance(outcome := self._realized[key], AttemptFailedError):
+                self._proofs[key] = type(error)(str(error))  # Without its traceback, which holds sessions open.
+        if isinstance(outcome := self._proofs[key], AttemptFailedError):
             raise outcome
         return outcome
 
-    def _prove(self, export: Export) -> None:
-        """An export is good if some backend gets it right in the module's own precision."""
+    def _require_provable(self, graph: ExportedGraph) -> None:
+        self._first_proof(graph, [candidate for candidate in self._candidates if not candidate.conversion])
+
+    def _first_proof(self, graph: ExportedGraph, candidates: Sequence[Candidate]) -> Proof:
         failures = []
-        for candidate in (candidate for candidate in self._candidates if not candidate.conversion):
+        for candidate in candidates:
             try:
-                self._realize(export, candidate)
+                return self._proof(graph, candidate)
             except AttemptFailedError as error:
                 failures.append(f"{candidate.name}: {error}")
-            else:
-                return
         raise AttemptFailedError("; ".join(failures))
 
-    def _variant(self, exports: Sequence[Export], candidate: Candidate) -> TunedModule:
-        graphs, errors = zip(*(self._realize(export, candidate) for export in exports), strict=True)
-        path = self._recording.path
-        return TunedModule(path, candidate.name, candidate.precision, graphs, candidate.mixes_rows, max(errors))
+    def _tuned(self, graphs: Sequence[ExportedGraph], candidate: Candidate) -> TunedModule:
+        proofs = [self._proof(graph, candidate) for graph in graphs]
+        return TunedModule(
+            self._recording.path,
+            candidate.name,
+            candidate.precision,
+            tuple(proof.graph for proof in proofs),
+            candidate.mixes_rows,
+            max(proof.largest_error for proof in proofs),
+            within_samples=tuple(proof.within_samples for proof in proofs if proof.within_samples),
+        )
 
-    def _rank(
-        self, right: Mapping[str, TunedModule], exports: Sequence[Export], attempts: dict[str, Attempt]
-    ) -> list[TunedModule]:
+    def _with_backups(self, tuned: TunedModule, graphs: Sequence[ExportedGraph]) -> TunedModule:
+        """Adds graphs for the sizes that the candidate's own leave, from the first backend that takes any size."""
+        backend = self._context.target.backend(tuned.graphs[0].files[0].backend)
+        unlimited = [c for c in self._candidates if not c.conversion and not c.backend.has_size_profiles]
+        backups = []
+        for graph in graphs if unlimited and self._goal.most_graphs > 1 else ():
+            if not graph.is_usual or (backend.has_size_profiles and graph.axes):
+                try:
+                    backups.append(self._first_proof(graph, unlimited).graph)
+                except AttemptFailedError as error:
+                    logger.warning("Sizes beyond the samples stay in PyTorch: %s", error)
+        return replace(tuned, graphs=(*tuned.graphs, *backups))
+
+    def _rank(self, right: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
         target, costs = self._context.target, {}
-        if target.races_pytorch or len(right) > 1:
+        races_pytorch = target.races_pytorch and self._goal.is_optional
+        if races_pytorch or len(right) > 1:
             logger.info("Racing the candidates for %s", display_path(self._recording.path))
-            entrants = {PYTORCH: TimedCandidate([self._replayer.in_pytorch] * len(exports), self._rows(merges=True))}
-            costs = race(
-                entrants | {name: self._entrant(v) for name, v in right.items()}, exports, self._replayer, target.device
-            )
-        field = {name: cost for name, cost in costs.items() if name != PYTORCH or target.races_pytorch}
+            timed = {PYTORCH: TimedCandidate([self._replayer.in_pytorch] * len(graphs), self._rows(merges=True))}
+            timed |= {tuned.candidate: self._timed(tuned) for tuned in right.values()}
+            costs = race(timed, graphs, self._replayer, target.device)
+        field = {name: cost for name, cost in costs.items() if name != PYTORCH or races_pytorch}
         if PYTORCH in field and self._context.is_raced_again:
             field[PYTORCH] = [cost * _NEAR_TIE for cost in field[PYTORCH]]
-        order = rank(field) if costs else list(right)
-        winners = order[: order.index(PYTORCH)] if PYTORCH in order else order
-        timed = {
-            name: replace(v, speedup=speedup(costs[name], costs[PYTORCH]) if costs else None)
-            for name, v in right.items()
-        }
-        for name, variant in timed.items():
+        order = rank(field) if costs else [candidate.name for candidate in right]
+        by_name = {}
+        for candidate, tuned in right.items():
+            name = candidate.name
+            by_name[name] = replace(tuned, speedup=speedup(costs[name], costs[PYTORCH]) if costs else None)
             reason = "" if name == order[0] else f"not clearly faster than {order[0]}"
-            attempts[name] = Attempt(variant.path, name, Status.PASSED, reason, variant.largest_error, variant.speedup)
-        return [timed[name] for name in winners]
+            self._attempts[candidate] = Attempt(
+                tuned.path, name, Status.PASSED, reason, tuned.largest_error, by_name[name].speedup
+            )
+        return [by_name[name] for name in (order[: order.index(PYTORCH)] if PYTORCH in order else order)]
 
     def _rows(self, merges: bool) -> list[int]:
         options = self._context.options
         loads = [min(options.concurrency)] if options.strategy == Strategy.LATENCY else options.concurrency
         return [min(load, self._context.merged_rows) if merges else 1 for load in loads]
 
-    def _entrant(self, variant: TunedModule) -> TimedCandidate:
+    def _timed(self, tuned: TunedModule) -> TimedCandidate:
+        context, files = self._context, tuned.graphs[0].files
         functions = [
-            self._replayer.through(Guard(g.contract), open_graph(g.files, self._context.target)) for g in variant.graphs
+            self._replayer.through(Guard(contract), run) for contract, run in open_routes(tuned, context.target)
         ]
-        steps = len(variant.graphs[0].files) + 1
-        overhead = steps * _ENSEMBLE_STEP_SECONDS if self._whole_run else _CALL_FROM_GLUE_SECONDS
-        may_skip_hop = (
-            self._context.options.allows_pytorch
-            and self._context.target.backend(variant.graphs[0].files[0].backend).runs_in_glue
-        )
-        hops = self._context.is_served and not may_skip_hop
-        return TimedCandidate(functions, self._rows(not variant.mixes_rows), overhead * hops)
+        may_skip_hop = context.options.allows_pytorch and context.target.backend(files[0].backend).runs_in_glue
+        overhead = self._goal.hop_seconds(len(files)) if context.is_served and not may_skip_hop else 0
+        return TimedCandidate(functions, self._rows(not tuned.mixes_rows), overhead)
+
+
+def _could_help(candidate: Candidate, graphs: Sequence[ExportedGraph]) -> bool:
+    sources = [graph.sources.get(candidate.backend.source) for graph in graphs]
+    paths = [piece.path for source in sources if isinstance(source, Source) for piece in source.pieces]
+    return candidate.conversion is None or any(map(candidate.conversion.could_help, paths))

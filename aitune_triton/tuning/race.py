@@ -8,7 +8,7 @@ from typing import Any
 
 from ..host.devices import cuda_seconds
 from ..records.capture import RecordedCall
-from .proof import Export, call_size
+from .exported_graph import ExportedGraph
 from .replay import Function, Replayer
 
 _MOST_ROUNDS = 21
@@ -20,8 +20,10 @@ _CLEAR_MARGIN, _CLEAR_SHARE = 1.03, 0.75
 
 @dataclass(frozen=True)
 class TimedCandidate:
+    """A candidate, or PyTorch, as the race runs it."""
+
     functions: Sequence[Function]
-    """One for each export."""
+    """One for each graph."""
     rows: Sequence[int]
     """For each load, the rows of requests that it can answer with one call."""
     overhead: float = 0
@@ -29,7 +31,7 @@ class TimedCandidate:
 
 
 def race(
-    candidates: Mapping[str, TimedCandidate], exports: Sequence[Export], replayer: Replayer, device: str
+    candidates: Mapping[str, TimedCandidate], graphs: Sequence[ExportedGraph], replayer: Replayer, device: str
 ) -> dict[str, list[float]]:
     """For each candidate and round, the seconds that a row of a request costs."""
     clock = _cpu_seconds if device == "cpu" else cuda_seconds
@@ -42,19 +44,19 @@ def race(
             candidate, by_rows = candidates[name], {}
             for rows in set(candidate.rows):
                 by_rows[rows] = 0.0
-                for export, function in zip(exports, candidate.functions, strict=True):
-                    call = _usual_call(export.calls, rows)
-                    seconds = _best_of_block(function, lambda e=export, c=call: replayer.arguments(e.group, c), clock)  # type: ignore[misc]
-                    by_rows[rows] += (seconds + candidate.overhead) / max(call.entry_rows, 1) * _weight(export)
+                for graph, function in zip(graphs, candidate.functions, strict=True):
+                    call = _usual_call(graph.calls, rows)
+                    seconds = _best_of_block(function, lambda e=graph, c=call: replayer.arguments(e.group, c), clock)  # type: ignore[misc]
+                    by_rows[rows] += (seconds + candidate.overhead) / max(call.entry_rows, 1) * _weight(graph)
             if number >= 0:  # The first round warms up.
                 costs[name].append(statistics.geometric_mean(by_rows[rows] for rows in candidate.rows))
     return costs
 
 
-def busiest_call(exports: Sequence[Export]) -> tuple[int, RecordedCall]:
-    """The place of the export that is called most, and its usual call for one row."""
-    place = max(range(len(exports)), key=lambda index: _weight(exports[index]))
-    return place, _usual_call(exports[place].calls, 1)
+def busiest_call(graphs: Sequence[ExportedGraph]) -> tuple[int, RecordedCall]:
+    """The place of the graph that is called most, and its usual call for one row."""
+    place = max(range(len(graphs)), key=lambda index: _weight(graphs[index]))
+    return place, _usual_call(graphs[place].calls, 1)
 
 
 def speedup(costs: Sequence[float], over: Sequence[float]) -> float:
@@ -67,7 +69,7 @@ def is_clearly_faster(costs: Sequence[float], than: Sequence[float]) -> bool:
 
 
 def rank(costs: Mapping[str, Sequence[float]]) -> list[str]:
-    """The best first. An candidate passes an earlier one only by being clearly faster."""
+    """The best first. A candidate passes an earlier one only by being clearly faster."""
     left, ranked = list(costs), []
     while left:
         best = left[0]
@@ -79,15 +81,17 @@ def rank(costs: Mapping[str, Sequence[float]]) -> list[str]:
     return ranked
 
 
-def _weight(export: Export) -> float:
-    return sum(call.weight for call in export.calls if call.typical) or 0.01
+def _weight(graph: ExportedGraph) -> float:
+    return sum(call.weight for call in graph.calls if call.typical) or 0.01
 
 
 def _usual_call(calls: Sequence[RecordedCall], rows: int) -> RecordedCall:
     def distance(call: RecordedCall) -> tuple[bool, int]:
         return not call.typical, abs(call.entry_rows - rows)
 
-    nearest = sorted((call for call in calls if distance(call) == min(map(distance, calls))), key=call_size)
+    nearest = sorted(
+        (call for call in calls if distance(call) == min(map(distance, calls))), key=lambda call: call.elements
+    )
     return nearest[len(nearest) // 2]
 
 

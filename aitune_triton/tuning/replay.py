@@ -1,7 +1,8 @@
 """Makes a recorded call again, in PyTorch or through a graph, and compares all that the caller could see."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ import torch
 
 from ..backends.target import Target
 from ..checks.comparison import Difference, compare
+from ..errors import AttemptFailedError, summarize
 from ..records.capture import CallGroup, RecordedCall
 from ..records.tolerance import Tolerance
-from ..records.tuning import GraphFile
+from ..records.tuning import GraphFile, TunedModule
 from ..runtime.dispatch.guard import Guard, Runner, chain
+from ..runtime.dispatch.proxy import Route
 from ..runtime.specs import Node
 from ..runtime.values.calls import Binder, flatten_call, rebuild_call
 from ..runtime.values.class_names import ClassTable
@@ -26,11 +29,28 @@ def as_array(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def open_graph(files: Sequence[GraphFile], target: Target) -> Runner:
-    return chain([target.backend(file.backend).open_runner(file.path, target.device) for file in files])
+def open_file(file: GraphFile, target: Target) -> Runner:
+    """What the backend raises ends the attempt. An error anywhere else is ours, and ends the build."""
+    with _failing_the_attempt():
+        runner = target.backend(file.backend).open_runner(file.path, target.device)
+    return _failing_the_attempt()(runner)
+
+
+def open_routes(tuned: TunedModule, target: Target) -> list[Route]:
+    return [(graph.contract, chain([open_file(file, target) for file in graph.files])) for graph in tuned.graphs]
+
+
+@contextlib.contextmanager
+def _failing_the_attempt() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise AttemptFailedError(summarize(error)) from error
 
 
 class Replayer:
+    """Calls one module. If `sees_arguments`, what a call writes to its arguments counts as part of its result."""
+
     def __init__(self, module: torch.nn.Module, classes: ClassTable, sees_arguments: bool) -> None:
         self._module = module
         self._binder = Binder(inspect.signature(module.forward))

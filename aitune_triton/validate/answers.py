@@ -37,7 +37,8 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Compare, crow
 
         # Twice each where two fit in a batch, so that it has a neighbour that it can be merged with.
         half = entry.interface.max_batch_size // 2
-        crowd = [call for call in calls for _ in range(crowded * (1 + (count_rows(call.request) <= half)))]
+        usual = [call for call in calls if not call.is_beyond]
+        crowd = [call for call in usual for _ in range(crowded * (1 + (count_rows(call.request) <= half)))]
         failures: dict[str, None] = {}
         refused: dict[str, None] = {}
         largest = 0.0

@@ -16,7 +16,7 @@ from ..host.machine import hardware, usable_cores
 from ..perf.meter import Meter, usual_requests
 from ..perf.placement import Choices, is_mostly_tuned
 from ..perf.rounds import measure
-from ..perf.serving_search import Found, ServingSearch, Stages
+from ..perf.serving_search import Found
 from ..records.capture import UserModel
 from ..records.inspection import module_rows
 from ..records.manifest import REPORT_FILE, Manifest, read_versions
@@ -27,6 +27,7 @@ from ..runtime.values.storage import write_json
 from ..server.lifetime import running_server
 from ..server.programs import fetch_perf_analyzer, fetch_server
 from ..validate.answers import check_answers, require_right
+from .serving_choice import search_settings
 from .tuning_driver import Stopwatch, Tuned, tune_model
 
 _MEASURING_SECONDS = 45
@@ -90,18 +91,10 @@ class Build:
         choices = Choices(
             tuned.tuning, options.tuning, self._target, usable_cores(), tuned.survey.interface.merges, fixed
         )
-        first = choices.first(tuned.inspection)
         if not options.searches:
-            return Found(first)
-        stages = Stages(
-            lambda into, name, settings: tuple(m.name for m in emitter.write_models(into, Naming(name), settings)),
-            lambda entry, calls: require_right(check_answers(entry, calls, judge, crowded=False)),
-        )
+            return Found(choices.first())
         with self._stopwatch.stage("search", "Searching for the fastest way to serve it"):
-            try:
-                return ServingSearch(stages, tuned.survey, options, folder).run(first, choices)
-            except CheckFailedError as error:  # If the first settings are at fault, validation says how.
-                return Found(first, notes=(f"The serving search was given up: {error}",))
+            return search_settings(tuned, choices, emitter, judge, options, folder)
 
     def _prove(self, staged: Path, tuned: Tuned, manifest: Manifest, judge: Judge) -> None:
         options, stage, calls = self._options, self._stopwatch.stage, tuned.survey.calls
@@ -116,8 +109,14 @@ class Build:
                 with stage("measure", "Measuring with perf_analyzer"):
                     requests = usual_requests(calls, manifest.interface.max_batch_size > 0)
                     meter = Meter(entry, requests, options.programs.perf_analyzer)
-                    (loads,) = measure([meter], options.tuning.concurrency, _MEASURING_SECONDS)
+                    (loads,) = tuned.cache.measured(
+                        "the measurement",
+                        (manifest.settings, options.name, server.description, meter.inputs_digest),
+                        lambda: measure([meter], options.tuning.concurrency, _MEASURING_SECONDS),
+                    )
                 self._report = replace(self._report, performance=loads, inputs_digest=meter.inputs_digest)
+        reused = f"From the cache: {', '.join(tuned.cache.reused)}. --no-cache does them again."
+        self._note([*([reused] if tuned.cache.reused else []), *tuned.cache.notes])
         if budget := options.tuning.latency_budget:
             best = min(self._report.performance, key=lambda load: load.p95_ms)
             if best.p95_ms > budget:
@@ -167,6 +166,8 @@ class Build:
             versions=versions_with(self._table),
             hardware=hardware(),
             repository=str(options.out),
+            graph_sizes={m.path: tuple(g.sizes for g in m.graphs) for m in tuning.modules if settings.uses_graphs},
+            own_limits=tuned.survey.own_limits,
         )
 
 

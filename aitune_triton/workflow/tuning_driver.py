@@ -1,14 +1,16 @@
 """The first half of a build: from a loaded model to proven graphs."""
 
 import contextlib
+import functools
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from ..backends.precisions import FULL_PRECISION, roughness
 from ..backends.target import Target
 from ..capture.loading.declared import Declared
 from ..capture.recording.module_bounds import apply_declared
@@ -19,9 +21,11 @@ from ..records.inspection import Inspection
 from ..records.options import BuildOptions
 from ..records.tuning import Tuning
 from ..runtime.pipeline import Pipeline
-from ..tuning.cache import TuningCache
-from ..tuning.module_tuner import TuningContext
-from ..tuning.search import Search
+from ..runtime.values.dtypes import own_precision
+from ..tuning.cache import BuildCache, NoCache
+from ..tuning.context import TuningContext
+from ..tuning.ensemble_obstacles import why_no_ensemble
+from ..tuning.layout_choice import SurveyedModel, gives_pytorchs_answers, tune_for_serving
 from .loading import inspect_calls
 
 logger = logging.getLogger(__name__)
@@ -30,6 +34,8 @@ _INSPECTED_CALLS = 4
 
 
 class Stopwatch:
+    """Announces each stage, and keeps its time for the report."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
 
@@ -43,46 +49,65 @@ class Stopwatch:
 
 @dataclass(frozen=True)
 class Tuned:
+    """The result of the first half."""
+
     survey: Survey
     inspection: Inspection
     tuning: Tuning
+    cache: NoCache
 
 
 def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
     scratch.mkdir()
-    cache = TuningCache(model, options.tuning) if options.cache else None
+    cache = BuildCache(model, options.tuning) if options.cache else NoCache()
+    if advice := half_precision_advice(model.pipeline, target):
+        logger.warning(advice)
     with stopwatch.stage("record", "Running the samples, and probing around them"):
-        search = cache.batch_size if cache else _search_afresh
-        survey, declared = survey_model(model, options.tuning, search if options.perf else None)
+        survey, declared = survey_model(model, options.tuning, cache, options.perf)
+    interface = survey.interface
     with stopwatch.stage("inspect", "Timing the modules"):
-        calls = [model.pipeline.arguments(call.request, survey.interface) for call in survey.calls if call.is_sample]
+        calls = [model.pipeline.arguments(call.request, interface) for call in survey.calls if call.is_sample]
         depths = range(options.tuning.max_depth + 1)
-        inspection = inspect_calls(model, calls, max(len(calls), _INSPECTED_CALLS), 1, depths)
-    with stopwatch.stage("tune", "Tuning"):
-        merged_rows = survey.interface.max_batch_size if survey.interface.merges else 1
-        classes, has_accept = model.pipeline.classes, model.accept is not None
-        context = TuningContext(
-            options.tuning, target, classes, scratch, merged_rows, has_accept, is_raced_again=options.searches
-        )
+        inspection = inspect_calls(model, calls, max(len(calls), _INSPECTED_CALLS), 0, depths)
 
-        def tune() -> Tuning:
-            return _search(model, survey, declared, inspection, context)
-
-        tuning = cache.tuning((survey.interface, survey.calls, options.searches), scratch, tune) if cache else tune()
-    return Tuned(survey, inspection, tuning)
-
-
-def _search_afresh(_: object, search: Callable[[], int]) -> int:
-    return search()
-
-
-def _search(
-    model: UserModel, survey: Survey, declared: Declared, inspection: Inspection, context: TuningContext
-) -> Tuning:
     def record(pipeline: Pipeline, modules: Mapping[str, torch.nn.Module]) -> list[Recording]:
-        recordings = record_modules(pipeline, modules, survey.interface, survey.calls, context.scratch)
-        return [apply_declared(recording, declared, context.classes) for recording in recordings]
+        recordings = record_modules(pipeline, modules, interface, survey.calls, scratch)
+        return [apply_declared(recording, declared, pipeline.classes) for recording in recordings]
 
+    merged_rows, has_accept = interface.max_batch_size if interface.merges else 1, model.accept is not None
+    context = TuningContext(
+        options.tuning,
+        target,
+        model.pipeline.classes,
+        scratch,
+        merged_rows,
+        has_accept,
+        is_raced_again=options.searches,
+    )
+    surveyed = SurveyedModel(model, survey, inspection, record)
+    obstacle = _declared_obstacle(declared) or why_no_ensemble(model, survey, options.tuning)
+    requests = [call.request for call in survey.calls if not call.is_beyond]
+    with stopwatch.stage("tune", "Tuning"):
+        tuning = cache.tuning(
+            (requests, merged_rows, obstacle, options.searches, [backend.name for backend in target.backends]),
+            scratch,
+            functools.partial(tune_for_serving, surveyed, context, obstacle),
+            functools.partial(gives_pytorchs_answers, surveyed, context),
+        )
+    return Tuned(survey, inspection, replace(tuning, notes=(*filter(None, [advice]), *tuning.notes)), cache)
+
+
+def _declared_obstacle(declared: Declared) -> str | None:
     inner = next((path for path in declared.modules if path is not None), None)
-    obstacle = inner and f"dynamic_shapes sets sizes for {inner!r}, where an ensemble takes them from the inputs of run"
-    return Search(model, survey, inspection, context, record).run(obstacle)
+    return inner and f"dynamic_shapes sets sizes for {inner!r}, where an ensemble takes them from the inputs of run"
+
+
+def half_precision_advice(pipeline: Pipeline, target: Target) -> str | None:
+    """Checkpoints now load in the precision that they were saved in."""
+    precisions = {own_precision(found.module) for found in pipeline.modules.values() if found.parent is None}
+    if target.device != "cpu" or not target.backends or precisions <= {FULL_PRECISION}:
+        return None
+    return (
+        f"The weights are in {max(precisions, key=roughness)}, which a CPU runs slowly or, in a graph, not at all. "
+        "In load_model(), write from_pretrained(..., dtype=torch.float32), or call .float() on the model."
+    )

@@ -1,5 +1,6 @@
 """Reads the samples once, runs each, and keeps a bounded set of them that includes the extremes."""
 
+import functools
 import itertools
 import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from ...errors import BadInputError, user_code
-from ...runtime.dispatch.stand_in import ForwardStandIn, installed
+from ...runtime.dispatch.stand_in import ForwardStandIn
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Field, Interface, Kind, Node
 from ...runtime.values.discovery import FoundModule
@@ -18,6 +19,7 @@ from ...runtime.values.dtypes import DTYPES, dtype_name
 from ...runtime.values.leaves import ABSENT, UnsupportedValueError, kind_of, split, to_array
 from ...runtime.values.wire import Arrays
 from ..extremes import Extremes
+from ..observing import observe
 
 MOST_SAMPLES = 10_000
 _ORDINARY_SAMPLES = 6
@@ -103,8 +105,7 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
             request |= leaves
         sample = Sample(count, _note_fields(fields, request, count))
         measures.clear()
-        with installed(watchers), user_code(f"on sample {count}"):
-            pipeline(arguments)
+        observe(watchers, user_code(f"on sample {count}")(functools.partial(pipeline, arguments)))
         extremes.offer(sample, [*measures, *_measures_of(sample.request)])
         place = chance.randrange(count) if count > _ORDINARY_SAMPLES else count - 1
         if place < _ORDINARY_SAMPLES:

@@ -33,10 +33,10 @@ def apply_declared(recording: Recording, declared: Declared, classes: ClassTable
         bounds = resolve_bounds(declared.for_module(recording.path), shapes, 0)
         calls = [call for call, seen in zip(group.calls, shapes, strict=True) if _fits(call, seen, bounds, recording)]
         if calls:
-            added = [_resized(group, sizes, bounds, n) for n, sizes in enumerate(sizes_at_bounds(bounds))]
+            added = [_resized(group, sizes, bounds) for sizes in sizes_at_bounds(bounds)]
             for call in added:
                 _run(recording, group, call, classes)
-            groups.append(replace(group, calls=(*calls, *added)))
+            groups.append(replace(group, calls=(*calls, *added), bounds=bounds))
     return replace(recording, groups=tuple(groups))
 
 
@@ -52,7 +52,7 @@ def with_other_batch_sizes(recording: Recording, largest: int, classes: ClassTab
         added = []
         for size in sorted({min(size, largest) for size in (1, 2, 5, largest)}) if bounds else ():
             with contextlib.suppress(UserCodeError):
-                call = _resized(group, {"batch": size}, bounds, size)
+                call = _resized(group, {"batch": size}, bounds)
                 _run(recording, group, call, classes)
                 added.append(call)
         groups.append(replace(group, calls=(*group.calls, *added)))
@@ -78,9 +78,8 @@ def _fits(
     return True
 
 
-def _resized(group: CallGroup, by_label: Mapping[str, int], bounds: Sequence[Bound], number: int) -> RecordedCall:
+def _resized(group: CallGroup, by_label: Mapping[str, int], bounds: Sequence[Bound]) -> RecordedCall:
     base = group.calls[0]
-    tensors = base.tensors()
     sizes: dict[tuple[int, int], int] = {}
     for bound in bounds:
         declared = (group.tensor_names.index(bound.input), bound.axis)
@@ -90,13 +89,4 @@ def _resized(group: CallGroup, by_label: Mapping[str, int], bounds: Sequence[Bou
                 if len(set(series)) > 1 and series == [call.shapes[tensor][axis] for call in group.calls]:
                     sizes.setdefault((tensor, axis), by_label[bound.label])
         sizes[declared] = by_label[bound.label]
-    for (tensor, axis), size in sizes.items():
-        if length := tensors[tensor].shape[axis]:
-            tensors[tensor] = tensors[tensor].index_select(
-                axis, torch.arange(size, device=tensors[tensor].device) % length
-            )
-    file = base.file.with_suffix(f".bound{number}.pt")
-    torch.save(tensors, file)
-    rows = sizes.get((0, 0), base.entry_rows) if base.shapes[0][:1] == (base.entry_rows,) else base.entry_rows
-    shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-    return RecordedCall(file, shapes, base.numbers, rows, True, False, f"the declared sizes {dict(by_label)}", 0)
+    return base.resized(sizes, f"the declared sizes {dict(by_label)}")

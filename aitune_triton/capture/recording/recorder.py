@@ -1,5 +1,6 @@
 """Records the calls of modules: copied before the call, bounded in number, and kept on disk."""
 
+import functools
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,9 +12,10 @@ import torch
 from ...errors import user_code
 from ...records.capture import CallGroup, RecordedCall, Recording
 from ...records.stored_calls import SEED, EntryCall
+from ...runtime.dispatch.guard import Sizes
 from ...runtime.dispatch.proxy import unusual_mode
 from ...runtime.dispatch.run_step import WHOLE_RUN
-from ...runtime.dispatch.stand_in import ForwardStandIn, installed
+from ...runtime.dispatch.stand_in import ForwardStandIn
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Interface, Node
 from ...runtime.values.calls import FlatCall, flatten_call
@@ -21,6 +23,7 @@ from ...runtime.values.class_names import ClassTable
 from ...runtime.values.tree import NotFlattenableError
 from ...runtime.values.wire import count_rows
 from ..extremes import Extremes
+from ..observing import observe
 from ..snapshot import Snapshot
 from ..survey.statelessness import random_state
 
@@ -39,6 +42,8 @@ class _Draft:
 
 @dataclass
 class _Group:
+    """The calls of one signature, so far."""
+
     tensor_names: tuple[str, ...]
     number_names: tuple[str, ...]
     extremes: Extremes[_Draft] = field(default_factory=Extremes)
@@ -47,6 +52,8 @@ class _Group:
 
 
 class Recorder(ForwardStandIn):
+    """Keeps the first call of each request, and those that are extreme in some size or number."""
+
     def __init__(self, module: torch.nn.Module, path: str, classes: ClassTable, folder: Path, seeded: bool) -> None:
         super().__init__(module)
         self._path = path
@@ -74,7 +81,7 @@ class Recorder(ForwardStandIn):
         self._check_state()
         if flat and draft:
             group = self._groups[flat.signature]
-            group.extremes.offer(draft, _measures(flat.parts.numbers, draft.call.shapes))
+            group.extremes.offer(draft, _measures(draft.call.sizes, draft.call.is_beyond))
             group.drafts.append(draft)
             self._prune(group)
         return result
@@ -132,7 +139,7 @@ class Recorder(ForwardStandIn):
         group.count_in_request += 1
         shapes = tuple(tuple(tensor.shape) for tensor in parts.tensors)
         is_first = group.count_in_request == 1
-        if not is_first and not group.extremes.is_extreme(_measures(parts.numbers, shapes)):
+        if not is_first and not group.extremes.is_extreme(_measures((*shapes, parts.numbers), request.is_beyond)):
             return None
         call = RecordedCall(
             file=self._folder / f"{self._calls}.pt",
@@ -143,6 +150,7 @@ class Recorder(ForwardStandIn):
             typical=request.typical,
             origin=request.origin,
             weight=0,
+            is_beyond=request.is_beyond,
         )
         return _Draft([t.detach().clone(memory_format=torch.contiguous_format) for t in parts.tensors], call, is_first)
 
@@ -153,9 +161,9 @@ class Recorder(ForwardStandIn):
         group.drafts = [draft for draft in group.drafts if draft.is_first or id(draft) in extreme]
 
 
-def _measures(numbers: Sequence[float], shapes: Sequence[Sequence[int]]) -> Iterator[tuple[Hashable, float]]:
-    yield from enumerate(numbers)
-    yield from (((tensor, axis), size) for tensor, shape in enumerate(shapes) for axis, size in enumerate(shape))
+def _measures(sizes: Sizes, is_beyond: bool) -> Iterator[tuple[Hashable, float]]:
+    """The extremes within the samples' range are kept apart, for the graphs that take only that range."""
+    return (((is_beyond, n, axis), size) for n, shape in enumerate(sizes) for axis, size in enumerate(shape))
 
 
 def _hook_inside(module: torch.nn.Module) -> str | None:
@@ -177,15 +185,18 @@ def record_modules(
     recorders = [Recorder(module, path, pipeline.classes, folder, interface.seeded) for path, module in modules.items()]
     # The survey has seen all that `run` changes, so only its arguments are new.
     skips_run = WHOLE_RUN in modules and not interface.seeded
-    with installed(recorders), torch.no_grad():
-        for call in calls:
-            for recorder in recorders:
-                recorder.begin_request(call, skips_run)
-            with user_code(f"on {call.origin}"):
-                if skips_run:
-                    pipeline.run(pipeline.preprocess(pipeline.arguments(call.request, interface)))
-                else:
-                    pipeline.answer(call.request, interface, SEED)
-            for recorder in recorders:
-                recorder.end_request()
+
+    def run(call: EntryCall) -> None:
+        with torch.no_grad(), user_code(f"on {call.origin}"):
+            if skips_run:
+                pipeline.run(pipeline.preprocess(pipeline.arguments(call.request, interface)))
+            else:
+                pipeline.answer(call.request, interface, SEED)
+
+    for call in calls:
+        for recorder in recorders:
+            recorder.begin_request(call, skips_run)
+        observe(recorders, functools.partial(run, call))
+        for recorder in recorders:
+            recorder.end_request()
     return [recorder.recording() for recorder in recorders]

@@ -1,5 +1,6 @@
 """Makes the requests that samples usually lack: other batch sizes, sizes in between, and edge values."""
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,20 +11,25 @@ from ...records.stored_calls import size_in_bytes
 from ...runtime.specs import Bound, Field, Interface, Kind
 from ...runtime.values.wire import Array, Arrays
 from ..loading.declared import sizes_at_bounds
+from .growth import Direction
 
 Axis = tuple[str, int]
 Axes = tuple[Axis, ...]
 _MOST_FORMS = 6
+_BYTES_OF_A_TOKEN = 4
 
 
 @dataclass(frozen=True)
 class Probe:
+    """A request that the build makes up. `EntryCall` describes its flags."""
+
     request: Arrays
     origin: str
     must_answer: bool = True
     typical: bool = False
     must_run: bool = False
     """The user declared its sizes, so an exception from their code is their error."""
+    is_beyond: bool = False
 
 
 def resize(request: Arrays, sizes: Mapping[Axis, int]) -> Arrays:
@@ -63,6 +69,8 @@ def one_of_each_form(requests: Sequence[Arrays]) -> list[Arrays]:
 
 
 class ProbeMaker:
+    """Varies the samples in one respect at a time."""
+
     def __init__(self, interface: Interface, samples: Sequence[Arrays], batch_axes: Axes, max_batch_size: int) -> None:
         self._interface = interface
         self._samples = samples
@@ -82,6 +90,33 @@ class ProbeMaker:
             if field.name in base:
                 yield from self._other_values(base, field)
         yield from _edge_values(fullest)
+
+    def directions(self) -> Iterator[Direction]:
+        """Each dynamic axis and each text, in the fullest request that has it."""
+        largest_first = sorted(self._samples, key=lambda request: (-len(request), -size_in_bytes(request)))
+        declared = {(bound.input, bound.axis) for bound in self._interface.bounds}
+        for axes, (_, high) in self._ranges.items():
+            name, index = axes[0]
+            base = next(request for request in largest_first if name in request)
+            if high and not declared.intersection(axes):
+                yield Direction(f"axis {index} of {name!r}", high, functools.partial(self._at_size, base, axes))
+        for field in self._interface.inputs:
+            if field.kind in (Kind.TEXT_ROWS, Kind.STRING) and (longest := max(self._texts(field.name), key=len)):
+                base = next(request for request in largest_first if field.name in request)
+                request_at = functools.partial(self._with_long_text, base, field.name)
+                yield Direction(f"the characters of {field.name!r}", len(longest), request_at, _BYTES_OF_A_TOKEN)
+
+    def _at_size(self, base: Arrays, axes: Axes, size: int, rows: int) -> Arrays:
+        return resize(self._with_rows(base, rows), dict.fromkeys(axes, size))
+
+    def _with_long_text(self, base: Arrays, name: str, size: int, rows: int) -> Arrays:
+        request, texts = self._with_rows(base, rows), self._texts(name)
+        column = np.full(request[name].shape, _boxed(min(texts, key=len)))
+        column.flat[0] = "".join(itertools.islice(itertools.cycle(f"{max(texts, key=len)} "), size)).encode()
+        return request | {name: column}
+
+    def _texts(self, name: str) -> list[str]:
+        return [row.decode() for request in self._samples if name in request for row in request[name].flat] or [""]
 
     def _with_rows(self, request: Arrays, rows: int) -> Arrays:
         return resize(request, dict.fromkeys(self._batch_axes, min(rows, self._max_batch_size)))
@@ -114,6 +149,9 @@ class ProbeMaker:
             name, index = axes[0]
             for size in (low, (low + high) // 2, (low + high) // 2 + 1, high):
                 yield Probe(resize(base, dict.fromkeys(axes, size)), f"size {size} on axis {index} of {name!r}")
+            for size, rows in ((size, rows) for size in (1, 2, 3) if size < low for rows in (1, 2)):
+                origin = f"size {size} on axis {index} of {name!r} at batch size {rows}"
+                yield Probe(self._at_size(base, axes, size, rows), origin, must_answer=False, is_beyond=True)
             # Code that treats odd and even sizes apart needs a second graph, with a range as wide as the first.
             for size, rows in ((low + 1, self._max_batch_size), (high - 1, 1)) if high - low > 3 else ():
                 sized = self._with_rows(resize(base, dict.fromkeys(axes, size)), rows)
@@ -144,28 +182,27 @@ class ProbeMaker:
             low, high = min(seen), max(seen)
             values = {
                 "bool": (False, True),
-                "int64": (max(low - 1, min(low, 1)), high + 1),
+                "int64": (max(low - 1, min(low, 1)), high + 1, high * 2),
                 "float64": (low / 2, high * 2),
             }
             for value in values[field.dtype]:
                 yield Probe(
-                    base | {name: np.array(value, array.dtype)}, f"{name} = {value}", must_answer=field.dtype == "bool"
+                    base | {name: np.array(value, array.dtype)},
+                    f"{name} = {value}",
+                    must_answer=field.dtype == "bool",
+                    is_beyond=field.dtype != "bool",
                 )
         elif field.kind in (Kind.TEXT_ROWS, Kind.STRING):
-            rows = [row.decode() for request in self._samples if name in request for row in request[name].flat]
+            rows = self._texts(name)
             shortest, longest = min(rows, key=len), max(rows, key=len)
             texts = {"shortest": shortest, "half the longest": longest[: len(longest) // 2], "longest": longest}
-            texts |= {
-                "empty": "",
-                "one-letter": "a",
-                "doubled": f"{longest} {longest}",
-                "long": " ".join([longest] * 4),
-            }
+            texts |= {"empty": "", "one-letter": "a"}
             for word, text in texts.items():
                 single = self._with_rows(base, 1)
                 single[name] = np.full(single[name].shape, None)
                 single[name][...] = _boxed(text)
-                yield Probe(single, f"{word} text in {name!r}", must_answer=len(shortest) <= len(text) <= len(longest))
+                is_within = len(shortest) <= len(text) <= len(longest)
+                yield Probe(single, f"{word} text in {name!r}", is_within, is_beyond=bool(text) and not is_within)
             if array.ndim and len(array) > 1:
                 mixed = np.array([shortest.encode(), *[longest.encode()] * (len(array) - 1)], dtype=object)
                 yield Probe(base | {name: mixed}, f"short and long text in {name!r}")

@@ -12,10 +12,11 @@ import torch
 from ...checks.comparison import Compare
 from ...errors import BadInputError
 from ...records.stored_calls import SEED
-from ...runtime.dispatch.stand_in import ForwardStandIn, installed
+from ...runtime.dispatch.stand_in import ForwardStandIn
 from ...runtime.pipeline import seed_everything
 from ...runtime.values.discovery import FoundModule
 from ...runtime.values.wire import Arrays
+from ..observing import observe
 from ..snapshot import Snapshot, walk
 
 SeededAnswer = Callable[[Arrays, int], Arrays]
@@ -59,17 +60,17 @@ def require_stateless(
     answer: SeededAnswer,
     requests: Sequence[Arrays],
     fresh: Snapshot,
+    changes: Sequence[str],
     compare: Compare,
 ) -> None:
-    """`fresh` is from before the first call. The model is left in that state."""
-    changes = fresh.changes()
+    """`fresh` is the state before the first call, which the model is left in. The samples made `changes` to it."""
     owners = {_owner_of(change, list(found)) for change in changes}
     inner: Arrays = {}
 
-    def observe(request: Arrays) -> Arrays:
+    def watched(request: Arrays) -> Arrays:
         inner.clear()
-        with installed([_OutputWatcher(found[path], inner) for path in owners if path is not None]):
-            return answer(request, SEED) | inner
+        watchers = [_OutputWatcher(found[path], inner) for path in owners if path is not None]
+        return observe(watchers, lambda: answer(request, SEED)) | inner
 
     # With one sample, only other values can show that the first call is remembered.
     halved = {
@@ -79,14 +80,14 @@ def require_stateless(
     for request in [*requests[:3], halved] if changes else requests[:3]:
         fresh.restore()
         try:
-            firsts.append((request, observe(request)))
+            firsts.append((request, watched(request)))
         except BadInputError:
             if request is not halved:
                 raise
     deadline = time.monotonic() + _REPEAT_SECONDS
     for _ in range(_MOST_REPEATS if changes else 1):
         for request, first in firsts:
-            if compare(first, observe(request)).problem:
+            if compare(first, watched(request)).problem:
                 raise BadInputError(_describe_dependence(changes or fresh.changes(), list(found)))
         if time.monotonic() > deadline:
             break

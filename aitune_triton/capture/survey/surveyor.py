@@ -5,6 +5,7 @@ import logging
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from ..loading.samples import MOST_SAMPLES, Samples, describe_leaf, read_samples
 from ..snapshot import Snapshot
 from .batch_axis import find_batch_axes, largest_useful_batch
 from .batch_wide_reads import find_batch_wide_read, watch_loop_exits
+from .growth import grow
 from .probes import Axes, Probe, ProbeMaker, one_of_each_form, resize, sizes_of
 from .statelessness import depends_on_seed, require_stateless
 
@@ -36,20 +38,32 @@ logger = logging.getLogger(__name__)
 
 LEAST_DEFAULT_BATCH = 8
 BatchSearch = Callable[[Sequence[Arrays], Callable[[], int]], int]
-"""Given the samples and a search for the batch size: runs the search, or remembers its result."""
 
 
-def survey_model(model: UserModel, options: TuneOptions, search: BatchSearch | None) -> tuple[Survey, Declared]:
+class Memory(Protocol):
+    """Gives back what an earlier build of the same model found, or else runs the function and keeps its result."""
+
+    def survey(self, samples: object, run: Callable[[], Survey]) -> Survey: ...
+
+    def batch_size(self, requests: object, search: Callable[[], int]) -> int: ...
+
+
+def survey_model(model: UserModel, options: TuneOptions, memory: Memory, measures: bool) -> tuple[Survey, Declared]:
+    """`measures`: the largest batch is searched for."""
     fresh = Snapshot(model.pipeline.model, model.namespaces)
     samples = read_samples(model.pipeline, model.samples, options.max_depth)
     model.pipeline.find_modules_again()
     declared = read_declared(model.dynamic_shapes, model.pipeline, [field.name for field in samples.interface.inputs])
     if fresh.had_lazy_parameters:
         fresh = Snapshot(model.pipeline.model, model.namespaces)
-    return _Surveyor(model, samples, declared, options).survey(fresh, search), declared
+    surveyor = _Surveyor(model, samples, declared, options)
+    search = memory.batch_size if measures else None
+    return memory.survey((surveyor.answered_samples(fresh), measures), lambda: surveyor.survey(fresh, search)), declared
 
 
 class _Surveyor:
+    """Builds up the interface while it runs the samples and the probes."""
+
     def __init__(self, model: UserModel, samples: Samples, declared: Declared, options: TuneOptions) -> None:
         self._model = model
         self._samples = samples
@@ -59,14 +73,24 @@ class _Surveyor:
         self._interface = samples.interface
         modules = [found.module for found in model.pipeline.modules.values()]
         self._tolerance = tolerance_for(map(own_precision, modules))
+        self._changed_by_samples: list[str] = []
+        self._own_limits: list[str] = []
         self._json_names: set[str] = set()
         self._outputs: dict[str, Field] = {}
         self._results: dict[Node, None] = {}
         self._kept_values: dict[str, None] = {}
         self._notes = [f"Only the first {MOST_SAMPLES} samples were read."] * (samples.count == MOST_SAMPLES)
 
+    def answered_samples(self, fresh: Snapshot) -> list[tuple[Arrays, Arrays]]:
+        pairs = [(request, self._answer(request)) for request in self._requests]
+        self._changed_by_samples = fresh.changes()
+        fresh.restore()
+        return pairs
+
     def survey(self, fresh: Snapshot, search: BatchSearch | None) -> Survey:
-        require_stateless(self._model.pipeline.modules, self._answer, self._requests, fresh, self._compare)
+        require_stateless(
+            self._model.pipeline.modules, self._answer, self._requests, fresh, self._changed_by_samples, self._compare
+        )
         seeded = depends_on_seed(self._answer, self._requests, self._compare)
         axes = self._batch_axes()
         max_rows = self._max_rows(axes, search)
@@ -77,7 +101,7 @@ class _Surveyor:
         if seeded:
             self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
             why_not_merged = "it draws random numbers, and each request has its own seed"
-        why_not_merged = why_not_merged or self._why_rows_depend(calls, max_rows)
+        why_not_merged = why_not_merged or self._why_rows_depend([c for c in calls if not c.is_beyond], max_rows)
         fresh.restore()
         dynamic = {*axes, *((bound.input, bound.axis) for bound in self._interface.bounds)}
         interface = replace(
@@ -91,7 +115,9 @@ class _Surveyor:
             merges=why_not_merged is None,
             seeded=seeded,
         )
-        return Survey(interface, calls, why_not_merged, tuple(self._kept_values), tuple(self._notes))
+        return Survey(
+            interface, calls, why_not_merged, tuple(self._kept_values), tuple(self._notes), tuple(self._own_limits)
+        )
 
     def _answer(self, request: Arrays, seed: int = SEED) -> Arrays:
         return self._run(request, seed, "on a sample", lambda: None)[0]
@@ -148,7 +174,19 @@ class _Surveyor:
         for sample in self._samples.kept:
             too_long = {axis: max_rows for axis in axes if (sizes_of(axis, [sample.request])[0] or 0) > max_rows}
             yield Probe(resize(sample.request, too_long), f"sample {sample.number}", typical=True, must_run=True)
-        yield from ProbeMaker(self._interface, self._requests, axes, max_rows).probes()
+        maker = ProbeMaker(self._interface, self._requests, axes, max_rows)
+        yield from maker.probes()
+        directions = list(maker.directions())
+        for direction, growth in zip(directions, grow(directions, self._answer_if_taken), strict=True):
+            self._own_limits += [growth.limit] if growth.limit else []
+            for size, request in growth.requests:
+                yield Probe(request, f"{direction.description} at {size}", must_answer=False, is_beyond=True)
+
+    def _answer_if_taken(self, request: Arrays) -> Arrays | None:
+        try:
+            return self._answer(request)
+        except UserCodeError:
+            return None
 
     def _collect(self, probes: Iterable[Probe]) -> tuple[EntryCall, ...]:
         self._answer(self._requests[0])  # What only the first call sets up is not a kept value.
@@ -182,7 +220,9 @@ class _Surveyor:
                     self._notes.append(f"PyTorch itself fails on {probe.origin}, so the server will too: {cause!r}.")
             else:
                 self._results[structure] = None
-                calls[key] = EntryCall(probe.request, answer, probe.origin, probe.must_answer, probe.typical)
+                calls[key] = EntryCall(
+                    probe.request, answer, probe.origin, probe.must_answer, probe.typical, probe.is_beyond
+                )
         return tuple(replace(call, answer=self._conform(call.answer)) for call in calls.values())
 
     def _conform(self, answer: Arrays) -> Arrays:

@@ -5,56 +5,65 @@ dozen nodes on each transposition of the keys. The fused kernels of `nn.Multihea
 give NaN for such a query.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..torch_compat import FUSED_ATTENTION_KERNELS, TorchDispatchMode
 from .graph_edits import Call, caller
+from .value_checks import ValueChecks
 
 aten = torch.ops.aten
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 
 class _FusedKernels(TorchDispatchMode):
+    """Notes the tensors that are handed to a fused kernel."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.arguments: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in (aten._transformer_encoder_layer_fwd, aten._native_multi_head_attention):
+        if func.overloadpacket in FUSED_ATTENTION_KERNELS:
             self.arguments.update(map(id, args))
         return func(*args, **(kwargs or {}))
 
 
-def fused_attention_paths(module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> set[str]:
-    """The attention modules that take a fused kernel on these inputs."""
-    members = module.named_modules(remove_duplicate=False)
+def mark_fused_attention(graph: Graph, module: torch.nn.Module, run_under: Callable[[Any], None]) -> None:
+    """Marks the attention of those modules that take a fused kernel when they are not traced."""
+    members = module.named_modules(prefix="model", remove_duplicate=False)
     weights = {path: m.in_proj_weight for path, m in members if isinstance(m, torch.nn.MultiheadAttention)}
     if not weights:
-        return set()
-    with _FusedKernels() as kernels:
-        module(*inputs)
-    return {path for path, weight in weights.items() if weight is not None and id(weight) in kernels.arguments}
+        return
+    run_under(kernels := _FusedKernels())
+    fused = {path for path, weight in weights.items() if weight is not None and id(weight) in kernels.arguments}
+    for node in _attention_nodes(graph):
+        node.meta["is_fused"] = any(path in fused for path, _ in node.meta.get("nn_module_stack", {}).values())
 
 
-def rewrite_attention(graph: Graph, fused_paths: Collection[str]) -> None:
+def rewrite_attention(graph: Graph, _: ValueChecks) -> None:
     call = caller(graph)
-    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+    for node in _attention_nodes(graph):
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
         users, mask = list(node.users), given.get("attn_mask")
         with graph.inserting_before(node.next):
             result = _written_out(call, given) or node
-            is_fused = any(path in fused_paths for path, _ in node.meta.get("nn_module_stack", {}).values())
-            if mask is not None and not is_fused:
+            if mask is not None and not node.meta.get("is_fused"):
                 sees = mask if _is_bool(mask) else call(aten.ne.Scalar, mask, float("-inf"))
                 result = call(aten.where.ScalarOther, call(aten.any.dim, sees, -1, True), result, 0.0)
+        if result is not node:
+            result.meta["val"] = node.meta["val"]
         for user in users:
             user.replace_input_with(node, result)
         if not node.users:
             graph.erase_node(node)
+
+
+def _attention_nodes(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default))
 
 
 def _written_out(call: Call, given: dict[str, Any]) -> Node | None:

@@ -6,14 +6,14 @@ the graph computes from values is clamped, and the graph reports, row by row, wh
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..torch_compat import writes_in_place
 from .graph_edits import caller
+from .value_checks import ValueChecks
 
 aten = torch.ops.aten
 _SAME_VALUES = {
@@ -33,28 +33,14 @@ _ALWAYS_IN_RANGE = {"argmax", "argmin", "argsort", "topk", "sort", "nonzero", "m
 _UNCHECKED = {"embedding_bag", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "take_along_dim"}
 
 
-@dataclass(frozen=True)
-class IndexChecks:
-    limits: dict[int, int]
-    """For inputs, by their place: the length of the table that they index."""
-    flagged: tuple[int, ...]
-    """The inputs that the graph computes indices from. If there are any, its last output is the flag."""
-    fails_together: bool
-    """One row's values can fail the whole batch."""
-
-
-def add_index_checks(graph: Graph, inputs: Sequence[Node]) -> IndexChecks:
+def add_index_checks(graph: Graph, checks: ValueChecks) -> dict[int, int]:
+    """Returns, for the inputs that are used as an index, by their place, the length of their table."""
+    inputs, names = list(checks.inputs), list(checks.inputs.values())
     call, sources = caller(graph), _value_sources(graph, inputs)
-    result = graph.output_node().args[0][-1]  # type: ignore[index]
-    assert isinstance(result, Node)
-    flag: Any = result.args[0]
-    rows = flag.meta["val"].shape[0]
     limits: dict[int, int] = {}
-    flagged: set[int] = set()
-    fails_together = False
     for node in list(graph.nodes):
         if _name(node) in _UNCHECKED:
-            fails_together |= any(
+            checks.fails_together |= any(
                 sources[arg] and _is_integer(arg) and not _is_safe(arg) for arg in node.all_input_nodes
             )
         for index, table, axis, may_count_back in _lookups(node):
@@ -71,17 +57,10 @@ def add_index_checks(graph: Graph, inputs: Sequence[Node]) -> IndexChecks:
                     aten.logical_and.default, call(aten.ge.Scalar, shifted, 0), call(aten.lt.Scalar, index, end)
                 )
                 node.replace_input_with(index, call(aten.where.ScalarOther, good, index, 0))
-                shape = index.meta["val"].shape
-                by_row = len(shape) > 0 and statically_known_true(shape[0] == rows)
-                fails_together |= not by_row
-                if not by_row:
-                    good = call(aten.all.default, good)
-                elif len(shape) > 1:
-                    good = call(aten.all.dim, call(aten.flatten.using_ints, good, 1), 1)
-                flag = call(aten.logical_and.default, flag, good)
-            flagged |= sources[index]
-    result.args = (flag,)
-    return IndexChecks(limits, tuple(sorted(flagged)), fails_together)
+            culprits = " or ".join(repr(names[place]) for place in sorted(sources[index]))
+            message = f"the values of {culprits} lead to an index past the end of a table"
+            checks.require(good, index.meta["val"].shape, message)
+    return limits
 
 
 def _name(node: Node) -> str:
@@ -106,7 +85,7 @@ def _value_sources(graph: Graph, inputs: Sequence[Node]) -> dict[Node, set[int]]
 
 
 def _is_write(node: Node) -> bool:
-    return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
+    return writes_in_place(node.target)
 
 
 def _view_chain(node: Node) -> Iterator[Node]:

@@ -10,12 +10,13 @@ from torch.fx import Graph, Node
 
 from ...errors import AttemptFailedError
 from .graph_edits import Call, caller
+from .value_checks import ValueChecks
 
 aten = torch.ops.aten
 _HALF = 1 << 32
 
 
-def keep_integers_exact(graph: Graph) -> None:
+def keep_integers_exact(graph: Graph, _: ValueChecks) -> None:
     call = caller(graph)
     for node in [node for node in graph.nodes if _dtype(node) in (torch.int32, torch.int64)]:
         with graph.inserting_before(node):

@@ -16,11 +16,19 @@ Tensors = dict[str, torch.Tensor]
 Runner = Callable[[Tensors], Tensors]
 """Runs a graph. It takes the inputs that it needs from those offered."""
 
-IN_RANGE = "in_range"
+Sizes = Sequence[Sequence[Any]]
+"""The shape of each tensor of a call, then its numbers."""
+
+CHECKS_HOLD = "in_range"
+"""The output that says, row by row, whether the graph's own checks held."""
 
 
 class UnprovenError(RefusedError):
     """The graph was not proven for this call. The glue then uses PyTorch; an ensemble refuses."""
+
+
+def sizes_of(call: Flattener) -> Sizes:
+    return [*(tensor.shape for tensor in call.tensors), call.numbers]
 
 
 def chain(runners: Sequence[Runner]) -> Runner:
@@ -41,44 +49,51 @@ def output_name(index: int) -> str:
     return f"output.{index}"
 
 
-def describe_condition(condition: str, tensor_names: Sequence[str]) -> str:
+def describe_condition(condition: str, tensor_names: Sequence[str], number_names: Sequence[str]) -> str:
+    for index, name in enumerate(number_names):
+        condition = condition.replace(f"shape[{len(tensor_names)}][{index}]", name)
     for index, name in enumerate(tensor_names):
         condition = condition.replace(f"shape[{index}][", f"{name}.shape[")
     return condition
 
 
 @functools.cache
-def compile_condition(condition: str) -> Callable[[Sequence[Sequence[int]]], bool]:
-    check: Callable[[Sequence[Sequence[int]]], bool] = eval(
-        f"lambda shape: {condition}", {"math": math, "torch": torch}
-    )
+def compile_condition(condition: str) -> Callable[[Sizes], bool]:
+    check: Callable[[Sizes], bool] = eval(f"lambda shape: {condition}", {"math": math, "torch": torch})
     return check
 
 
 class Guard:
+    """Lets through only the calls within one contract."""
+
     def __init__(self, contract: Contract) -> None:
         self.contract = contract
-        self._conditions = [(text, compile_condition(text)) for text in contract.conditions]
+        ranges = enumerate((*contract.ranges, contract.number_ranges))
+        limits = [f"{low} <= shape[{n}][{i}] <= {high}" for n, axes in ranges for i, (low, high) in enumerate(axes)]
+        # One expression, as a cache brings hundreds of these to every call.
+        self.takes = compile_condition(" and ".join(f"({text})" for text in ("True", *limits, *contract.conditions)))
 
-    def check_sizes(self, shapes: Sequence[Sequence[int]], numbers: Sequence[float]) -> None:
+    def why_not_taken(self, sizes: Sizes) -> str:
         contract = self.contract
-        for name, shape, ranges in zip(contract.tensor_names, shapes, contract.ranges, strict=True):
+        for name, shape, ranges in zip(contract.tensor_names, sizes, contract.ranges, strict=False):
             for axis, (low, high) in enumerate(ranges):
                 if not low <= shape[axis] <= high:
-                    raise UnprovenError(
-                        f"axis {axis} of {name!r} has size {shape[axis]}; the limits are {low} to {high}"
-                    )
-        for text, holds in self._conditions:
-            if not holds(shapes):
-                raise UnprovenError(f"the sizes must satisfy {describe_condition(text, contract.tensor_names)}")
-        for name, number, (least, most) in zip(contract.number_names, numbers, contract.number_ranges, strict=True):
+                    return f"axis {axis} of {name!r} has size {shape[axis]}; the limits are {low} to {high}"
+        for name, number, (least, most) in zip(contract.number_names, sizes[-1], contract.number_ranges, strict=True):
             if not least <= number <= most:
-                raise UnprovenError(f"{name!r} is {number}; the limits are {least} to {most}")
+                return f"{name!r} is {number}; the limits are {least} to {most}"
+        broken = next(text for text in contract.conditions if not compile_condition(text)(sizes))
+        return f"the sizes must satisfy {describe_condition(broken, contract.tensor_names, contract.number_names)}"
+
+    def is_within_proven(self, call: Flattener) -> bool:
+        pairs = zip(call.tensors, self.contract.proven, strict=True)
+        return all(low <= n <= high for t, axes in pairs for n, (low, high) in zip(t.shape, axes, strict=True))
 
     def feed(self, call: Flattener) -> Tensors:
         """The graph's inputs for a call of this contract's signature."""
         contract = self.contract
-        self.check_sizes([tensor.shape for tensor in call.tensors], call.numbers)
+        if not self.takes(sizes := sizes_of(call)):
+            raise UnprovenError(self.why_not_taken(sizes))
         for index, limit in contract.index_limits:
             values = _fastest_view(call.tensors[index])
             if values.min() < 0 or values.max() >= limit:
@@ -92,9 +107,8 @@ class Guard:
     def finish(self, call: Flattener, outputs: Tensors) -> Any:
         """Write back what the module changes in its arguments, and return its result."""
         contract, outcome = self.contract, self.contract.outcome
-        if contract.index_sources and not outputs[IN_RANGE].all():
-            sources = " or ".join(map(repr, contract.index_sources))
-            raise UnprovenError(f"the values of {sources} lead to an index past the end of a table")
+        if contract.value_checks and not outputs[CHECKS_HOLD].all():
+            raise UnprovenError(", or ".join(contract.value_checks))
         tensors = list(call.tensors)
         for name, rank, device in outcome.outputs:
             if name not in contract.may_be_infinite and not _is_finite(outputs[name]):

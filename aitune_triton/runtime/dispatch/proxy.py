@@ -9,8 +9,8 @@ from ..specs import Contract, Node
 from ..values.calls import flatten_call
 from ..values.class_names import ClassTable
 from ..values.tree import NotFlattenableError
-from .guard import Guard, Runner, UnprovenError
-from .module_state import FrozenState, WriteCounter
+from .guard import Guard, Runner, UnprovenError, sizes_of
+from .module_state import CHANGED_STATE, FrozenState
 from .stand_in import ForwardStandIn
 
 Route = tuple[Contract, Runner]
@@ -24,6 +24,8 @@ def unusual_mode(device: str) -> str | None:
 
 
 class Proxy(ForwardStandIn):
+    """Any call that no graph may answer runs in PyTorch, and `on_fallback` is told why."""
+
     def __init__(
         self,
         module: torch.nn.Module,
@@ -36,19 +38,16 @@ class Proxy(ForwardStandIn):
         self._classes = classes
         self._on_fallback = on_fallback
         self._before_call = before_call
-        self._state: FrozenState | None = None
         self._device = "cuda" if any(parameter.is_cuda for parameter in module.parameters()) else "cpu"
-        self._routes: dict[Node, list[tuple[Guard, Runner]]] = {}
+        states = {reads: FrozenState(module, reads) for reads in {contract.reads for contract, _ in routes}}
+        self._routes: dict[Node, list[tuple[Guard, FrozenState, Runner]]] = {}
         for contract, runner in routes:
-            self._routes.setdefault(contract.signature, []).append((Guard(contract), runner))
-
-    def freeze(self, writes: WriteCounter | None) -> None:
-        self._state = FrozenState(self.module, writes)
+            self._routes.setdefault(contract.signature, []).append((Guard(contract), states[contract.reads], runner))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._before_call()
         try:
-            with torch._C.DisableTorchFunction():  # `LoopExits` would slow each of our own operations.
+            with torch._C.DisableTorchFunction():  # A mode that watches the user's code would slow ours too.
                 return self.through_graph(self.binder.canonical(args, kwargs))
         except (UnprovenError, NotFlattenableError) as reason:
             self._on_fallback(str(reason))
@@ -57,22 +56,19 @@ class Proxy(ForwardStandIn):
     def through_graph(self, arguments: Mapping[str, Any]) -> Any:
         if reason := unusual_mode(self._device):
             raise UnprovenError(reason)
-        if self._state is not None and self._state.has_changed():
-            raise UnprovenError("its attributes or weights have changed since it was tuned")
         call = flatten_call(arguments, self._classes)
-        refusal = UnprovenError("no graph takes arguments of this structure")
-        for guard, runner in self._routes.get(call.signature, ()):
-            try:
-                feed = guard.feed(call.parts)
-            except UnprovenError as error:
-                refusal = error
-            else:
-                return guard.finish(call.parts, runner(feed))
-        raise refusal
-
-
-def install_for_good(proxies: Sequence[Proxy], writes: WriteCounter | None = None) -> None:
-    for proxy in proxies:
-        proxy.install()
-    for proxy in proxies:  # Only now, as each one has changed its module.
-        proxy.freeze(writes)
+        routes, sizes = self._routes.get(call.signature), sizes_of(call.parts)
+        if not routes:
+            raise UnprovenError("no graph takes arguments of this structure")
+        guard, state, runner = next((route for route in routes if route[0].takes(sizes)), routes[0])
+        feed = guard.feed(call.parts)
+        if state.has_changed():
+            raise UnprovenError(CHANGED_STATE)
+        try:
+            outputs = runner(feed)
+        except Exception as error:
+            if guard.is_within_proven(call.parts):
+                raise
+            # Past the model's own limit, or out of memory: PyTorch gives the answer or the error that counts.
+            raise UnprovenError(f"the graph failed at a size that the build did not reach: {error}") from error
+        return guard.finish(call.parts, outputs)

@@ -8,6 +8,8 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from ..dispatch.guard import Guard, UnprovenError
+from ..dispatch.module_state import CHANGED_STATE, FrozenState, count_writes_through_data
+from ..dispatch.run_step import RunStep
 from ..pipeline import Pipeline
 from ..specs import ROWS, Serving
 from ..values.calls import flatten_call
@@ -41,6 +43,13 @@ class _Step:
 
 
 class Preprocess(_Step):
+    """Turns a request into the inputs of the first graph."""
+
+    def __init__(self, pipeline: Pipeline, serving: Serving, folder: Path) -> None:
+        super().__init__(pipeline, serving, folder)
+        count_writes_through_data()
+        self._state = FrozenState(RunStep(pipeline), self._guard.contract.reads)
+
     def _answer(self, request: Any) -> Any:
         pipeline = self._pipeline
         arrays = request_from_wire(read_request(request), self._interface)
@@ -50,6 +59,8 @@ class Preprocess(_Step):
             raise UnprovenError(
                 f"the inputs {call.parts.tensor_paths} are empty, or differ from the samples' in structure or dtype"
             )
+        if self._state.has_changed():
+            raise UnprovenError(f"{CHANGED_STATE}; build with --layout glue")
         feed = self._guard.feed(call.parts) | {ROWS.name: torch.zeros(count_rows(arrays), dtype=torch.uint8)}
         return pb_utils.InferenceResponse(
             send_ports((*self._middle.inputs, ROWS), feed, self._middle.max_batch_size > 0)

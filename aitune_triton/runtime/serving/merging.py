@@ -17,7 +17,7 @@ def merge_key(request: Arrays) -> Hashable:
     return tuple((name, array.shape[1:], array.ndim or repr(array.item())) for name, array in sorted(request.items()))
 
 
-def merge(requests: Sequence[Arrays], concatenate: Concatenate = np.concatenate) -> Arrays:
+def merge(requests: Sequence[Mapping[str, Any]], concatenate: Concatenate = np.concatenate) -> dict[str, Any]:
     return {
         name: concatenate([request[name] for request in requests]) if array.ndim else array
         for name, array in requests[0].items()

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 import triton_python_backend_utils as pb_utils
 
 from ..dispatch.guard import Tensors
 from ..specs import GraphModel, Port
 from ..values.wire import wire_shape
 from .exchange import from_torch, to_torch
+from .merging import merge
 
 
 def send_ports(ports: Sequence[Port], tensors: Tensors, batches: bool) -> list[Any]:
@@ -30,6 +32,14 @@ class RemoteGraph:
         self._output_names = [port.name for port in graph.outputs]
 
     def __call__(self, feed: Tensors) -> Tensors:
+        """A model that batches has independent rows, so more of them than it takes can go in pieces."""
+        most, names = self._graph.max_batch_size, [port.name for port in self._graph.inputs]
+        if not most or (rows := len(feed[names[0]])) <= most:
+            return self._send(feed)
+        starts = range(0, rows, most)
+        return merge([self._send({name: feed[name][n : n + most] for name in names}) for n in starts], torch.cat)
+
+    def _send(self, feed: Tensors) -> Tensors:
         graph = self._graph
         inputs = send_ports(graph.inputs, feed, graph.max_batch_size > 0)
         request = pb_utils.InferenceRequest(

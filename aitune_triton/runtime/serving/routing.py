@@ -9,8 +9,8 @@ from pathlib import Path
 import triton_python_backend_utils as pb_utils
 
 from ..dispatch.guard import Runner, chain
-from ..dispatch.module_state import WriteCounter
-from ..dispatch.proxy import Proxy, install_for_good
+from ..dispatch.module_state import count_writes_through_data
+from ..dispatch.proxy import Proxy
 from ..dispatch.run_step import WHOLE_RUN, through_run_step
 from ..pipeline import Pipeline
 from ..specs import GraphModel, Serving
@@ -34,17 +34,8 @@ def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, before_cal
         own: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
         return own
 
-    install_for_good(
-        [
-            Proxy(
-                modules[path],
-                [(graph.contract, chain(list(map(runner, graph.steps)))) for graph in graphs],
-                pipeline.classes,
-                functools.partial(log_fallback, path),
-                before_call,
-            )
-            for path, graphs in serving.modules.items()
-        ],
-        WriteCounter(),
-    )
+    count_writes_through_data()
+    for path, graphs in serving.modules.items():
+        routes = [(graph.contract, chain(list(map(runner, graph.steps)))) for graph in graphs]
+        Proxy(modules[path], routes, pipeline.classes, functools.partial(log_fallback, path), before_call).install()
     return pipeline

@@ -31,14 +31,14 @@ class NotFlattenableError(TypeError):
 
 def attributes_of(value: object) -> dict[str, Any]:
     attributes = dict(getattr(value, "__dict__", {}))
-    for name, slot in _slots_of(type(value)):  # type: ignore[arg-type]
+    for name, slot in slots_of(type(value)):  # type: ignore[arg-type]
         if hasattr(value, name):
             attributes[name] = slot.__get__(value)
     return attributes
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots_of(cls: type) -> list[tuple[str, Any]]:
+def slots_of(cls: type) -> list[tuple[str, Any]]:
     members = [member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
     return [(name, slot) for name, slot in members if isinstance(slot, types.MemberDescriptorType)]
 

@@ -1,0 +1,103 @@
+"""Grows a request along each dynamic axis, up to the model's own limit or the end of a budget.
+
+Real traffic is wider than the samples. These calls show where the code takes other branches, and prove the graphs
+at sizes that no sample has.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...records.stored_calls import size_in_bytes
+from ...runtime.values.wire import Arrays
+
+_FACTOR = 4
+_BUDGET_SECONDS = 3
+# One step is worth taking even past the budget, unless a call is this slow already.
+_SLOWEST_START_SECONDS = 5
+_MOST_BYTES = 4 << 20
+# Attention needs memory by the square of the length.
+_LEAST_CEILING, _CEILING_OVER_SAMPLES = 1024, 8
+
+
+@dataclass(frozen=True)
+class Direction:
+    """One way in which requests vary in size."""
+
+    description: str
+    start: int
+    """The largest size among the samples."""
+    request_at: Callable[[int, int], Arrays]
+    """Given a size and a number of rows."""
+    unit: int = 1
+    """About how much of it makes one position of a sequence."""
+
+
+@dataclass(frozen=True)
+class Growth:
+    """What was found along one direction."""
+
+    requests: tuple[tuple[int, Arrays], ...]
+    """Those that the model takes, each with its size."""
+    limit: str | None
+
+
+def grow(directions: Sequence[Direction], answer: Callable[[Arrays], Arrays | None]) -> Iterator[Growth]:
+    """`answer` gives None where the model fails."""
+    for direction in directions:
+        yield _Climb(direction, answer, _BUDGET_SECONDS / len(directions)).run()
+
+
+class _Climb:
+    """Goes up by steps until the model fails, then halves the gap."""
+
+    def __init__(self, direction: Direction, answer: Callable[[Arrays], Arrays | None], seconds: float) -> None:
+        self._direction = direction
+        self._answer = answer
+        self._seconds_left = seconds
+        self._last_seconds = 0.0
+        self._last_bytes = 0
+
+    def run(self) -> Growth:
+        direction = self._direction
+        sizes, refused = self._steps()
+        if refused:
+            largest, refused = self._bisect(sizes[-1] if sizes else direction.start, refused)
+            sizes = sorted({*sizes, largest} - {direction.start})
+        requests = [(size, direction.request_at(size, 1)) for size in sizes]
+        if sizes:  # Rows of different lengths often take another path.
+            size = sizes[-1 if self._last_seconds < self._seconds_left else 0]
+            requests.append((size, direction.request_at(size, 2)))
+        largest = max(sizes, default=direction.start)
+        limit = f"The model itself takes {direction.description} at {largest}, and fails at {refused}."
+        return Growth(tuple(requests), limit if refused else None)
+
+    def _steps(self) -> tuple[list[int], int | None]:
+        """The sizes that were taken, and the one that was not."""
+        direction, size, sizes = self._direction, self._direction.start, list[int]()
+        ceiling = max(_LEAST_CEILING * direction.unit, _CEILING_OVER_SAMPLES * size)
+        if not self._takes(size) or self._last_seconds > _SLOWEST_START_SECONDS:
+            return [], None
+        while size < ceiling and self._last_bytes * _FACTOR <= _MOST_BYTES:
+            if sizes and self._last_seconds * _FACTOR > self._seconds_left:
+                break
+            # A multiple, as some models take only those of a patch size.
+            size *= _FACTOR if size * _FACTOR <= ceiling else 2
+            if not self._takes(size):
+                return sizes, size
+            sizes.append(size)
+        return sizes, None
+
+    def _bisect(self, taken: int, refused: int) -> tuple[int, int]:
+        while refused - taken > 1 and self._seconds_left > 0:
+            middle = (taken + refused) // 2
+            taken, refused = (middle, refused) if self._takes(middle) else (taken, middle)
+        return taken, refused
+
+    def _takes(self, size: int) -> bool:
+        request, start = self._direction.request_at(size, 1), time.perf_counter()
+        answer = self._answer(request)
+        self._last_seconds = time.perf_counter() - start
+        self._seconds_left -= self._last_seconds
+        self._last_bytes = size_in_bytes(request) + size_in_bytes(answer or {})
+        return answer is not None

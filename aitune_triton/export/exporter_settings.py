@@ -1,0 +1,102 @@
+"""What has to be in place while PyTorch's exporters run, and their failures as one line each."""
+
+import builtins
+import contextlib
+import io
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import AttemptFailedError, is_our_fault, summarize
+from ..host.files import is_installed_code
+from . import torch_compat
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def exporting(module: torch.nn.Module) -> Iterator[None]:
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch_compat.sizes_may_be_one())
+            stack.enter_context(_symbolic_len(module))
+            if any(isinstance(member, torch.nn.RNNBase) for member in module.modules()):
+                stack.enter_context(torch_compat.recurrent_layers_as_loops())
+            if not logger.isEnabledFor(logging.DEBUG):
+                stack.enter_context(_quiet())
+            yield
+    except (AttemptFailedError, OSError):
+        raise
+    except Exception as error:
+        if is_our_fault(error):
+            raise
+        logger.debug("the export failed", exc_info=True)
+        raise AttemptFailedError(_explain(error)) from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
+    """The built-in `len(tensor)` must return an int, which would fix the batch size."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else builtins.len(value)
+
+    forwards = [getattr(member.forward, "__wrapped__", member.forward) for member in module.modules()]
+    homes = {getattr(getattr(forward, "func", forward), "__module__", "") or "" for forward in forwards}
+    spaces = [
+        vars(sys.modules[home])
+        for home in homes
+        if home in sys.modules and not home.startswith(("torch.", "aitune_triton."))
+    ]
+    spaces = [space for space in spaces if "len" not in space]
+    for space in spaces:
+        space["len"] = length
+    try:
+        yield
+    finally:
+        for space in spaces:
+            del space["len"]
+
+
+def _explain(error: BaseException) -> str:
+    frames: list[traceback.FrameSummary] = []
+    cause: BaseException | None = error
+    while cause is not None:
+        frames += traceback.extract_tb(cause.__traceback__)
+        cause = cause.__cause__
+    frames = [frame for frame in frames if not frame.filename.startswith("<")]
+    own = [frame for frame in frames if not is_installed_code(frame.filename)]
+    outside = [
+        frame for frame in frames if not {"torch", "aitune_triton", "contextlib.py"} & set(Path(frame.filename).parts)
+    ]
+    summary = summarize(error)
+    if "GuardOnDataDependentSymNode" in summary or "DataDependentOutputException" in summary:
+        summary = "the code depends on the values in a tensor"
+    elif ".numpy()" in summary:
+        summary = "the code leaves PyTorch for NumPy"
+    if not (frame := next(reversed(own or outside), None)):
+        return summary
+    return f"{summary} ({Path(frame.filename).name}, line {frame.lineno}: {frame.line})"

@@ -1,0 +1,93 @@
+"""A trace that was written out, with its contract and the recorded calls that it takes."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..backends.base import SourceFormat
+from ..errors import AttemptFailedError
+from ..export.conditions import Axis, spell_axis
+from ..export.flat_module import Variables
+from ..export.sources import Source
+from ..export.trace import Trace
+from ..records.capture import CallGroup, RecordedCall
+from ..runtime.dispatch.guard import Guard, describe_condition
+from ..runtime.specs import UNBOUNDED, Contract
+from .sizes import conditions_with_gaps, families, size_ranges
+
+_MOST_CONDITIONS_SHOWN = 2
+
+
+@dataclass(frozen=True, eq=False)
+class ExportedGraph:
+    """What each candidate is compiled from, and proven on."""
+
+    sources: Mapping[SourceFormat, Source | AttemptFailedError]
+    contract: Contract
+    group: CallGroup
+    calls: Sequence[RecordedCall]
+    axes: Sequence[Axis]
+    """The sizes and whole numbers that the trace left open."""
+    why_not_merged: str | None
+
+    @property
+    def is_usual(self) -> bool:
+        """Requests like the samples reach it."""
+        return any(call.must_answer for call in self.calls)
+
+    def closed_around(self, calls: Sequence[RecordedCall]) -> "ExportedGraph":
+        """The same, for no sizes beyond those of these calls."""
+        *ranges, number_ranges = size_ranges([call.sizes for call in calls])
+        contract = replace(self.contract, ranges=tuple(ranges), number_ranges=number_ranges, proven=tuple(ranges))
+        return replace(self, contract=contract, calls=calls)
+
+    def describe_sizes(self) -> str:
+        contract, base, parts = self.contract, self.calls[0].sizes, []
+        moving = families(self.axes, [call.sizes for call in self.calls])
+        for family in moving:
+            lowest, highest = family.reach(Guard(contract).takes, base)
+            span = f"from {lowest} up" if highest is None else f"{lowest} to {highest}"
+            proof = "" if highest == family.high else f" (proven to {family.high})"
+            parts.append(f"{self._name(spell_axis(family.leader))} {lowest if lowest == highest else span}{proof}")
+        gaps = conditions_with_gaps(contract.conditions, moving, base)
+        parts += [f"where {self._name(gap)}" for gap in gaps[:_MOST_CONDITIONS_SHOWN]]
+        return ", ".join(parts) or "only the sizes of the samples"
+
+    def _name(self, text: str) -> str:
+        return describe_condition(text, self.group.tensor_names, self.group.number_names)
+
+
+def open_contract(
+    trace: Trace, group: CallGroup, calls: Sequence[RecordedCall], variables: Variables, conditions: Sequence[str]
+) -> Contract:
+    """It takes every size that the trace allows, but for those that `dynamic_shapes` rules out."""
+    *proven, seen_numbers = size_ranges([call.sizes for call in calls])
+    ranges = [list(axes) for axes in proven]
+    for place, axis in (axis for axis in variables.axes if axis[0] < len(ranges)):
+        ranges[place][axis] = (1, UNBOUNDED)
+    for bound in group.bounds:
+        if ((place := group.tensor_names.index(bound.input)), bound.axis) in variables.axes:
+            ranges[place][bound.axis] = (bound.low, bound.high)
+
+    def number_range(index: int) -> tuple[float, float]:
+        if (len(ranges), index) in variables.axes:
+            return 0, UNBOUNDED
+        # A whole number that was traced as a tensor may be a size or an index, with limits that the trace hides.
+        is_free = variables.constants[index] is None and isinstance(seen_numbers[index][0], float)
+        return (-sys.float_info.max, sys.float_info.max) if is_free else seen_numbers[index]
+
+    return Contract(
+        signature=group.signature,
+        tensor_names=group.tensor_names,
+        number_names=group.number_names,
+        ranges=tuple(map(tuple, ranges)),
+        conditions=tuple(dict.fromkeys(conditions)),
+        constants=variables.constants,
+        number_ranges=tuple(map(number_range, range(len(seen_numbers)))),
+        index_limits=trace.index_limits,
+        may_be_infinite=(),
+        outcome=trace.outcome,
+        value_checks=tuple(trace.checks.messages),
+        proven=tuple(proven),
+        reads=trace.reads,
+    )
