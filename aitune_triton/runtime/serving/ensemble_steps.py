@@ -1,5 +1,6 @@
 """The first and last steps of an ensemble. Besides the user's functions, they hold the graphs to their contract."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -49,11 +50,15 @@ class Preprocess(_Step):
         super().__init__(pipeline, serving, folder)
         count_writes_through_data()
         self._state = FrozenState(RunStep(pipeline), self._guard.contract.reads)
+        self._is_first = True
 
     def _answer(self, request: Any) -> Any:
         pipeline = self._pipeline
         arrays = request_from_wire(read_request(request), self._interface)
         inputs = pipeline.preprocess(pipeline.arguments(arrays, self._interface))
+        if self._is_first and self._state.has_changed():
+            pipeline.run(copy.deepcopy(inputs))  # What a first call sets up, the traced model had too.
+        self._is_first = False
         call = flatten_call(pipeline.run_binder.call(self._canonical, inputs), pipeline.classes)
         if call.signature != self._guard.contract.signature:
             raise UnprovenError(
