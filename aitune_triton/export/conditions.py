@@ -23,13 +23,21 @@ class Condition:
     text: str
     place: str = ""
     about_layout: bool = False
-    """PyTorch assumed that a size is not 1, most often only to choose strides. A check of values can lift it."""
+    """PyTorch assumed that a size is not 1, or not all of a buffer, most often only to choose strides."""
 
-    @property
-    def relaxed(self) -> str:
-        if not self.about_layout:
-            return self.text
-        return " or ".join([f"({self.text})", *(f"{spell_axis(axis)} == 1" for axis in axes_in(self.text))])
+    def relaxed(self, seen: Sequence[Sizes]) -> str:
+        """A condition about layout is lifted at those sizes of these calls that break it, for a proof to confirm."""
+        lifted: set[tuple[Axis, int]] = set()
+        axes = axes_in(self.text)
+        for sizes in (sizes for sizes in seen if self.about_layout and not satisfies(sizes, [self.text])):
+            for place, axis in axes:
+                one_less = [list(shape) for shape in sizes]
+                one_less[place][axis] -= 1
+                # Only a lone size is a matter of layout. A whole range is another way to compute.
+                if sizes[place][axis] == 1 or (len(axes) == 1 and satisfies(one_less, [self.text])):
+                    lifted.add(((place, axis), sizes[place][axis]))
+        exceptions = [f"{spell_axis(axis)} == {size}" for axis, size in sorted(lifted)]
+        return " or ".join([f"({self.text})", *exceptions]) if lifted else self.text
 
 
 def spell_axis(axis: Axis) -> str:

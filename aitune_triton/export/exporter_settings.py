@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import gc
 import io
 import logging
 import sys
@@ -25,6 +26,7 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            stack.enter_context(_rare_garbage_collection())
             stack.enter_context(torch_compat.sizes_may_be_one())
             stack.enter_context(_symbolic_len(module))
             if any(isinstance(member, torch.nn.RNNBase) for member in module.modules()):
@@ -39,6 +41,17 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
             raise
         logger.debug("the export failed", exc_info=True)
         raise AttemptFailedError(_explain(error)) from error
+
+
+@contextlib.contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Tracing makes millions of small objects, and each full collection walks all of PyTorch's and the model's."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 50)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextlib.contextmanager

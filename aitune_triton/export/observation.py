@@ -52,6 +52,8 @@ class Observation:
         self.errors: dict[tuple[str, int, type], str] = {}
         """Each exception that reached the model's code, with its place in words."""
         self.outside_read: str | None = None
+        self.environment: set[str] = set()
+        """The variables that libraries read. Those are switches, which a graph can be guarded on."""
 
     @contextlib.contextmanager
     def watching_everything(self) -> Iterator[None]:
@@ -95,8 +97,9 @@ class Observation:
     def _on_any_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             self.codes.add(frame.f_code)
-            reads_environment = frame.f_code is type(os.environ).__getitem__.__code__
-            self._note(frame, "the environment" if reads_environment else None)
+            if frame.f_code is type(os.environ).__getitem__.__code__ and (asker := _asker(frame)):
+                self.environment.add(frame.f_locals["key"])
+                self._note(frame, None if is_installed_code(asker.f_code.co_filename) else "the environment")
         elif event == "c_call" and function.__name__ != "sleep":
             home = getattr(function, "__module__", None) or ""
             self._note(frame, _SOURCES.get("time" if home == "time" else getattr(function, "__qualname__", "")))

@@ -64,7 +64,7 @@ def assumptions(environment: Any) -> Iterator[tuple[Any, str, int]]:
         if bounds.is_int and bounds.lower.is_Integer and bounds.lower > 1:
             yield sympy.Ge(symbol, bounds.lower, evaluate=False), str(TORCH_FOLDER), 0
         if bounds.is_int and bounds.upper.is_Integer:
-            yield sympy.Le(symbol, bounds.upper, evaluate=False), "", 0
+            yield sympy.Le(symbol, bounds.upper, evaluate=False), str(TORCH_FOLDER), 0
 
 
 def as_python(expression: Any) -> str:

@@ -12,7 +12,7 @@ from ..errors import AttemptFailedError
 from ..host.files import is_installed_code, users_modules
 from ..records.capture import CallGroup, RecordedCall
 from ..runtime.dispatch.guard import input_name, number_tensor
-from ..runtime.dispatch.module_state import ReadState, names_in
+from ..runtime.dispatch.module_state import ENVIRONMENT_PREFIX, ReadState, names_in
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome, Reads
 from ..runtime.values.calls import Binder, rebuild_call
@@ -112,6 +112,7 @@ def reads_of(module: torch.nn.Module, observation: Observation) -> Reads:
     # A notebook's or a script's own code has no file to tell it by.
     has_loose_code = any(not is_installed_code(code.co_filename) for code in observation.codes)
     homes = sorted({*users_modules(), *(["__main__"] if has_loose_code else [])})
+    names += [f"{ENVIRONMENT_PREFIX}{variable}" for variable in sorted(observation.environment)]
     return Reads(tuple(names), tuple(homes), ReadState(module, names, homes).digest)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ..errors import AttemptFailedError
-from ..export.conditions import Condition, satisfies
+from ..export.conditions import satisfies
 from ..export.trace import Trace
 from ..records.capture import CallGroup, RecordedCall, Recording, Survey
 from ..runtime.dispatch.guard import describe_condition
@@ -67,11 +67,13 @@ class EnsembleGoal(Goal):
         self, trace: Trace, group: CallGroup, taken: Sequence[RecordedCall], moving: Sequence[Family]
     ) -> None:
         missed = [call for call in group.calls if self.needs(call.must_answer, call.is_beyond) and call not in taken]
-        conditions = trace.conditions()
-        broken = [c for c in conditions if not all(satisfies(call.sizes, [c.relaxed]) for call in missed)]
+        relaxed = {
+            condition: condition.relaxed([call.sizes for call in group.calls]) for condition in trace.conditions()
+        }
+        broken = [c for c, text in relaxed.items() if not all(satisfies(call.sizes, [text]) for call in missed)]
         if missed and not broken:
             raise AttemptFailedError("the code depends on the value of a number")
-        broken = broken or [c for c in conditions if self._leaves_sizes_out(c, moving, taken[0])]
+        broken = broken or [c for c, text in relaxed.items() if self._leaves_sizes_out(text, moving, taken[0])]
         if condition := max(broken, key=lambda condition: bool(condition.place), default=None):
             text = describe_condition(condition.text, group.tensor_names, group.number_names)
             place = f" ({condition.place})" if condition.place else ""
@@ -82,11 +84,11 @@ class EnsembleGoal(Goal):
                     f"{path or 'the model'} runs {count} times, and each step would hold its weights"
                 )
 
-    def _leaves_sizes_out(self, condition: Condition, moving: Sequence[Family], base: RecordedCall) -> bool:
-        if conditions_with_gaps([condition.relaxed], moving, base.sizes):
+    def _leaves_sizes_out(self, condition: str, moving: Sequence[Family], base: RecordedCall) -> bool:
+        if conditions_with_gaps([condition], moving, base.sizes):
             return True
         for family in moving if self.is_optional else ():
-            _, highest = family.reach(lambda sizes: satisfies(sizes, [condition.relaxed]), base.sizes)
+            _, highest = family.reach(lambda sizes: satisfies(sizes, [condition]), base.sizes)
             if highest is not None and not (self._model_has_limit and highest == family.high):
                 return True
         return False

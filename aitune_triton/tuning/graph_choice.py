@@ -25,7 +25,12 @@ from .replay import Replayer
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
 
 _MOST_FIXED_SIZES = 3
+_LARGE_MODULE = 20_000_000
 Sources = dict[SourceFormat, Source | AttemptFailedError]
+
+
+class _FixedSizeError(AttemptFailedError):
+    """The trace holds for one size of an axis alone, as where Python loops over it."""
 
 
 class NumbersAs(enum.Enum):
@@ -49,7 +54,8 @@ def choose_variables(group: CallGroup, calls: Sequence[RecordedCall], numbers_as
     for call in calls:
         constants = tuple(None if index in inputs else number for index, number in enumerate(call.numbers))
         counts[constants] += (call.weight + 1) * call.must_answer
-    axes = [axis for axis in varying if axis[0] != number_place]
+    # Code often has a path of its own for a size of 1, which then traces only if the size is a plain number.
+    axes = [(n, axis) for n, axis in varying if n != number_place and (axis == 0 or _is_ever_more(calls, n, axis))]
     if numbers_as is NumbersAs.SIZES:
         axes += [(number_place, n) for n in sorted(whole) if all(call.numbers[n] >= 0 for call in group.calls)]
     return Variables(tuple(axes), equal_axes(axes, seen), counts.most_common(1)[0][0])
@@ -72,6 +78,7 @@ class GraphChooser:
         self._replayer = replayer
         self._prove = prove
         self._graphs: list[ExportedGraph] = []
+        self._given_up: list[CallGroup] = []
         self.gaps: list[str] = list(recording.skipped)
         """Why some calls stay in PyTorch."""
 
@@ -79,16 +86,15 @@ class GraphChooser:
         """Those that the samples need come first."""
         self._goal.check_recording(self._recording)
         groups = sorted(self._recording.groups, key=lambda group: -_weight(group.calls))
-        total, lost, unfinished = sum(_weight(group.calls) for group in groups), 0, []
+        total, lost = sum(_weight(group.calls) for group in groups), 0
         for group in groups:
-            gaps_before = len(self.gaps)
-            lost += _weight(self._take_all(group, self._left(group), lambda call: call.must_answer))
+            self._take_all(group, [call for call in group.calls if call.must_answer])
+            lost += _weight(self._left(group))
             if lost * 2 > total:
                 break
-            unfinished += [group] if len(self.gaps) == gaps_before else []
         if not self._graphs or lost * 2 > total:
             raise AttemptFailedError(self.gaps[-1] if self.gaps else "only probes beyond the samples call it")
-        for group in unfinished if self._goal.most_graphs > 1 else ():
+        for group in groups if self._goal.most_graphs > 1 else ():
             self._take_other_sizes(group)
         return self._graphs
 
@@ -98,50 +104,51 @@ class GraphChooser:
 
     def _take_other_sizes(self, group: CallGroup) -> None:
         """Beyond the samples, and between them."""
-        if any(call.is_wanted for call in self._take_all(group, self._left(group), lambda call: call.is_wanted)):
+        beyond = [call for call in self._left(group) if call.is_beyond]
+        if sum(weight.numel() for weight in self._recording.module.parameters()) > _LARGE_MODULE:
+            # A graph for a length of 1 would add a whole export to the build, and PyTorch is quick on so little.
+            lengths = [(n, axis) for n, axis in varying_axes([call.shapes for call in group.calls]) if axis]
+            beyond = [call for call in beyond if all(call.shapes[n][axis] > 1 for n, axis in lengths)]
+        if not self._take_all(group, beyond):
             return
         while call := call_in_a_hole(group, [graph for graph in self._graphs if graph.group is group], self._replayer):
-            if self._take_all(group, [call], lambda _: True):
+            if not self._take_all(group, [call]):
                 return
 
-    def _take_all(
-        self, group: CallGroup, left: list[RecordedCall], is_needed: Callable[[RecordedCall], bool]
-    ) -> list[RecordedCall]:
-        """Returns the calls that no graph takes."""
-        ways = list(NumbersAs)
-        while needed := list(filter(is_needed, left)):
+    def _take_all(self, group: CallGroup, needed: list[RecordedCall]) -> bool:
+        """Whether that went without a failure."""
+        ways, gaps_before = list(NumbersAs), len(self.gaps)
+        while needed and group not in self._given_up:
             if len(self._graphs) == self._goal.most_graphs:
                 self.gaps.append(f"it would need more than {self._goal.most_graphs} graphs, the most for one module")
                 break
             variables = choose_variables(group, needed, ways[0])
             try:
-                graph = self._export(group, left, needed, variables)
+                self._graphs.append(self._export(group, needed, variables))
             except AttemptFailedError as error:
-                ways = list(itertools.dropwhile(lambda way: choose_variables(group, needed, way) == variables, ways))  # noqa: B023
-                if ways:
+                ways = [way for way in ways if choose_variables(group, needed, way) != variables]
+                if ways and not isinstance(error, _FixedSizeError):
                     continue
                 self.gaps.append(str(error))
+                # Where only a made-up call failed, the other sizes are still worth their graphs.
+                is_hopeless = isinstance(error, _FixedSizeError) or any(call.typical for call in needed)
+                self._given_up += [group] if is_hopeless else []
                 break
-            self._graphs.append(graph)
-            left = [call for call in left if call not in graph.calls]
-        return left
+            needed = [call for call in needed if call not in self._graphs[-1].calls]
+        return len(self.gaps) == gaps_before and group not in self._given_up
 
-    def _export(
-        self, group: CallGroup, left: Sequence[RecordedCall], needed: Sequence[RecordedCall], variables: Variables
-    ) -> ExportedGraph:
-        calls = [
-            call for call in left if all(c in (None, n) for c, n in zip(variables.constants, call.numbers, strict=True))
-        ]
+    def _export(self, group: CallGroup, needed: Sequence[RecordedCall], variables: Variables) -> ExportedGraph:
+        calls = _fitting(list(dict.fromkeys([*self._left(group), *needed])), variables)
 
         def preference(call: RecordedCall) -> tuple[object, ...]:
             """Sizes of 1, and sizes that are equal by chance, lead a trace to assume that they stay so."""
             sizes = [call.sizes[place][axis] for place, axis in variables.axes]
-            return call not in needed, sizes.count(1), -len(set(sizes)), call.elements
+            return call not in needed, sizes.count(1), not call.typical, -len(set(sizes)), call.elements
 
         def check(trace: Trace, taken: Sequence[RecordedCall]) -> list[Family]:
             moving = families(variables.axes, [call.sizes for call in taken])
             self._goal.check_trace(trace, group, taken, moving)
-            self._require_worthwhile(trace, group, left, taken, variables)
+            self._require_worthwhile(trace, group, taken, variables)
             return moving
 
         example = min(calls, key=preference)
@@ -187,23 +194,19 @@ class GraphChooser:
         return sources
 
     def _require_worthwhile(
-        self,
-        trace: Trace,
-        group: CallGroup,
-        left: Sequence[RecordedCall],
-        taken: Sequence[RecordedCall],
-        variables: Variables,
+        self, trace: Trace, group: CallGroup, taken: Sequence[RecordedCall], variables: Variables
     ) -> None:
-        """A graph for each size is worth it only for a few sizes that the samples have."""
+        """A graph for each size is worth it only for a few sizes, or where there are no parts to tune instead."""
+        if any(axis or place == len(group.tensor_names) for place, axis in varying_axes([c.sizes for c in taken])):
+            return  # A cache that is full stays the same size, while its position moves on.
         texts = {condition.text for condition in trace.conditions()}
         has_parts = any(True for _ in self._recording.module.children())
         for place, axis in (axis for axis in variables.axes if axis[0] < len(group.tensor_names)):
             size = taken[0].shapes[place][axis]
-            if size > 1 and f"{spell_axis((place, axis))} == {size}" in texts:
-                others = {call.shapes[place][axis] for call in left if call.must_answer}
-                is_one_of_many = has_parts and len(others) > _MOST_FIXED_SIZES and len(taken) * 2 < len(left)
-                if is_one_of_many or not any(call.must_answer for call in taken):
-                    raise AttemptFailedError(f"the code fixes the size of axis {axis} of {group.tensor_names[place]!r}")
+            is_one_of_many = len({call.shapes[place][axis] for call in group.calls}) > _MOST_FIXED_SIZES
+            is_optional = has_parts or not any(call.must_answer for call in taken)
+            if f"{spell_axis((place, axis))} == {size}" in texts and size > 1 and is_one_of_many and is_optional:
+                raise _FixedSizeError(f"the code fixes the size of axis {axis} of {group.tensor_names[place]!r}")
 
     def _why_not_merged(self, trace: Trace, calls: Sequence[RecordedCall], gaps: Sequence[str]) -> str | None:
         if trace.checks.fails_together:
@@ -213,6 +216,21 @@ class GraphChooser:
         return self._goal.why_not_merged(calls)
 
 
+def _is_ever_more(calls: Sequence[RecordedCall], place: int, axis: int) -> bool:
+    return any(call.shapes[place][axis] != 1 for call in calls)
+
+
+def _fitting(calls: Sequence[RecordedCall], variables: Variables) -> list[RecordedCall]:
+    """Those with the sizes and numbers that a trace with these variables fixes."""
+    fixed_at_1 = set(varying_axes([call.shapes for call in calls])) - set(variables.axes)
+    return [
+        call
+        for call in calls
+        if all(call.shapes[place][axis] == 1 for place, axis in fixed_at_1)
+        and all(fixed in (None, number) for fixed, number in zip(variables.constants, call.numbers, strict=True))
+    ]
+
+
 def _weight(calls: Sequence[RecordedCall]) -> int:
     return sum(call.weight for call in calls if call.must_answer)
 
@@ -220,11 +238,9 @@ def _weight(calls: Sequence[RecordedCall]) -> int:
 def _choices(
     conditions: Sequence[Condition], calls: Sequence[RecordedCall]
 ) -> Iterator[tuple[list[str], list[RecordedCall]]]:
-    """The conditions and the calls that meet them: first with sizes of 1 let in, then as the trace has them."""
-    relaxed = [call for call in calls if satisfies(call.sizes, [c.relaxed for c in conditions])]
-    lifted = [c for c in conditions if not all(satisfies(call.sizes, [c.text]) for call in relaxed)]
-    if relaxed:
-        yield [c.relaxed if c in lifted else c.text for c in conditions], relaxed
-    strict = [c.text for c in conditions]
-    if lifted and (taken := [call for call in calls if satisfies(call.sizes, strict)]):
-        yield strict, taken
+    """The conditions and the calls that meet them: first with those about layout lifted, then as the trace has them."""
+    relaxed = [condition.relaxed([call.sizes for call in calls]) for condition in conditions]
+    strict = [condition.text for condition in conditions]
+    for texts in [relaxed] if relaxed == strict else [relaxed, strict]:
+        if taken := [call for call in calls if satisfies(call.sizes, texts)]:
+            yield texts, taken

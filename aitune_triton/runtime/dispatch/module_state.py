@@ -13,6 +13,7 @@ import hashlib
 import itertools
 import logging
 import operator
+import os
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -29,6 +30,9 @@ MOST_WATCHED_ITEMS = 4096
 """Of one tensor, array or container. A larger tensor is watched by its version, the others by their size."""
 
 CHANGED_STATE = "an attribute, global or weight that the code reads is not as it was when it was tuned"
+
+ENVIRONMENT_PREFIX = "$"
+"""Among the names, it marks a variable of the environment."""
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -96,6 +100,9 @@ class ReadState:
         digest = hashlib.sha256()
         seen: dict[int, Any] = {}
         pending: list[tuple[object, Any]] = [("", self._module)]
+        for marked in sorted(name for name in self._names if name.startswith(ENVIRONMENT_PREFIX)):
+            self._getters.append(functools.partial(os.environ.get, marked.removeprefix(ENVIRONMENT_PREFIX)))
+            pending.append((marked, self._getters[-1]()))
         while pending:
             name, value = pending.pop()
             if isinstance(value, _PLAIN):
