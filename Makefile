@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transformers==5.27.1 diffusers==0.43.0 \
 	tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
 
-.PHONY: demo test test-gpu test-models lint example bench
+.PHONY: demo test test-gpu test-models lint example bench sweep
 
 $(READY): pyproject.toml Makefile
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
@@ -33,6 +33,9 @@ example: $(READY)
 
 bench: $(READY)
 	"$(BIN)/python" -m benchmarks.served
+
+sweep: $(READY)
+	"$(BIN)/python" -m benchmarks.sweep
 
 lint: $(READY)
 	"$(BIN)/ruff" check .

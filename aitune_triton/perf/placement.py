@@ -1,5 +1,6 @@
 """The settings that a build starts from, and the changes to them that are worth a trial."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ Move = Callable[[ServingSettings], ServingSettings | None]
 # A hop to another Triton model costs about a millisecond.
 _WORTH_A_HOP_SECONDS = 0.02
 _MOSTLY_TUNED = 0.8
+_OUT_OF_PYTORCHS_REACH = 1.2
 _MOST_GPU_INSTANCES = 4
 
 
@@ -27,6 +29,8 @@ def is_mostly_tuned(inspection: Inspection, tuning: Tuning) -> bool:
 
 @dataclass(frozen=True)
 class Choices:
+    """What can be varied for one tuned model on this machine."""
+
     tuning: Tuning
     options: TuneOptions
     target: Target
@@ -43,11 +47,17 @@ class Choices:
     def eager(self, settings: ServingSettings) -> ServingSettings:
         return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=())
 
+    @property
+    def pytorch_could_win(self) -> bool:
+        """Not where every graph was well ahead of it in one process."""
+        is_ahead = all((module.speedup or 0) > _OUT_OF_PYTORCHS_REACH for module in self.tuning.modules)
+        return self.options.allows_pytorch and not is_ahead
+
     def moves(self, latency: float) -> Iterator[Move]:
         """The likeliest gains first. `latency` is that of one request alone, in seconds."""
         if self.options.strategy == Strategy.FIRST:
             return
-        yield self._other_placement
+        yield functools.partial(self._other_placement, latency)
         if self.fixed:
             return
         clients = max(self.options.concurrency)
@@ -68,13 +78,12 @@ class Choices:
         threads = max(1, self.cores // count)
         return lambda best: replace(best, instances=count, threads=threads) if best.instances * 2 == count else None
 
-    def _other_placement(self, best: ServingSettings) -> ServingSettings | None:
-        movable = self._movable()
-        if len(best.in_process) < len(movable):
-            return self._placed(best, tuple(module.path for module in movable))
+    def _other_placement(self, latency: float, best: ServingSettings) -> ServingSettings | None:
         if best.layout == Layout.ENSEMBLE and self.options.layout == Layout.AUTO:
             return replace(best, layout=Layout.GLUE)  # It can merge texts before they are tokenised.
-        return self._placed(best, tuple(module.path for module in movable if _holds_state(module)))
+        if latency < _WORTH_A_HOP_SECONDS:
+            return None
+        return self._placed(best, tuple(module.path for module in self._movable() if _holds_state(module)))
 
     def _placed(self, settings: ServingSettings, in_process: tuple[str, ...]) -> ServingSettings:
         return replace(settings, layout=Layout.GLUE if in_process else self.tuning.layout, in_process=in_process)

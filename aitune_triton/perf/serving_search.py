@@ -27,13 +27,16 @@ from .placement import Choices
 logger = logging.getLogger(__name__)
 
 # After each round, the ratios beyond which no further round is needed.
-_DECISIVE = ((0.8, 1.35), (0.97, 1.12), (1.04, 1.04))
+_DECISIVE = ((0.97, 1.25), (1.02, 1.12), (1.04, 1.04))
 _CLEAR_WIN = _DECISIVE[-1][1]
 _CHECKED_CALLS = 3
+_MOST_LOSSES_IN_A_ROW = 2
 
 
 @dataclass(frozen=True)
 class Found:
+    """The best settings, and the trials that led to them."""
+
     settings: ServingSettings
     trials: tuple[Trial, ...] = ()
     gain_over_eager: dict[str, float] | None = None
@@ -42,6 +45,8 @@ class Found:
 
 @dataclass(frozen=True)
 class _Duel:
+    """A challenger's speed, alone and over that of the best so far."""
+
     ratio: float
     throughput: dict[str, float]
     ratio_by_load: dict[str, float]
@@ -87,20 +92,25 @@ class ServingSearch:
         throughput = {str(clients): self._meter.glance(clients).throughput for clients in self._loads}
         self._trials.append(Trial(first.describe(), "the starting point", throughput, None))
         trial_seconds, notes = 1.5 * (time.monotonic() - start), []
+        losses = 0
         for move in choices.moves(self._meter.latency):
             if (settings := move(self._best)) in (None, self._best):
                 continue
             assert settings is not None
-            if time.monotonic() + 2.5 * trial_seconds > self._deadline:  # PyTorch's own trials are still to come.
+            if losses == _MOST_LOSSES_IN_A_ROW:
+                self._trials.append(
+                    Trial(settings.describe(), "not run: the likelier changes gained nothing", {}, None)
+                )
+            elif time.monotonic() + 2.5 * trial_seconds > self._deadline:  # PyTorch's own trials are still to come.
                 self._trials.append(Trial(settings.describe(), "not run: no time left", {}, None))
             else:
                 start = time.monotonic()
                 self._challenge(settings, may_win=True)
-                trial_seconds = time.monotonic() - start
+                trial_seconds, losses = time.monotonic() - start, 0 if self._best == settings else losses + 1
         eager = choices.eager(self._best if choices.fixed else replace(first, queue_delay_us=self._best.queue_delay_us))
         one_by_one = replace(choices.eager(first), instances=1, queue_delay_us=0, most_merged=1)
         duel = None
-        if eager != self._best and self._options.tuning.allows_pytorch:
+        if eager != self._best and choices.pytorch_could_win:
             duel = self._challenge(eager, may_win=True)
         if duel is None or (choices.merges and max(self._loads) > 1) or self._best == eager:
             has_time = time.monotonic() + trial_seconds / 2 < self._deadline
@@ -116,8 +126,7 @@ class ServingSearch:
             self._trials.append(Trial(settings.describe(), f"failed: {error}", {}, None))
             return None
         duel = self._duel(meter)
-        # The ensemble is the plainer of the two, so it needs only to be no slower.
-        wins = may_win and duel.ratio > (1 if settings.layout == Layout.ENSEMBLE != self._best.layout else _CLEAR_WIN)
+        wins = may_win and duel.ratio > _CLEAR_WIN
         outcome = "the new best" if wins else "not clearly faster" if may_win else "for comparison"
         self._trials.append(Trial(settings.describe(), outcome, duel.throughput, duel.ratio))
         logger.info("  %.2f times the best so far: %s", duel.ratio, outcome)

@@ -129,9 +129,9 @@ class GraphChooser:
                 ways = [way for way in ways if choose_variables(group, needed, way) != variables]
                 if ways and not isinstance(error, _FixedSizeError):
                     continue
-                self.gaps.append(str(error))
                 # Where only a made-up call failed, the other sizes are still worth their graphs.
                 is_hopeless = isinstance(error, _FixedSizeError) or any(call.typical for call in needed)
+                self.gaps.append(str(error) if is_hopeless else f"for {needed[0].origin}, {error}")
                 self._given_up += [group] if is_hopeless else []
                 break
             needed = [call for call in needed if call not in self._graphs[-1].calls]

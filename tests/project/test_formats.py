@@ -1,9 +1,12 @@
 """`formats/N` was written by the release that introduced format N. It is never regenerated."""
 
+import pickle
 import shutil
 
 import pytest
+import torch
 
+import aitune_triton
 from aitune_triton.runtime.values.storage import FORMAT_VERSION
 from tests.support.commands import ROOT, read_report, run
 
@@ -16,3 +19,11 @@ def test_a_repository_and_a_report_of_each_format_open(version, tmp_path):
     flags = ["--baseline", folder / "report.json", "--max-regression=1000000%", "--max-time=1"]
     run("perf", folder / "repo", "--report-dir", tmp_path, *flags).ok()
     assert "throughput at concurrency 1" in [check["name"] for check in read_report(tmp_path)["checks"]]
+
+
+def test_objects_that_the_first_release_saved_load():
+    saved = pickle.loads((ROOT / "tests" / "formats" / "1" / "objects.pickle").read_bytes())
+    assert saved["module"](torch.tensor([-2.0]))["y"].tolist() == [2]
+    assert [port.name for port in saved["module"].inputs] == ["x"]
+    assert saved["step"]("the model", -3) == 3
+    assert saved["dims"] == (aitune_triton.BatchDim(max=4), aitune_triton.DynamicDim("length", 2, 9))

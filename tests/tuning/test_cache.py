@@ -1,7 +1,8 @@
 import torch
 
+from aitune_triton.host.files import cache_folder
 from tests.support.clients import connected, scale_of
-from tests.support.commands import build
+from tests.support.commands import build, linear
 
 SOURCE = """
 from neighbour import FACTOR
@@ -16,6 +17,18 @@ class Scale(nn.Module):
 def load_model(): return Scale().eval()
 def sample_inputs(): return [torch.ones(2, 4)]
 """
+
+
+def test_a_new_postprocess_or_a_damaged_entry(tmp_path):
+    def exports(factor):
+        said = build(tmp_path, linear(3, width=6) + f"def postprocess(model, y): return y * {factor}").ok().said
+        return "Exporting" in said
+
+    assert exports(1)
+    assert not exports(2)
+    for graph in (cache_folder() / "tuning").rglob("model.onnx"):
+        graph.write_bytes(graph.read_bytes()[:50])
+    assert exports(2)
 
 
 def test_only_an_unchanged_rebuild_reuses_its_graphs(tmp_path):

@@ -1,0 +1,102 @@
+"""A graph is used only while all that its trace read is as it was."""
+
+import dataclasses
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+
+from aitune_triton.export.observation import Observation
+from aitune_triton.export.trace import reads_of
+from aitune_triton.runtime.dispatch.module_state import FrozenState, count_writes_through_data
+
+GAIN, CALLS, HERE = 1.0, 0, sys.modules[__name__]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    level: float = 1.0
+
+
+class Defaults:
+    shift = 0.0
+
+
+class Net(torch.nn.Module):
+    sharpness = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.large, self.scale = torch.nn.Linear(100, 100), torch.nn.Parameter(torch.ones(1))
+        self.config = types.SimpleNamespace(inner={"heat": [1.0]}, slotted=Slotted(), unread=0)
+        self.table, closed_over = np.ones(2, "f"), 1.0
+        self.function = lambda x: x * closed_over
+
+    def forward(self, x):
+        x = self.function(self.large(x)) * self.config.inner["heat"][0] * self.config.slotted.level * self.scale
+        return x * GAIN * self.sharpness * getattr(self, "optional", 1) * self.table[0] + Defaults.shift
+
+
+@pytest.fixture
+def net():
+    return Net()
+
+
+@pytest.fixture
+def reads(net):
+    observation = Observation()
+    with observation.watching_everything():
+        net(torch.ones(100))
+    observation.environment.add("A_SWITCH")
+    return reads_of(net, observation)
+
+
+CHANGES = {
+    "a nested container": lambda net, patch: patch.setitem(net.config.inner, "heat", [2.0]),
+    "a slot": lambda net, patch: patch.setattr(net.config.slotted, "level", 2.0),
+    "a global": lambda _, patch: patch.setattr(HERE, "GAIN", 2.0),
+    "a class attribute": lambda _, patch: patch.setattr(Net, "sharpness", 2.0),
+    "another class's attribute": lambda _, patch: patch.setattr(Defaults, "shift", 2.0),
+    "a new attribute": lambda net, patch: patch.setattr(net, "optional", 2, raising=False),
+    "a closure": lambda net, patch: patch.setattr(net.function.__closure__[0], "cell_contents", 2.0),
+    "a weight's data": lambda net, patch: patch.setattr(net.scale, "data", torch.zeros(1)),
+    "a child": lambda net, patch: patch.setitem(net._modules, "large", torch.nn.Linear(100, 100)),
+    "the environment": lambda _, patch: patch.setenv("A_SWITCH", "on"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_is_noticed_and_so_is_its_undoing(change, net, reads):
+    state = FrozenState(net, reads)
+    with pytest.MonkeyPatch.context() as patch:
+        assert not state.has_changed()
+        change(net, patch)
+        assert state.has_changed()
+        assert FrozenState(net, reads).has_changed(), "a server may start in another state than the trace's"
+    assert not state.has_changed()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda net: net.scale.data.fill_(2),
+        lambda net: net.table.fill(2),
+        lambda net: net.large.weight.data[57, 3].zero_(),
+        lambda net: net.large.register_forward_hook(print),
+    ],
+)
+def test_a_write_in_place_is_noticed(write, net, reads, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "data", torch.Tensor.data)
+    count_writes_through_data()
+    state = FrozenState(net, reads)
+    write(net)
+    assert state.has_changed()
+
+
+def test_what_the_code_does_not_read_may_change(net, reads, monkeypatch):
+    state = FrozenState(net, reads)
+    net.config.unread, net.config.slotted.level = 5, float("1")
+    monkeypatch.setattr(HERE, "CALLS", 1)
+    assert not state.has_changed()
