@@ -25,7 +25,6 @@ from .replay import Replayer
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
 
 _MOST_FIXED_SIZES = 3
-_LARGE_MODULE = 20_000_000
 Sources = dict[SourceFormat, Source | AttemptFailedError]
 
 
@@ -104,11 +103,9 @@ class GraphChooser:
 
     def _take_other_sizes(self, group: CallGroup) -> None:
         """Beyond the samples, and between them."""
-        beyond = [call for call in self._left(group) if call.is_beyond]
-        if sum(weight.numel() for weight in self._recording.module.parameters()) > _LARGE_MODULE:
-            # A graph for a length of 1 would add a whole export to the build, and PyTorch is quick on so little.
-            lengths = [(n, axis) for n, axis in varying_axes([call.shapes for call in group.calls]) if axis]
-            beyond = [call for call in beyond if all(call.shapes[n][axis] > 1 for n, axis in lengths)]
+        lengths = [(place, axis) for place, axis in varying_axes([call.shapes for call in group.calls]) if axis]
+        # A graph for a length of 1 alone would add a whole export to the build, and PyTorch is quick on so little.
+        beyond = [c for c in self._left(group) if c.is_beyond and all(c.shapes[n][axis] > 1 for n, axis in lengths)]
         if not self._take_all(group, beyond):
             return
         while call := call_in_a_hole(group, [graph for graph in self._graphs if graph.group is group], self._replayer):

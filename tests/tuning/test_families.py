@@ -22,7 +22,7 @@ def generate(model, ids):
 )
 def test_generation_runs_in_graphs(auto_class, architecture, prompts_in_pytorch, tmp_path):
     torch.manual_seed(0)
-    model = tiny_model(auto_class, architecture, layers=1)
+    model = tiny_model(auto_class, architecture)
     samples = [torch.randint(3, 99, (1, length)) for length in (4, 7)]
     tuning = tuned(model, samples, tmp_path, steps={"run": generate}, layout="glue")
     assert tuning.left_in_pytorch == {}

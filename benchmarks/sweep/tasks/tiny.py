@@ -22,10 +22,10 @@ _LAYERS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_
 _STAGED = {"depths": [1, 1], "num_heads": [2, 2], "hidden_sizes": [16, 32], "num_stages": 2, "patch_size": 4}
 
 
-def tiny_model(auto_class, architecture, layers=2):
+def tiny_model(auto_class, architecture):
     defaults = vars(transformers.AutoConfig.for_model(architecture))
     sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
-    sizes |= dict.fromkeys(_LAYERS.split(), layers)
+    sizes |= dict.fromkeys(_LAYERS.split(), 1)
     if "conv_dim" in defaults:
         sizes["conv_dim"] = [16] * len(defaults["conv_dim"])
     if "depths" in defaults:  # These work out their width and their number of layers themselves.
