@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from ..runtime.dispatch.guard import CHECKS_HOLD
+
 
 def cut(
     model: ir.Model, taps: Sequence[tuple[str, Sequence[str]]], outputs: Sequence[str]
@@ -22,6 +24,8 @@ def cut(
             if source.producer() is not None and source not in step_of:
                 step_of[source] = step
                 source.type, source.shape = tapped.type, tapped.shape
+    if CHECKS_HOLD in outputs:
+        _place_checks(graph, values[CHECKS_HOLD], step_of)
 
     wanted: list[dict[ir.Value, None]] = [{} for _ in taps]
     for output in (values[name] for name in outputs):
@@ -39,6 +43,35 @@ def cut(
             parts.append((taps[step][0], part))
     for path, part in reversed(parts):
         yield path, ir.Model(part, ir_version=model.ir_version, functions=list(model.functions.values()))
+
+
+def _place_checks(graph: ir.Graph, flags: ir.Value, step_of: dict[ir.Value, int]) -> None:
+    """A check goes into the step that computes what it reads. In the last step, it would compute all that again."""
+    home: dict[ir.Value, int] = {}
+    for tapped, step in step_of.items():
+        left = [tapped]
+        while left:
+            if (value := left.pop()) not in home and (node := value.producer()) is not None:
+                home[value] = step
+                left += filter(None, node.inputs)
+    latest = dict(home)
+    for node in graph:
+        if steps := [latest[value] for value in node.inputs if value in latest]:
+            latest |= {value: max(steps) for value in node.outputs if value not in home}
+    for check in _conjuncts(flags):
+        if check in latest:
+            step_of.setdefault(check, latest[check])
+
+
+def _conjuncts(flags: ir.Value) -> Iterator[ir.Value]:
+    """Those that hold one flag a row."""
+    left = [flags]
+    while left:
+        value = _source_of(left.pop())
+        if (node := value.producer()) is not None and node.op_type == "And":
+            left += filter(None, node.inputs)
+        elif value.shape is not None and value.shape.rank() == 1 and value.type is not None:
+            yield value
 
 
 def _source_of(value: ir.Value) -> ir.Value:

@@ -9,19 +9,22 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from ..backends.onnx_files import save_model
 from ..errors import AttemptFailedError
 from ..runtime.dispatch.guard import CHECKS_HOLD
+from . import exporter_stages
 from .cutting import cut
 from .exporter_settings import exporting
+from .faithful_operators import notes_on_operators
 from .grouped_products import grouped_product_translations
-from .passes.table import REWRITES
+from .optimiser import optimise
+from .passes.table import LATE_REWRITES, LOWERINGS, REWRITES, TRANSLATIONS
+from .passes.value_checks import ValueChecks
 from .sources import Piece, Source, output_names, tap_names
 from .trace import Trace
 
-OPSET = 20
-"""Every Triton release in `releases` loads it, and so does TensorRT 10.12."""
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
 def write_onnx(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -> Source:
+    notes = notes_on_operators(trace.program)
     model = _translate(trace, module)
     outputs = [name for name, _, _ in trace.outcome.outputs] + [CHECKS_HOLD] * bool(trace.checks.messages)
     pieces: list[Piece] = []
@@ -32,30 +35,39 @@ def write_onnx(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -
             raise AttemptFailedError("it draws random numbers")
         names = ([str(value.name) for value in values] for values in (part.graph.inputs, part.graph.outputs))
         pieces.append(Piece(owner, save_model(part, folder / f"step-{len(pieces)}"), *names))
-    return Source(pieces)
+    return Source(pieces, notes)
 
 
 def _translate(trace: Trace, module: torch.nn.Module) -> ir.Model:
     for rewrite in REWRITES:
         rewrite(trace.program.graph, trace.checks)
     trace.program.graph_module.recompile()
+    translations = TRANSLATIONS | grouped_product_translations(trace.program.graph)
     with exporting(module):
-        program = torch.onnx.export(
-            trace.program,
-            dynamo=True,
-            verbose=False,
-            opset_version=OPSET,
-            input_names=trace.input_names,
-            output_names=output_names(trace),
-            custom_translation_table=grouped_product_translations(trace.program.graph),
-        )
-    assert program is not None
-    _take_numbers_as_vectors(program.model.graph)
-    # The metadata holds stack traces, with the paths of the machine that built it.
-    model = ClearMetadataAndDocStringPass()(program.model).model
+        program = exporter_stages.decompose(trace.program, LOWERINGS, translations)
+        exporter_stages.promote_types(program)
+        _rewrite_late(program, trace.checks)
+        model = exporter_stages.translate(program, translations)
+        # The metadata holds stack traces, with the paths of the machine that built it.
+        ClearMetadataAndDocStringPass()(model)
+        optimise(model)
+    graph = model.graph
+    for value, name in zip((*graph.inputs, *graph.outputs), (*trace.input_names, *output_names(trace)), strict=True):
+        value.name = name
+    _take_numbers_as_vectors(graph)
+    ClearMetadataAndDocStringPass()(model)
     for value in ir.convenience.create_value_mapping(model.graph).values():
         value.metadata_props.clear()
     return model
+
+
+def _rewrite_late(program: torch.export.ExportedProgram, checks: ValueChecks) -> None:
+    checks.move_to(program)
+    for part in program.graph_module.modules():
+        assert isinstance(part, torch.fx.GraphModule)
+        for rewrite in LATE_REWRITES:
+            rewrite(part.graph, checks if part is program.graph_module else ValueChecks())
+        exporter_stages.infer_new_values(part.graph)
 
 
 def _take_numbers_as_vectors(graph: ir.Graph) -> None:

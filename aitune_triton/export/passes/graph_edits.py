@@ -1,4 +1,4 @@
-"""Adds operations to a trace."""
+"""Reads the nodes of a trace, and adds operations to it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,3 +15,9 @@ def caller(graph: Graph) -> Call:
         return graph.call_function(operator, args, kwargs)
 
     return call
+
+
+def operator_name(node: Node) -> str:
+    """Without its overload, and without the mark of writing in place."""
+    name = str(getattr(node.target, "__name__", "")).partition(".")[0]
+    return name if name.endswith("__") else name.removesuffix("_")

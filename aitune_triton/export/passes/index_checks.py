@@ -2,18 +2,20 @@
 
 PyTorch raises on such an index. ONNX Runtime wraps a negative one and fails the whole merged batch on a large one;
 TensorRT reads zeros. An input that is used as an index gets a limit that is checked before the call. An index that
-the graph computes from values is clamped, and the graph reports, row by row, whether it was in range.
+the graph computes from values, or from sizes to look up weights, is clamped, and the graph reports, row by row,
+whether it was in range.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from ..torch_compat import writes_in_place
-from .graph_edits import caller
+from .graph_edits import caller, operator_name
 from .value_checks import ValueChecks
+from .value_sources import all_sources, value_sources
 
 aten = torch.ops.aten
 _SAME_VALUES = {
@@ -28,25 +30,26 @@ _SAME_VALUES = {
     "detach",
     "alias",
 }
-_SIZE_ONLY = {"sym_size", "sym_numel", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _ALWAYS_IN_RANGE = {"argmax", "argmin", "argsort", "topk", "sort", "nonzero", "max", "min"}
 _UNCHECKED = {"embedding_bag", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "take_along_dim"}
 
 
 def add_index_checks(graph: Graph, checks: ValueChecks) -> dict[int, int]:
     """Returns, for the inputs that are used as an index, by their place, the length of their table."""
-    inputs, names = list(checks.inputs), list(checks.inputs.values())
-    call, sources = caller(graph), _value_sources(graph, inputs)
+    inputs = list(checks.inputs)
+    call, sources, any_sources = caller(graph), value_sources(graph, inputs), all_sources(graph, inputs)
     limits: dict[int, int] = {}
     for node in list(graph.nodes):
-        if _name(node) in _UNCHECKED:
+        if operator_name(node) in _UNCHECKED:
             checks.fails_together |= any(
                 sources[arg] and _is_integer(arg) and not _is_safe(arg) for arg in node.all_input_nodes
             )
         for index, table, axis, may_count_back in _lookups(node):
-            if not sources[index] or not _is_integer(index) or _is_safe(index, table):
+            # Masks are indexed by positions that come from their own sizes.
+            is_position_in_weights = any_sources[index] and (isinstance(table, int) or not any_sources[table])
+            if not (sources[index] or is_position_in_weights) or not _is_integer(index) or _is_safe(index, table):
                 continue
-            length = table if isinstance(table, int) else table.meta["val"].shape[axis]
+            length = table if isinstance(table, int) else (table.meta["val"].shape or [1])[axis]
             if (origin := _origin(index)) in inputs and isinstance(length, int) and not may_count_back:
                 limits[inputs.index(origin)] = min(length, limits.get(inputs.index(origin), length))
                 continue
@@ -57,51 +60,27 @@ def add_index_checks(graph: Graph, checks: ValueChecks) -> dict[int, int]:
                     aten.logical_and.default, call(aten.ge.Scalar, shifted, 0), call(aten.lt.Scalar, index, end)
                 )
                 node.replace_input_with(index, call(aten.where.ScalarOther, good, index, 0))
-            culprits = " or ".join(repr(names[place]) for place in sorted(sources[index]))
-            message = f"the values of {culprits} lead to an index past the end of a table"
-            checks.require(good, index.meta["val"].shape, message)
+            kind, culprits = "values" if sources[index] else "sizes", sources[index] or any_sources[index]
+            extent = f" of length {length}" if isinstance(length, int) else ""
+            message = f"the {kind} of {checks.name_inputs(culprits)} lead to an index past the end of a table{extent}"
+            checks.require(good, index.meta["val"].shape, message, of_sizes=not sources[index])
     return limits
-
-
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", "")).partition(".")[0].removesuffix("_")
 
 
 def _is_integer(node: Node) -> bool:
     return getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64)
 
 
-def _value_sources(graph: Graph, inputs: Sequence[Node]) -> dict[Node, set[int]]:
-    sources: dict[Node, set[int]] = {}
-    for node in graph.nodes:
-        parents = () if _name(node) in _SIZE_ONLY else node.all_input_nodes
-        sources[node] = (
-            {inputs.index(node)} if node in inputs else set().union(*(sources[parent] for parent in parents))
-        )
-        if _is_write(node):  # It changes the tensor that it is a view of, too.
-            for written in _view_chain(node.all_input_nodes[0]):
-                sources[written] = sources[written] | sources[node]
-    return sources
-
-
-def _is_write(node: Node) -> bool:
-    return writes_in_place(node.target)
-
-
-def _view_chain(node: Node) -> Iterator[Node]:
-    yield node
-    if getattr(node.target, "is_view", False):
-        yield from _view_chain(node.all_input_nodes[0])
-
-
 def _is_written(node: Node) -> bool:
     users = [user for user in node.users if user.all_input_nodes[0] is node]
-    return any(_is_write(user) or (getattr(user.target, "is_view", False) and _is_written(user)) for user in users)
+    return any(
+        writes_in_place(user.target) or (getattr(user.target, "is_view", False) and _is_written(user)) for user in users
+    )
 
 
 def _origin(node: Node) -> Node:
     """The node whose values these are."""
-    while _name(node) in _SAME_VALUES or (_name(node) == "to" and _is_integer(node.all_input_nodes[0])):
+    while operator_name(node) in _SAME_VALUES or (operator_name(node) == "to" and _is_integer(node.all_input_nodes[0])):
         if _is_written(node):
             break
         node = node.all_input_nodes[0]
@@ -111,8 +90,10 @@ def _origin(node: Node) -> Node:
 def _is_safe(index: Node, table: Node | int | None = None) -> bool:
     """Positions that the graph found itself, used on a tensor that is not a table of weights."""
     origin = _origin(index)
-    found = _name(origin) in ("argmax", "argmin", "argsort") or (
-        _name(origin) == "getitem" and _name(origin.all_input_nodes[0]) in _ALWAYS_IN_RANGE and origin.args[1:] == (1,)
+    found = operator_name(origin) in ("argmax", "argmin", "argsort") or (
+        operator_name(origin) == "getitem"
+        and operator_name(origin.all_input_nodes[0]) in _ALWAYS_IN_RANGE
+        and origin.args[1:] == (1,)
     )
     return found and not isinstance(table, int) and (table is None or table.op != "placeholder")
 
@@ -120,7 +101,7 @@ def _is_safe(index: Node, table: Node | int | None = None) -> bool:
 def _lookups(node: Node) -> Iterator[tuple[Node, Any, int, bool]]:
     """The index, the table or its length, the table's axis, and whether a negative index is valid."""
     args: Any = node.args
-    match _name(node):
+    match operator_name(node):
         case "embedding":
             yield args[1], args[0], 0, False
         case "index_select" | "gather":

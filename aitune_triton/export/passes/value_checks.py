@@ -1,11 +1,13 @@
 """The flag by which a graph says that it must not answer for these values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...errors import AttemptFailedError
 from .graph_edits import caller
 
 aten = torch.ops.aten
@@ -15,24 +17,50 @@ class ValueChecks:
     """The graph's last output holds one flag a row. Where it is false, PyTorch answers or the request is refused."""
 
     def __init__(self, graph: Graph | None = None, inputs: Mapping[Node, str] | None = None) -> None:
+        """Without a graph it stands for the inside of a branch or a loop, from where no flag leads out."""
         self._graph = graph
         self.inputs = inputs or {}
         """The graph's inputs, with the names that a client knows them by."""
+        self.weights: dict[Node, torch.Tensor] = {}
+        """Known once the program is decomposed."""
         self.messages: dict[str, None] = {}
         self.fails_together = False
         """One row's values can fail the whole batch, so the graph must not merge requests."""
 
-    def require(self, good: Node, shape: torch.Size, message: str) -> None:
-        """`good` is a tensor of booleans of that shape. The message names the inputs, and says what failed."""
-        assert self._graph is not None
-        call, result = caller(self._graph), self._graph.output_node().args[0][-1]  # type: ignore[index]
-        assert isinstance(result, Node)
-        by_row = len(shape) > 0 and statically_known_true(shape[0] == result.meta["val"].shape[0])
-        with self._graph.inserting_before(result):
+    def move_to(self, program: Any) -> None:
+        """Goes on in the decomposed form of the same program."""
+        self._graph, held = program.graph, program.state_dict | program.constants
+        specs = list(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+        self.inputs = dict(zip((node for node, spec in specs if not spec.target), self.inputs.values(), strict=True))
+        self.weights = {node: held[spec.target] for node, spec in specs if spec.target}
+
+    def name_inputs(self, places: Iterable[int]) -> str:
+        names = list(self.inputs.values())
+        return " or ".join(repr(names[place]) for place in sorted(places) or range(len(names)))
+
+    def has_rows(self, shape: Sequence[Any]) -> bool:
+        """Whether a check on a tensor of this shape can tell the rows apart."""
+        return len(shape) > 0 and statically_known_true(shape[0] == self._flags().meta["val"].shape[0])
+
+    def require(self, good: Node, shape: Sequence[Any], message: str, *, of_sizes: bool = False) -> None:
+        """`good` is a tensor of booleans of that shape. The message names the inputs, and says what failed.
+
+        A check `of_sizes` reads no input's values, so it fails requests that were merged only if it fails each alone.
+        """
+        flags, by_row = self._flags(), self.has_rows(shape)
+        call = caller(flags.graph)
+        with flags.graph.inserting_before(flags):
             if not by_row:
                 good = call(aten.all.default, good)
             elif len(shape) > 1:
                 good = call(aten.all.dim, call(aten.flatten.using_ints, good, 1), 1)
-            result.args = (call(aten.logical_and.default, result.args[0], good),)
-        self.fails_together |= not by_row
+            flags.args = (call(aten.logical_and.default, flags.args[0], good),)
+        self.fails_together |= not (by_row or of_sizes)
         self.messages[message] = None
+
+    def _flags(self) -> Node:
+        if self._graph is None:
+            raise AttemptFailedError("a `torch.cond` or `torch.while_loop` holds values that would have to be checked")
+        flags = self._graph.output_node().args[0][-1]  # type: ignore[index]
+        assert isinstance(flags, Node)
+        return flags

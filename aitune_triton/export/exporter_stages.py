@@ -1,0 +1,86 @@
+"""The stages of PyTorch's ONNX exporter, one at a time, so that our own work can go between them.
+
+They are private to PyTorch. A new version of it should need changes only here and in `torch_compat`.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import version_converter
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, map_arg
+from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
+
+OPSET = 20
+"""Every Triton release in `releases` loads it, and so does TensorRT 10.12."""
+
+ASSERTION = torch.ops.aten._assert_async.msg
+
+ByOperator = Mapping[Any, Callable[..., Any]]
+
+
+@functools.cache
+def _stock_registry() -> Any:
+    """Filling it takes longer than exporting a small module."""
+    return _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
+
+
+@functools.cache
+def _stock_decompositions() -> ByOperator:
+    translated = set(_decomp.get_onnx_implemented_overloads(_stock_registry()))
+    return _decomp.create_onnx_friendly_decomposition_table(translated)
+
+
+def decompose(program: Any, lowerings: ByOperator, translations: ByOperator) -> Any:
+    """A program that writes nothing in place, and holds only operators that have a translation."""
+    table = {op: stock for op, stock in _stock_decompositions().items() if op not in translations}
+    running: set[Any] = set()
+    table |= {op: _before(table.get(op), lowering, running) for op, lowering in lowerings.items()}
+    return program.run_decompositions(table)
+
+
+def _before(stock: Callable[..., Any] | None, lowering: Callable[..., Any], running: set[Any]) -> Callable[..., Any]:
+    """The exporter's own way applies where the lowering returns NotImplemented, or uses the operator itself."""
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        result = NotImplemented
+        if lowering not in running:
+            running.add(lowering)
+            try:
+                result = lowering(*args, **kwargs)
+            finally:
+                running.remove(lowering)
+        return stock(*args, **kwargs) if result is NotImplemented and stock else result
+
+    return lower
+
+
+def promote_types(program: Any) -> None:
+    _fx_passes.insert_type_promotion_nodes(program.graph_module)
+
+
+def infer_new_values(graph: Graph) -> None:
+    """Gives a shape and a dtype to the nodes that a rewrite added."""
+    mode = detect_fake_mode([node.meta.get("val") for node in graph.find_nodes(op="placeholder")])
+    assert mode is not None
+    with mode, enable_python_dispatcher():
+        for node in graph.nodes:
+            if node.op == "call_function" and node.users and "val" not in node.meta:
+                args, kwargs = map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
+                node.meta["val"] = node.target(*args, **kwargs)
+
+
+def translate(program: Any, translations: ByOperator) -> ir.Model:
+    registry = _registration.ONNXRegistry()
+    vars(registry).update(vars(_stock_registry()))
+    registry.functions = {name: list(known) for name, known in registry.functions.items()}
+    for operator, translation in translations.items():
+        registry.register_op(operator, translation)
+    _fx_passes.remove_assertion_nodes(program.graph_module)
+    model: ir.Model = _core._exported_program_to_onnx_program(program, registry=registry).model
+    version_converter.convert_version(model, OPSET, fallback=True)
+    return model

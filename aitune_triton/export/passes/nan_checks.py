@@ -1,0 +1,85 @@
+"""Keeps a NaN or an inf that arises inside a graph from turning into a plausible number.
+
+Runtimes drop NaN in a maximum, a clip or a sort, where PyTorch passes it on. So a tensor is checked where it may hold
+one and meets an operator that is not known to carry it. After a check it is known to hold none, so a network pays once.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .graph_edits import Call, caller, operator_name
+from .non_finite import MOVES_VALUES, READS_ONLY_SIZES, NonFinite, names
+from .value_checks import ValueChecks
+from .value_sources import all_sources, value_sources
+
+aten = torch.ops.aten
+
+# Right on inf, but not on NaN.
+_COMPARES = names(
+    """amax amin argmax argmin clamp clamp_max clamp_min hardtanh max maximum min minimum relu relu6 sigmoid sign sort
+    tanh topk max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices"""
+)
+_CARRIES_BOTH = (MOVES_VALUES | READS_ONLY_SIZES) - _COMPARES | names(
+    """_assert_async abs add addmm all any atan baddbmm bmm constant_pad_nd conv1d conv2d conv3d convolution cos cumsum div dropout eq exp
+    fill floor fmod full_like ge gelu gt index_put isfinite isinf isnan isneginf isposinf layer_norm le linear log
+    logical_and logical_not logical_or logical_xor lt masked_scatter matmul mean mm mul native_layer_norm ne neg new_full
+    nonzero pad pow reciprocal rsqrt scatter silu sin softmax _softmax sqrt sub sum tril triu true_divide
+    _assert_tensor_metadata sym_numel sym_stride"""
+)
+_CARRIES_INF = _COMPARES | names("log_softmax _log_softmax scaled_dot_product_attention")
+_POINTWISE = names("hardtanh relu relu6 sigmoid sign tanh")
+
+
+def check_for_nan(graph: Graph, checks: ValueChecks) -> None:
+    inputs, call = list(checks.inputs), caller(graph)
+    known = NonFinite(graph, checks.weights, inputs_are_finite=bool(inputs))
+    by_value, at_all = value_sources(graph, inputs), all_sources(graph, inputs)
+    for node in list(graph.nodes):
+        name = operator_name(node)
+        is_unsafe = hasattr(node.target, "overloadpacket") and name not in _CARRIES_BOTH
+        for operand in filter(_is_float_tensor, node.all_input_nodes if is_unsafe else ()):
+            minds_inf = known[operand].inf and name not in _CARRIES_INF
+            if not (known[operand].nan or minds_inf):
+                continue
+            shape = operand.meta["val"].shape
+            rows = shape[:1] if inputs and checks.has_rows(shape) else ()
+            if not rows and name in _POINTWISE:  # A check could not tell whose row it is.
+                known.visit(node)
+                known.same_as(result := _pass_nan_around(node, operand, call), node)
+                by_value[result], at_all[result] = by_value[node], at_all[node]
+                continue
+            with graph.inserting_before(node):
+                good = _holds_none(operand, len(rows), call, inf=minds_inf, may_hold_inf=known[operand].inf)
+            culprits = checks.name_inputs(by_value[operand] or at_all[operand])
+            message = f"the values of {culprits} lead to NaN or inf inside the model"
+            checks.require(good, rows, message, of_sizes=not by_value[operand])
+            known.rule_out(operand, inf=minds_inf)
+        known.visit(node)
+
+
+def _is_float_tensor(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _holds_none(tensor: Node, kept_axes: int, call: Call, *, inf: bool, may_hold_inf: bool) -> Node:
+    """A sum is NaN if any term is, and it is the fastest way through a tensor."""
+    axes = list(range(kept_axes, tensor.meta["val"].ndim))
+    if inf:
+        tensor = call(aten.sub.Tensor, tensor, tensor)
+    elif may_hold_inf:
+        tensor = call(aten.abs.default, tensor)
+    total = call(aten.sum.dim_IntList, tensor, axes) if axes else tensor
+    return call(aten.logical_not.default, call(aten.isnan.default, total))
+
+
+def _pass_nan_around(node: Node, operand: Any, call: Call) -> Node:
+    users = list(node.users)
+    with node.graph.inserting_before(node.next):
+        result = call(aten.where.self, call(aten.isnan.default, operand), operand, node)
+    result.meta["val"] = node.meta["val"]
+    for user in users:
+        user.replace_input_with(node, result)
+    return result
