@@ -14,6 +14,7 @@ from ..records.inspection import display_path
 from ..records.options import TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
+from ..runtime.dispatch.module_state import CHANGED_STATE
 from ..runtime.dispatch.proxy import Proxy
 from ..runtime.dispatch.stand_in import installed
 from .context import TuningContext
@@ -43,6 +44,10 @@ class Subject(Protocol):
 
     def first_problem(self, tolerance: Tolerance, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
         """Runs it with the graphs in place. `take_fallbacks` says why calls ran in PyTorch since it was last asked."""
+
+
+def _gap_note(path: str, reason: str) -> str:
+    return f"Some calls of {display_path(path)} stay in PyTorch: {reason}."
 
 
 class ModuleSearch:
@@ -108,7 +113,7 @@ class ModuleSearch:
             self.left_in_pytorch[path] = result.reason
         else:
             self._ranked[path] = list(result.ranked)
-            self._notes[path] = [f"Some calls of {display_path(path)} stay in PyTorch: {gap}." for gap in result.gaps]
+            self._notes[path] = [_gap_note(path, gap) for gap in result.gaps]
         return not result.reason or result.lost_race
 
     def _parts_of(self, failed: Sequence[tuple[Recording, TuningContext]]) -> list[tuple[Recording, TuningContext]]:
@@ -164,7 +169,13 @@ class ModuleSearch:
 
         def proxy(tuned: TunedModule) -> Proxy:
             recording, context = self._tried[tuned.path]
-            return Proxy(recording.module, open_routes(tuned, context.target), context.classes, fallbacks.append)
+
+            def on_fallback(reason: str) -> None:
+                fallbacks.append(reason)
+                if reason == CHANGED_STATE:  # The other reasons show in the graphs' contracts.
+                    self._notes[tuned.path].append(_gap_note(tuned.path, reason))
+
+            return Proxy(recording.module, open_routes(tuned, context.target), context.classes, on_fallback)
 
         with installed(list(map(proxy, chosen))):
             return self._subject.first_problem(self._tolerance(chosen), take_fallbacks)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from ..backends.precisions import FULL_PRECISION, roughness
 from ..backends.target import Target
 from ..capture.loading.declared import Declared
 from ..capture.recording.module_bounds import apply_declared
@@ -21,11 +20,11 @@ from ..records.inspection import Inspection
 from ..records.options import BuildOptions
 from ..records.tuning import Tuning
 from ..runtime.pipeline import Pipeline
-from ..runtime.values.dtypes import own_precision
 from ..tuning.cache import BuildCache, NoCache
 from ..tuning.context import TuningContext
 from ..tuning.ensemble_obstacles import why_no_ensemble
 from ..tuning.layout_choice import SurveyedModel, gives_pytorchs_answers, tune_for_serving
+from .advice import early_advice
 from .loading import inspect_calls
 
 logger = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class Tuned:
 def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
     scratch.mkdir()
     cache = BuildCache(model, options.tuning) if options.cache else NoCache()
-    if advice := half_precision_advice(model.pipeline, target):
+    for advice in (all_advice := list(early_advice(model.pipeline, target))):
         logger.warning(advice)
     with stopwatch.stage("record", "Running the samples, and probing around them"):
         survey, declared = survey_model(model, options.tuning, cache, options.perf)
@@ -94,20 +93,9 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
             functools.partial(tune_for_serving, surveyed, context, obstacle),
             functools.partial(gives_pytorchs_answers, surveyed, context),
         )
-    return Tuned(survey, inspection, replace(tuning, notes=(*filter(None, [advice]), *tuning.notes)), cache)
+    return Tuned(survey, inspection, replace(tuning, notes=(*all_advice, *tuning.notes)), cache)
 
 
 def _declared_obstacle(declared: Declared) -> str | None:
     inner = next((path for path in declared.modules if path is not None), None)
     return inner and f"dynamic_shapes sets sizes for {inner!r}, where an ensemble takes them from the inputs of run"
-
-
-def half_precision_advice(pipeline: Pipeline, target: Target) -> str | None:
-    """Checkpoints now load in the precision that they were saved in."""
-    precisions = {own_precision(found.module) for found in pipeline.modules.values() if found.parent is None}
-    if target.device != "cpu" or not target.backends or precisions <= {FULL_PRECISION}:
-        return None
-    return (
-        f"The weights are in {max(precisions, key=roughness)}, which a CPU runs slowly or, in a graph, not at all. "
-        "In load_model(), write from_pretrained(..., dtype=torch.float32), or call .float() on the model."
-    )

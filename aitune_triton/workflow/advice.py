@@ -1,0 +1,28 @@
+"""What a user should hear in the first seconds of a build, and not after waiting for it."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ..backends.precisions import FULL_PRECISION, roughness
+from ..backends.target import Target
+from ..export.torch_compat import NEWEST_TESTED
+from ..runtime.pipeline import Pipeline
+from ..runtime.values.dtypes import own_precision
+
+
+def early_advice(pipeline: Pipeline, target: Target) -> Iterator[str]:
+    if not target.backends:
+        return
+    tops = [found.module for found in pipeline.modules.values() if found.parent is None]
+    precision = max(map(own_precision, tops), key=roughness)
+    if target.device == "cpu" and precision != FULL_PRECISION:
+        yield (
+            f"The weights are in {precision}, which a CPU runs slowly or, in a graph, not at all. "
+            "In load_model(), write from_pretrained(..., dtype=torch.float32), or call .float() on the model."
+        )
+    if target.device != "cpu" and not any(weight.is_cuda for module in tops for weight in module.parameters()):
+        yield f"The graphs will run on {target.device}, but the model is on the CPU. Move it in load_model()."
+    if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED:
+        tested = "{}.{}".format(*NEWEST_TESTED)
+        yield f"PyTorch {torch.__version__} is newer than {tested}, the newest tested. Answers are still checked."
