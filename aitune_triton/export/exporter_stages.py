@@ -4,7 +4,7 @@ They are private to PyTorch. A new version of it should need changes only here a
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -19,6 +19,7 @@ OPSET = 20
 """Every Triton release in `releases` loads it, and so does TensorRT 10.12."""
 
 ASSERTION = torch.ops.aten._assert_async.msg
+FOURIER_TRANSFORMS = [getattr(torch.ops.aten, f"_fft_{kind}").default for kind in ("r2c", "c2c", "c2r")]
 
 ByOperator = Mapping[Any, Callable[..., Any]]
 
@@ -35,16 +36,17 @@ def _stock_decompositions() -> ByOperator:
     return _decomp.create_onnx_friendly_decomposition_table(translated)
 
 
-def decompose(program: Any, lowerings: ByOperator, translations: ByOperator) -> Any:
+def decompose(program: Any, lowerings: Sequence[ByOperator], translations: ByOperator) -> Any:
     """A program that writes nothing in place, and holds only operators that have a translation."""
     table = {op: stock for op, stock in _stock_decompositions().items() if op not in translations}
     running: set[Any] = set()
-    table |= {op: _before(table.get(op), lowering, running) for op, lowering in lowerings.items()}
+    for group in reversed(lowerings):
+        table |= {op: _before(table.get(op), lowering, running) for op, lowering in group.items()}
     return program.run_decompositions(table)
 
 
 def _before(stock: Callable[..., Any] | None, lowering: Callable[..., Any], running: set[Any]) -> Callable[..., Any]:
-    """The exporter's own way applies where the lowering returns NotImplemented, or uses the operator itself."""
+    """What came before, in the end the exporter's own way, applies where the lowering declines or uses itself."""
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         result = NotImplemented

@@ -15,6 +15,7 @@ import torch
 from aitune_triton.export.faithful_operators import LIST_FILE
 
 from .path import Exported
+from .patterns import pattern_subjects
 from .subjects import database_subjects
 from .trial import Result, try_subject
 
@@ -92,7 +93,11 @@ def main():
     lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
     results = [Result(**json.loads(line)) for line in lines]
     done = {result.title for result in results}
-    subjects = [s for s in database_subjects() if re.search(options.only, s.title) and s.title not in done]
+    subjects = [
+        s
+        for s in (*pattern_subjects(), *database_subjects())
+        if re.search(options.only, s.title) and s.title not in done
+    ]
     for result in run(subjects, options.seed):
         results.append(result)
         if options.results:

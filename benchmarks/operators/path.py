@@ -25,7 +25,7 @@ class Function(torch.nn.Module):
 
     def __init__(self, function):
         super().__init__()
-        self.function = function
+        self.function = function  # A layer becomes a child, with its weights.
 
     def forward(self, *x):
         return self.function(*x)

@@ -65,7 +65,7 @@ def _eager(function, tensors):
 
 def _is_usable(case):
     state, results = torch.get_rng_state(), _eager(case.function, case.tensors)
-    return bool(results) and torch.equal(state, torch.get_rng_state())
+    return bool(results) and all(t.isfinite().all() for t in case.tensors) and torch.equal(state, torch.get_rng_state())
 
 
 def _sizes_of(case):
@@ -73,9 +73,10 @@ def _sizes_of(case):
 
 
 def _as_tensors(result):
-    """Complex numbers cannot leave a graph."""
+    """Copies, as a graph that returns its input is not exported. Complex numbers and bfloat16 cannot leave one."""
     leaves = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    return [torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf for leaf in leaves]
+    leaves = [torch.view_as_real(leaf.resolve_conj()) if leaf.is_complex() else leaf for leaf in leaves]
+    return [leaf.float() if leaf.dtype == torch.bfloat16 else leaf.clone() for leaf in leaves]
 
 
 class _Trial:
@@ -147,7 +148,7 @@ class _Trial:
             problem = None if expected is None else f"the graph fails: {str(error)[-150:]}"
         else:
             problem = "PyTorch raises" if expected is None else self._difference(function, given, expected, actual)
-            if problem and is_left_open(self._subject.name, case, given, expected, actual):
+            if problem and is_left_open(self._subject.name, given, expected, actual):
                 self.result.left_open += 1
                 return
         if problem:
@@ -201,7 +202,7 @@ def _with_divisors(case):
     def function(*given):
         tensors, divisors = given[: len(case.tensors)], iter(given[len(case.tensors) :])
         results = _as_tensors(case.function(*(t / next(divisors) if t.is_floating_point() else t for t in tensors)))
-        return results if case.tensors else [*results, given[0] + 1]  # A graph must read an input.
+        return [*results, given[0].clone()]  # A graph must read an input.
 
     return function
 

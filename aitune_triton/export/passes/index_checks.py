@@ -31,7 +31,7 @@ _SAME_VALUES = {
     "alias",
 }
 _ALWAYS_IN_RANGE = {"argmax", "argmin", "argsort", "topk", "sort", "nonzero", "max", "min"}
-_UNCHECKED = {"embedding_bag", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "take_along_dim"}
+_UNCHECKED = {"embedding_bag", "nll_loss", "nll_loss_nd", "cross_entropy_loss", "take"}
 
 
 def add_index_checks(graph: Graph, checks: ValueChecks) -> dict[int, int]:
@@ -104,8 +104,12 @@ def _lookups(node: Node) -> Iterator[tuple[Node, Any, int, bool]]:
     match operator_name(node):
         case "embedding":
             yield args[1], args[0], 0, False
-        case "index_select" | "gather":
+        case "index_select" | "gather" | "scatter" | "scatter_add" | "scatter_reduce" | "index_add" | "index_copy":
             yield args[2], args[0], args[1], False
+        case "index_fill":
+            yield args[2], args[0], args[1], True
+        case "take_along_dim" if len(args) > 2 and args[2] is not None:
+            yield args[1], args[0], args[2], True
         case "one_hot" if len(args) > 1 and isinstance(args[1], int) and args[1] > 0:
             yield args[0], args[1], 0, False
         case "index" | "index_put" if all(index is None or _is_integer(index) for index in args[1]):

@@ -1,17 +1,20 @@
 """Keeps integer arithmetic exact for values larger than any sample's, such as timestamps and hashes.
 
-ONNX Runtime reduces integers in float64.
+ONNX Runtime sums integers, and raises them to a power, in float64.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .operands import Lowerings
+from .assertions import require
+from .operands import Lowerings, is_integer, promoted
 
 aten = torch.ops.aten
 _HALF = 1 << 32
+_MOST_FACTORS = 8
 
 
 def _sum_in_halves(operator: Any) -> Callable[..., Any]:
@@ -24,4 +27,20 @@ def _sum_in_halves(operator: Any) -> Callable[..., Any]:
     return lower
 
 
-LOWERINGS: Lowerings = {op: _sum_in_halves(op) for op in (aten.sum.default, aten.sum.dim_IntList)}
+def _power(base: Any, exponent: Any) -> Any:
+    dtype = torch.result_type(base, exponent)
+    if not is_integer(dtype):
+        return NotImplemented
+    if isinstance(exponent, int) and 0 < exponent <= _MOST_FACTORS:
+        return functools.reduce(torch.mul, [base.to(dtype)] * exponent) * 1
+    base, exponent = promoted(base, exponent)
+    estimate = aten.pow.Tensor_Tensor(base.float(), exponent.float()).abs()
+    is_exact = (estimate < min(2.0**52, torch.iinfo(dtype).max * 0.99)) & (exponent >= 0) & (exponent < _HALF // 2 - 1)
+    require(is_exact, "a power of integers that is too large, or has a negative exponent")
+    return aten.pow.Tensor_Tensor(base, exponent)
+
+
+LOWERINGS: Lowerings = {
+    **{op: _sum_in_halves(op) for op in (aten.sum.default, aten.sum.dim_IntList)},
+    **dict.fromkeys((aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar), _power),
+}

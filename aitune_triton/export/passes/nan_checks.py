@@ -19,14 +19,14 @@ aten = torch.ops.aten
 # Right on inf, but not on NaN.
 _COMPARES = names(
     """amax amin argmax argmin clamp clamp_max clamp_min hardtanh max maximum min minimum relu relu6 sigmoid sign sort
-    tanh topk max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices"""
+    tanh topk"""
 )
 _CARRIES_BOTH = (MOVES_VALUES | READS_ONLY_SIZES) - _COMPARES | names(
-    """_assert_async abs add addmm all any atan baddbmm bmm constant_pad_nd conv1d conv2d conv3d convolution cos cumsum div dropout eq exp
-    fill floor fmod full_like ge gelu gt index_put isfinite isinf isnan isneginf isposinf layer_norm le linear log
-    logical_and logical_not logical_or logical_xor lt masked_scatter matmul mean mm mul native_layer_norm ne neg new_full
-    nonzero pad pow reciprocal rsqrt scatter silu sin softmax _softmax sqrt sub sum tril triu true_divide
-    _assert_tensor_metadata sym_numel sym_stride"""
+    """_assert_async abs add addmm all any atan baddbmm bmm constant_pad_nd conv1d conv2d conv3d convolution cos
+    cumsum div dropout eq exp fill floor fmod full_like ge gelu gt index_put isfinite isinf isnan isneginf isposinf
+    layer_norm le linear log logical_and logical_not logical_or logical_xor lt masked_scatter matmul mean mm mul
+    native_layer_norm ne neg new_full nonzero pad pow reciprocal rsqrt scatter silu sin softmax _softmax sqrt sub
+    sum tril triu true_divide _assert_tensor_metadata sym_numel sym_stride"""
 )
 _CARRIES_INF = _COMPARES | names("log_softmax _log_softmax scaled_dot_product_attention")
 _POINTWISE = names("hardtanh relu relu6 sigmoid sign tanh")

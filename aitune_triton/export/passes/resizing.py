@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...errors import AttemptFailedError
 from .assertions import require
 from .operands import Lowerings
 
@@ -22,6 +23,9 @@ def _axes(image: torch.Tensor, sizes: Any, scales: Any) -> list[tuple[int, Any, 
     """Each axis with its new size and its scale. The last comes first, as it is the slowest to gather along."""
     scales = scales or [None] * (image.ndim - 2)
     sizes = sizes or [torch.sym_int(old * scale) for old, scale in zip(image.shape[2:], scales, strict=True)]
+    for new, scale in zip(sizes, scales, strict=True):
+        if scale and scale < 1 and not new > 0:  # Asking makes it a condition of the trace.
+            raise AttemptFailedError("it resizes to nothing")
     return list(zip(range(2, image.ndim), sizes, scales, strict=True))[::-1]
 
 
@@ -81,9 +85,10 @@ def _cubic_weights(t: torch.Tensor) -> dict[int, torch.Tensor]:
 
 def _interpolate(image: torch.Tensor, sizes: Any, align_corners: bool, scales: Any, *, weights: Any) -> Any:
     """Only for scales that are neither whole nor a half, which are rare. The rest is left to ONNX's own resize."""
+    axes = _axes(image, sizes, scales)
     if not scales or all(float(scale).is_integer() or (scale == 0.5 and not align_corners) for scale in scales):
         return NotImplemented
-    for axis, new, scale in _axes(image, sizes, scales):
+    for axis, new, scale in axes:
         old, positions = image.shape[axis], _positions(new, image)
         if align_corners:
             source = positions * (_number(old - 1, image) / _number(new - 1, image).clamp(min=1))

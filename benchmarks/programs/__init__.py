@@ -1,0 +1,1 @@
+"""Builds, serves and checks generated programs: `python -m benchmarks.programs`."""
