@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .records.inspection import ModuleInfo
     from .runtime.declared_shapes import BatchDim, DynamicDim
     from .runtime.onnx_module import OnnxModule
+    from .runtime.values.refusal import RefusedError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "ModuleInfo",
     "OnnxModule",
     "RecordingModule",
+    "RefusedError",
     "build",
     "inspect",
     "tune",
@@ -37,6 +39,7 @@ _HOMES = {
     "ModuleInfo": ".records.inspection",
     "OnnxModule": ".runtime.onnx_module",
     "RecordingModule": ".api.recording",
+    "RefusedError": ".runtime.values.refusal",
     "build": ".api.jobs",
     "inspect": ".api.jobs",
     "tune": ".api.tune",

@@ -54,6 +54,7 @@ def build(
     concurrency: Sequence[int] = _DEFAULTS.concurrency,
     perf: bool = True,
     search_time: float = BuildOptions.search_time,
+    time_limit: float = BuildOptions.time_limit,
     model_version: int | None = None,
     report_dir: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -70,7 +71,17 @@ def build(
     reports = folder.parent if report_dir is None else Path(report_dir).resolve()
     # No cache: nothing shows whether the code behind a live object has changed.
     job = Build(
-        BuildOptions(name, folder, reports, tuning, perf, False, search_time=search_time, model_version=model_version),
+        BuildOptions(
+            name,
+            folder,
+            reports,
+            tuning,
+            perf,
+            False,
+            search_time=search_time,
+            model_version=model_version,
+            time_limit=time_limit,
+        ),
         BACKENDS,
     )
     steps = {"preprocess": preprocess, "run": inference_function, "postprocess": postprocess}

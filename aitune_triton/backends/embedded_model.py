@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 import triton_python_backend_utils as pb_utils
+from torch.utils.dlpack import from_dlpack
 
-from ..runtime.serving.exchange import from_torch, respond, to_torch
+from ..runtime.serving.exchange import respond
 from ..runtime.serving.merging import answer_alone, answer_together
 from .base import Backend
 
@@ -31,7 +32,7 @@ def model_class_for(backend: Backend) -> type:
         def execute(self, requests: Sequence[Any]) -> list[Any]:
             feeds = [{t.name(): to_torch(t, self._dtypes[t.name()]) for t in request.inputs()} for request in requests]
             if self._batches:
-                return list(map(_respond, answer_together(feeds, self._runner, torch.cat)))
+                return list(map(_respond, answer_together(feeds, self._runner)))
             return [_respond(answer_alone(feed, self._runner)) for feed in feeds]
 
     return TritonPythonModel
@@ -41,3 +42,23 @@ def _respond(answer: dict[str, Any] | Exception) -> Any:
     if isinstance(answer, Exception):
         return respond(answer)
     return pb_utils.InferenceResponse([from_torch(name, tensor) for name, tensor in answer.items()])
+
+
+def to_torch(tensor: Any, dtype: str) -> Any:
+    """Triton may hand over a tensor on either device, whatever was asked for."""
+    if tensor.is_cpu():
+        if dtype == "bfloat16":
+            return from_dlpack(tensor.to_dlpack()).clone()
+        return torch.from_numpy(tensor.as_numpy())
+    # The memory goes back to Triton's pool with the last reference, and nothing waits for our stream.
+    copy = from_dlpack(tensor.to_dlpack()).clone()
+    torch.cuda.current_stream(copy.device).synchronize()
+    return copy
+
+
+def from_torch(name: str, tensor: torch.Tensor) -> Any:
+    # Triton's own test for contiguity skips axis 0, and would send wrong data for `x[::2]`.
+    tensor = tensor.detach().contiguous()
+    if tensor.is_cuda or tensor.dtype == torch.bfloat16:
+        return pb_utils.Tensor.from_dlpack(name, tensor)
+    return pb_utils.Tensor(name, tensor.numpy())

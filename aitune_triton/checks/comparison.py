@@ -11,11 +11,14 @@ from ..errors import user_code
 from ..records.tolerance import Tolerance
 from ..runtime.specs import Interface, Kind
 from ..runtime.values.class_names import ClassTable
+from ..runtime.values.streams import responses_in
 from ..runtime.values.wire import Array, Arrays
 
 
 @dataclass(frozen=True)
 class Difference:
+    """The largest error between two answers, and why they disagree, if they do."""
+
     largest: float = 0.0
     problem: str | None = None
 
@@ -63,9 +66,24 @@ def _atol(tolerance: Tolerance, sizes: Array, inner: bool) -> float:
 
 
 def _floats_apart(rows: Array) -> tuple[list[Any], Array]:
-    floats: list[str] = []
-    rest = [json.loads(row, parse_float=floats.append, parse_constant=floats.append) for row in rows.flat]
-    return rest, np.array(floats, dtype=np.float64)
+    """All but the floats, and the floats. An object's members go by their keys, whatever their order."""
+    floats: list[float] = []
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: visit(value[key]) for key in sorted(value)}
+        if isinstance(value, list):
+            return [visit(item) for item in value]
+        if isinstance(value, float):
+            floats.append(value)
+            return float
+        return type(value), value  # Python takes `true` for 1.
+
+    return [visit(json.loads(row)) for row in rows.flat], np.array(floats, dtype=np.float64)
+
+
+def json_keys(answer: Arrays, json_outputs: Collection[str], streams: bool) -> Collection[str]:
+    return {key for key in answer if key.partition("/")[2] in json_outputs} if streams else json_outputs
 
 
 @dataclass(frozen=True)
@@ -78,7 +96,11 @@ class Judge:
     classes: ClassTable | None = None
 
     def __call__(self, expected: Arrays, actual: Arrays) -> Difference:
-        json_names = [field.name for field in self.interface.outputs if field.kind == Kind.JSON_ROWS]
+        streams = self.interface.streams
+        json_outputs = [field.name for field in self.interface.outputs if field.kind == Kind.JSON_ROWS]
+        json_names = json_keys(expected, json_outputs, streams)
+        if streams and (count := len(responses_in(actual))) != (wanted := len(responses_in(expected))):
+            return Difference(0, f"the stream has {count} responses, but PyTorch's has {wanted}")
         if self.accept is None:
             return compare(expected, actual, self.tolerance, json_names)
         if not compare(expected, actual, Tolerance(0, 0)).problem:
@@ -86,8 +108,9 @@ class Judge:
         difference = compare(expected, actual, None, json_names)
         if difference.problem:
             return difference
+        sides = [list(map(self._as_result, responses_in(side, streams))) for side in (expected, actual)]
         with user_code("in accept()"):
-            accepted = bool(self.accept(self._as_result(expected), self._as_result(actual)))
+            accepted = all(map(self.accept, *sides))
         return difference if accepted else Difference(difference.largest, "accept() returned false")
 
     def _as_result(self, arrays: Arrays) -> Any:

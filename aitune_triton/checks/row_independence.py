@@ -43,7 +43,23 @@ def why_rows_depend(
             for member, part in zip(batch, parts, strict=True):
                 if member is row and (problem := compare(alone, part).problem):
                     return f"a row's answer changes with the rows beside it ({problem})"
+            if number == 0 and len(batch) == 2 and (name := _stretched_output(answer, batch, row, together)):
+                return f"the shape of a row's {name!r} changes with the rows beside it"
     return None if compared else "the model did not take rows of different requests in one call"
+
+
+def _stretched_output(
+    answer: Callable[[Arrays], Arrays], pair: Sequence[Arrays], row: Arrays, together: Arrays
+) -> str | None:
+    """`row` may be the longer of the two, so that only its neighbour would be padded."""
+    if all(array.ndim < 2 for array in together.values()):
+        return None
+    alone = answer_alone(pair[pair[0] is row], answer)
+    if isinstance(alone, Exception):
+        return None
+    return next(
+        (name for name in alone if name in together and alone[name].shape[1:] != together[name].shape[1:]), None
+    )
 
 
 def _varied(kinds: list[list[Arrays]]) -> list[list[Arrays]]:

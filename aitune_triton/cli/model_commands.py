@@ -23,6 +23,7 @@ from .parameters import (
     model_argument,
     perf_analyzer_option,
     report_dir_option,
+    set_option,
     tritonserver_option,
 )
 from .reporting import reported
@@ -31,17 +32,20 @@ from .reporting import reported
 @click.command()
 @model_argument
 @inputs_option
+@set_option
 @min_depth_option
 @max_depth_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @reported
-def inspect(model: Path, inputs: Path | None, min_depth: int, max_depth: int, as_json: bool) -> None:
+def inspect(
+    model: Path, inputs: Path | None, load_arguments: dict[str, str], min_depth: int, max_depth: int, as_json: bool
+) -> None:
     """Show the modules that run, and their share of the time."""
     TuneOptions(min_depth=min_depth, max_depth=max_depth)
     from ..records.inspection import module_rows
     from ..workflow.loading import inspect_samples, loaded
 
-    with _stdout_to_stderr(), loaded(model, inputs) as user_model:
+    with _stdout_to_stderr(), loaded(model, inputs, arguments=load_arguments) as user_model:
         inspection = inspect_samples(user_model, 10, 5, range(min_depth, max_depth + 1))
     for note in user_model.notes:
         click.echo(note, err=True)
@@ -73,6 +77,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 @click.option("--out", type=PATH, required=True, help="The model repository. Other models in it are left alone.")
 @click.option("--name", help="The entry model's name.  [default: the file's stem]")
 @inputs_option
+@set_option
 @click.option(
     "--backend",
     "backends",
@@ -98,7 +103,9 @@ def _stdout_to_stderr() -> Iterator[None]:
 )
 @min_depth_option
 @max_depth_option
-@click.option("--max-batch-size", type=int, help="The most rows in a request.  [default: at least 8]")
+@click.option(
+    "--max-batch-size", type=int, help="The most rows in a request.  [default: 1024 where rows are independent]"
+)
 @click.option(
     "--layout", type=click.Choice(list(map(str, Layout))), default=str(DEFAULTS.layout), help="The kind of entry model."
 )
@@ -113,6 +120,13 @@ def _stdout_to_stderr() -> Iterator[None]:
     metavar="SECONDS",
     help="For trying server settings; 0 skips it.",
 )
+@click.option(
+    "--time-limit",
+    type=float,
+    default=BuildOptions.time_limit,
+    metavar="SECONDS",
+    help="After which a served request counts as hung.",
+)
 @click.option("--model-version", type=int, help="Add or replace this version, and keep the others.")
 @click.option("--no-perf", is_flag=True, help="Skip perf_analyzer and the searches. Served answers are still checked.")
 @click.option("--no-cache", is_flag=True, help="Neither reuse nor keep tuned graphs.")
@@ -125,9 +139,11 @@ def build(
     out: Path,
     name: str | None,
     inputs: Path | None,
+    load_arguments: dict[str, str],
     no_perf: bool,
     no_cache: bool,
     search_time: float,
+    time_limit: float,
     model_version: int | None,
     report_dir: Path | None,
     tritonserver: Path | None,
@@ -146,6 +162,7 @@ def build(
         programs,
         search_time,
         model_version,
+        time_limit,
     )
     from ..report.files import REPORT_FILES
     from ..report.terminal import print_build
@@ -154,6 +171,7 @@ def build(
 
     require_file(model)
     job = Build(options, BACKENDS)
-    with loaded(model, inputs, ignored=[out, *(options.report_dir / file for file in REPORT_FILES)]) as user_model:
+    ignored = [out, *(options.report_dir / file for file in REPORT_FILES)]
+    with loaded(model, inputs, ignored, load_arguments) as user_model:
         report = job.run(user_model)
-    print_build(report, options.report_dir)
+    print_build(report, job.report_file)

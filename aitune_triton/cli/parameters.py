@@ -19,12 +19,19 @@ def client_counts(_: object, __: object, text: str | None) -> tuple[int, ...] | 
 
 
 def fraction(_: object, __: object, text: str) -> float:
-    """10%, 10 and 0.1 are the same."""
+    """10%, 10 and 0.1 are the same: a bare number is a fraction below 1, and a percentage from there."""
     try:
         number = float(text.removesuffix("%"))
     except ValueError:
         raise click.BadParameter("give a percentage, such as 10%") from None
     return number / 100 if text.endswith("%") or number >= 1 else number
+
+
+def _assignments(_: object, __: object, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    if not all(name.isidentifier() and sign for name, sign, _ in pairs):
+        raise click.BadParameter("give NAME=VALUE, such as checkpoint=prod.pt")
+    return {name: value for name, _, value in pairs}
 
 
 def _program(_: object, __: object, text: str | None) -> Path | None:
@@ -41,6 +48,14 @@ inputs_option = click.option(
     "--inputs",
     type=click.Path(exists=True, dir_okay=False, path_type=Path, resolve_path=True),
     help="Samples for an ONNX file (.npz).",
+)
+set_option = click.option(
+    "--set",
+    "load_arguments",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_assignments,
+    help="An argument of load_model(); repeatable.",
 )
 min_depth_option = click.option(
     "--min-depth", type=click.IntRange(0), default=DEFAULTS.min_depth, help="The root is at depth 0."

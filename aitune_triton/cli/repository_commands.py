@@ -31,30 +31,47 @@ from .reporting import reported
 @click.option("--grpc-port", type=PORT, default=8001)
 @click.option("--metrics-port", type=PORT, default=8002)
 @tritonserver_option
+@click.argument("triton_flags", nargs=-1, metavar="[-- TRITON_FLAGS]")
 @reported
 def serve(
-    repository: Path, host: str, http_port: int, grpc_port: int, metrics_port: int, tritonserver: Path | None
+    repository: Path,
+    host: str,
+    http_port: int,
+    grpc_port: int,
+    metrics_port: int,
+    tritonserver: Path | None,
+    triton_flags: tuple[str, ...],
 ) -> None:
     """Run Triton on REPOSITORY in the foreground, until SIGINT or SIGTERM."""
     from ..server.lifetime import Ports
     from ..workflow import verifying
 
     with contextlib.suppress(KeyboardInterrupt):
-        verifying.serve(repository, tritonserver, host, Ports(http_port, grpc_port, metrics_port))
+        verifying.serve(repository, tritonserver, host, Ports(http_port, grpc_port, metrics_port), triton_flags)
 
 
 @click.command()
 @repository_argument
+@click.option(
+    "--requests",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path, resolve_path=True),
+    help="Your own requests, in the JSON of perf_analyzer's --input-data.",
+)
+@entry_option
 @url_option
 @tritonserver_option
 @reported
-def verify(repository: Path, url: str | None, tritonserver: Path | None) -> None:
-    """Compare served answers with the PyTorch answers stored at build time."""
+def verify(
+    repository: Path, requests: Path | None, name: str | None, url: str | None, tritonserver: Path | None
+) -> None:
+    """Compare served answers with PyTorch's: those stored at build time, or those for your own requests."""
     from ..report.terminal import describe_validation
     from ..workflow import verifying
 
-    for manifest, validation in verifying.verify(repository, url, tritonserver):
+    for manifest, validation in verifying.verify(repository, url, tritonserver, name, requests):
         click.echo(f"{manifest.name}, version {manifest.version}: {describe_validation(validation)}")
+        for refusal in validation.refused if requests else ():
+            click.echo(f"  Refused: {refusal}")
 
 
 @click.command()
@@ -104,7 +121,7 @@ def perf(
 
     job = Measurement(repository, options, progress_bar)
     report = job.run()
-    print_measurement(report, job.report_dir)
+    print_measurement(report, job.report_file)
     if report.failure:
         raise CheckFailedError(report.failure)
 
@@ -118,7 +135,9 @@ def package(repository: Path, out: Path, name: str | None) -> None:
     """Write a Dockerfile, pinned requirements, Compose, Kubernetes and KServe files, and a client."""
     from ..workflow import packaging
 
-    for warning in packaging.package(repository, out, name):
+    deployment = packaging.package(repository, out, name)
+    for warning in deployment.warnings:
         click.echo(f"Warning: {warning}", err=True)
     click.echo(f"Start it: docker compose --file {shlex.quote(str(out / 'compose.yaml'))} up --build")
-    click.echo(f"Call it: python {shlex.quote(str(out / 'client.py'))}")
+    for client in deployment.clients:
+        click.echo(f"Call it: python {shlex.quote(str(client))}")

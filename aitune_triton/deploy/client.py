@@ -12,11 +12,27 @@ from ..runtime.values.dtypes import DTYPES
 from ..runtime.values.wire import Arrays, to_wire, wire_shape
 
 # The client's own names, which an input must not hide.
-_TAKEN = ("client", "seed", "np", "triton", "inputs", "arrays", "reply", "name", "datatype", "array", "list")
+_TAKEN = (
+    "client",
+    "seed",
+    "np",
+    "triton",
+    "inputs",
+    "arrays",
+    "reply",
+    "name",
+    "datatype",
+    "array",
+    "list",
+    "queue",
+    "arrived",
+)
 
 
 @dataclass(frozen=True)
 class ClientTensor:
+    """An input or output, as the client's code names it."""
+
     name: str
     identifier: str
     numpy_type: str

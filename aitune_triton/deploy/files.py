@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,65 +21,97 @@ from ..runtime.values.storage import read_json
 from ..templating import render
 from .client import client_tensors, example_arrays
 
-TEXT_FILES = ("Dockerfile", "requirements.txt", "compose.yaml", "kubernetes.yaml", "kserve.yaml", "client.py")
+_TEXT_FILES = ("Dockerfile", "requirements.txt", "compose.yaml", "kubernetes.yaml", "kserve.yaml")
 _SIGN = "# Written by aitune-triton package, which replaces it."
-_EXAMPLE_FILE = "example_request.npz"
 _MODELS_FOLDER = "model_repository"
 _COPY_SIGN = "copied-by-aitune-triton"
 _PYTHON_PROCESS_BYTES = 1 << 30
 
 
-def require_replaceable(out: Path, repository: Path) -> None:
+@dataclass(frozen=True)
+class Deployment:
+    """What the user has to be told of the files."""
+
+    clients: list[Path]
+    warnings: list[str]
+
+
+def _client_files(out: Path, manifests: Sequence[Manifest]) -> list[tuple[Manifest, Path, Path]]:
+    """For the newest version of each entry: its client, and that client's example."""
+    newest = {manifest.name: manifest for manifest in manifests}
+    endings = {name: f"_{name}" if len(newest) > 1 else "" for name in newest}
+    return [(newest[name], out / f"client{end}.py", out / f"example_request{end}.npz") for name, end in endings.items()]
+
+
+def require_replaceable(out: Path, repository: Path, manifests: Sequence[Manifest]) -> None:
+    clients = {example: client for _, client, example in _client_files(out, manifests)}
+
     def is_ours(path: Path) -> bool:
         if path.name == _MODELS_FOLDER:
             return path.resolve() == repository or (path / _COPY_SIGN).exists()
-        if path.name == _EXAMPLE_FILE:
-            return zipfile.is_zipfile(path) and (out / "client.py").exists()
+        if path in clients:
+            return zipfile.is_zipfile(path) and clients[path].exists()
         return path.is_file() and path.read_bytes().startswith(_SIGN.encode())
 
-    for path in (out / name for name in (*TEXT_FILES, _EXAMPLE_FILE, _MODELS_FOLDER)):
+    for path in (*(out / name for name in (*_TEXT_FILES, _MODELS_FOLDER)), *clients, *clients.values()):
         if path.exists() and not is_ours(path):
             raise BadInputError(f"{path} was not written by `package`, and would be lost. Choose another --out.")
 
 
-def write_deployment(out: Path, repository: Path, versions: Sequence[Manifest], pins: Mapping[str, str]) -> list[str]:
-    """Returns warnings."""
-    manifest = versions[-1]
-    interface, models = manifest.interface, sorted({model for version in versions for model in version.models})
-    inputs = client_tensors(interface.inputs, interface)
-    gpu = next((built_with["gpu"] for built_with in manifest.plans.values()), None)
-    shared_memory = sum(version.shared_memory_bytes for version in versions)
-    on_disk = sum(path.stat().st_size for model in models for path in (repository / model).rglob("*"))
-    processes = sum(len(version.python_folders) * version.settings.instances for version in versions)
+def write_deployment(out: Path, repository: Path, manifests: Sequence[Manifest], pins: Mapping[str, str]) -> Deployment:
+    models = sorted({model for manifest in manifests for model in manifest.models})
+    clients = _client_files(out, manifests)
+    newest = [manifest for manifest, _, _ in clients]
     values = {
         "sign": _SIGN,
-        "manifest": manifest,
-        "resource": re.sub(r"^(?=\d|$)", "model-", re.sub(r"[^a-z0-9]+", "-", manifest.name.lower()).strip("-"))[
-            :40
-        ].rstrip("-"),
         "pins": pins,
-        "shared_mib": math.ceil(shared_memory / 2**20),
-        "memory_mib": math.ceil((shared_memory + on_disk + processes * _PYTHON_PROCESS_BYTES) / 2**20),
-        "cores": manifest.settings.instances * (manifest.settings.threads or 2),
-        "gpus": 0 if (index := gpu_index(manifest.device)) is None else index + 1,
-        # As NVIDIA's GPU Feature Discovery labels a node.
-        "gpu_product": gpu and re.sub(r"[^A-Za-z0-9_.-]", "", gpu.rpartition(" (")[0].replace(" ", "-")),
-        "inputs": inputs,
-        "outputs": client_tensors(interface.outputs, interface),
-        "example_file": _EXAMPLE_FILE,
+        "manifest": max(newest, key=lambda manifest: manifest.triton_release),
+        "resource": _resource_name("-".join(manifest.name for manifest in newest)),
+        "has_workers": all(manifest.has_workers for manifest in manifests),
+        **_needs(repository, manifests, newest, models),
     }
     out.mkdir(parents=True, exist_ok=True)
-    for name in TEXT_FILES:
+    for name in _TEXT_FILES:
         (out / name).write_text(render(f"deploy/{name}.j2", **values), encoding="utf-8")
-    request = read_calls(repository / manifest.folder / CALLS_FILE)[0].request
-    np.savez_compressed(
-        out / _EXAMPLE_FILE,
-        *example_arrays(request, inputs, interface).values(),
-        names=np.array([t.identifier for t in inputs if t.name in request]),
-    )
+    for manifest, client, example in clients:
+        _write_client(repository, manifest, client, example)
     if (out / _MODELS_FOLDER).resolve() != repository:
         _copy_models(repository, models, out / _MODELS_FOLDER)
-    return _python_warnings(repository, versions)
+    return Deployment([client for _, client, _ in clients], _python_warnings(repository, manifests))
+
+
+def _resource_name(name: str) -> str:
+    """As Kubernetes allows."""
+    plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    return (plain if plain[:1].isalpha() else f"model-{plain}")[:40].rstrip("-")
+
+
+def _needs(
+    repository: Path, manifests: Sequence[Manifest], newest: Sequence[Manifest], models: Sequence[str]
+) -> dict[str, object]:
+    shared_memory = sum(manifest.shared_memory_bytes for manifest in manifests)
+    on_disk = sum(path.stat().st_size for model in models for path in (repository / model).rglob("*"))
+    processes = sum(len(manifest.python_folders) * manifest.settings.instances for manifest in manifests)
+    indices = [index for manifest in newest if (index := gpu_index(manifest.device)) is not None]
+    gpu = next((built_with["gpu"] for manifest in newest for built_with in manifest.plans.values()), None)
+    return {
+        "shared_mib": math.ceil(shared_memory / 2**20),
+        "memory_mib": math.ceil((shared_memory + on_disk + processes * _PYTHON_PROCESS_BYTES) / 2**20),
+        "cores": max(manifest.settings.instances * (manifest.settings.threads or 2) for manifest in newest),
+        "gpus": max(indices, default=-1) + 1,
+        # As NVIDIA's GPU Feature Discovery labels a node.
+        "gpu_product": gpu and re.sub(r"[^A-Za-z0-9_.-]", "", gpu.rpartition(" (")[0].replace(" ", "-")),
+    }
+
+
+def _write_client(repository: Path, manifest: Manifest, client: Path, example: Path) -> None:
+    interface = manifest.interface
+    inputs, outputs = (client_tensors(fields, interface) for fields in (interface.inputs, interface.outputs))
+    values = {"manifest": manifest, "inputs": inputs, "outputs": outputs, "example_file": example.name}
+    client.write_text(render("deploy/client.py.j2", sign=_SIGN, **values), encoding="utf-8")
+    request = read_calls(repository / manifest.folder / CALLS_FILE)[0].request
+    names = np.array([tensor.identifier for tensor in inputs if tensor.name in request])
+    np.savez_compressed(example, *example_arrays(request, inputs, interface).values(), names=names)
 
 
 def _copy_models(repository: Path, models: Sequence[str], target: Path) -> None:
@@ -92,7 +125,7 @@ def _copy_models(repository: Path, models: Sequence[str], target: Path) -> None:
 
 
 def _python_warnings(repository: Path, versions: Sequence[Manifest]) -> list[str]:
-    release = find_release(versions[-1].triton_release)
+    release = find_release(max(version.triton_release for version in versions))
     needed = {read_json(repository / v.python_folders[0] / SERVING_FILE, Serving).python for v in versions}
     return [
         f"The saved model holds code compiled by Python {python}, and Triton {release.name} has Python "

@@ -12,7 +12,7 @@ from ..host.libraries import distributions_of
 from ..records.manifest import CALLS_FILE, Manifest
 from ..records.stored_calls import read_calls
 
-# The Python backend in NVIDIA's images is built for NumPy 1.x, and it is what the build's own server ran on.
+# For a model without workers: the Python backend in NVIDIA's images is built for NumPy 1.x.
 _NUMPY = "1.26.4"
 _TRIED_SAMPLES = 4
 
@@ -24,13 +24,15 @@ def pinned_requirements(repository: Path, manifests: Sequence[Manifest]) -> dict
         for name, version in distributions_of(_imported_packages(repository, manifest)).items():
             pins[name] = manifest.libraries.get(name, version).partition("+")[0]
     pins.pop("aitune-triton", None)  # The model carries its own copy of what it needs.
-    return dict(sorted((pins | {"numpy": _NUMPY}).items(), key=lambda pin: pin[0].lower()))
+    if not all(manifest.has_workers for manifest in manifests):
+        pins["numpy"] = _NUMPY
+    return dict(sorted(pins.items(), key=lambda pin: pin[0].lower()))
 
 
 def _imported_packages(repository: Path, manifest: Manifest) -> list[str]:
     requests = [call.request for call in read_calls(repository / manifest.folder / CALLS_FILE) if call.is_sample]
     done = subprocess.run(
-        [sys.executable, "-B", "-m", "aitune_triton.runtime.list_imports"],
+        [sys.executable, "-X", "utf8", "-B", "-m", "aitune_triton.runtime.list_imports"],
         cwd=repository / manifest.python_folders[0],
         input=pickle.dumps(requests[:_TRIED_SAMPLES]),
         capture_output=True,

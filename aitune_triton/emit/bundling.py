@@ -21,6 +21,8 @@ from ..runtime.serving.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load
 
 @dataclass(frozen=True)
 class Bundle:
+    """What a Python model has to know of its own folder."""
+
     source_file: str | None
     model_is_saved: bool
     python: str | None
@@ -38,9 +40,16 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
         return Bundle(None, True, _python_needed(folder), ())
     source, notes = model.source(), []
     files, hub_folders = source.files, set(source.hub_folders)
-    problem = _try_save(folder, {"model": model.pipeline.model, "globals": source.globals})
+    if source.set_up:
+        problem: str | None = f"load_model() {source.set_up}, which a saved model would lack"
+    else:
+        problem = _try_save(folder, {"model": model.pipeline.model, "globals": source.globals})
+        problem = problem and f"The model cannot be saved ({problem})"
+    if source.variables_read:
+        effect = "The server reads them again: give it the same values" if problem else "The build froze their values"
+        notes.append(f"load_model() reads the environment variables {', '.join(source.variables_read)}. {effect}.")
     if problem:
-        notes.append(f"The model cannot be saved ({problem}), so the server calls load_model() when it starts.")
+        notes.append(f"{problem}, so the server calls load_model() when it starts.")
         _save_weights(folder, model, source)
         files, hub_folders = source.files_to_load | files, {*hub_folders, *source.hub_folders_to_load}
     for place, path in files.items():

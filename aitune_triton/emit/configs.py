@@ -43,7 +43,7 @@ def _warmup_request(model: TritonModel, calls: Sequence[EntryCall]) -> Arrays:
         with np.load(model.graph.warmup) as arrays:
             return to_wire(dict(arrays), model.max_batch_size > 0)
     # Triton loads models in no set order, so the glue cannot call its graphs while it loads.
-    if not model.serving or model.serving.role == Role.POSTPROCESS:
+    if not model.serving or model.serving.role == Role.POSTPROCESS or model.serving.interface.streams:
         return {}
     if any(step.file is None for graphs in model.serving.modules.values() for g in graphs for step in g.steps):
         return {}

@@ -9,16 +9,29 @@ from ..records.options import Layout
 from ..records.settings import ServingSettings
 from ..records.tuning import GraphFile, TunedGraph, TunedModule, Tuning
 from ..runtime.dispatch.guard import CHECKS_HOLD
-from ..runtime.specs import ROWS, GraphModel, Interface, Port, Role, ServedGraph, Serving
+from ..runtime.specs import (
+    ANSWERED,
+    ROWS,
+    TIME_LIMIT_PARAMETER,
+    Field,
+    GraphModel,
+    Interface,
+    Port,
+    Role,
+    ServedGraph,
+    Serving,
+)
 from ..runtime.values.device_names import gpu_index
 from ..runtime.values.dtypes import DTYPES
-from ..runtime.values.wire import wire_shape
+from ..runtime.values.wire import input_shape, wire_shape
 
 GRAPHS_FOLDER = "graphs"
 
 
 @dataclass(frozen=True)
 class ConfigTensor:
+    """An input or output, as a config lists it."""
+
     name: str
     data_type: str
     dims: tuple[int, ...]
@@ -28,6 +41,8 @@ class ConfigTensor:
 
 @dataclass(frozen=True)
 class Step:
+    """A step of an ensemble: by the model's name for each tensor, the ensemble's."""
+
     model: str
     inputs: dict[str, str]
     outputs: dict[str, str]
@@ -35,6 +50,8 @@ class Step:
 
 @dataclass(frozen=True)
 class TritonModel:
+    """All that one `config.pbtxt` and its version folder are made from."""
+
     name: str
     backend: str
     max_batch_size: int
@@ -70,14 +87,23 @@ def _tensors(ports: Iterable[Port], batches: bool, for_graph: bool = False) -> t
     )
 
 
-def _entry_tensors(ports: Sequence[Port], interface: Interface, batches: bool) -> tuple[ConfigTensor, ...]:
-    """As clients send them, for a model that may itself not batch."""
-    return _tensors(
-        (replace(port, shape=wire_shape(port.shape, interface.max_batch_size > 0)) for port in ports), batches
-    )
+def _entry_outputs(interface: Interface, batches: bool) -> tuple[ConfigTensor, ...]:
+    """As clients get them, for a model that may itself not batch."""
+    has_rows = interface.max_batch_size > 0
+    return _tensors((replace(port, shape=wire_shape(port.shape, has_rows)) for port in interface.outputs), batches)
+
+
+def _entry_inputs(interface: Interface, batches: bool) -> tuple[ConfigTensor, ...]:
+    def as_sent(field: Field) -> Port:
+        may_be_a_parameter = interface.takes_values_once and not field.shape
+        return replace(field, shape=input_shape(field, interface), optional=field.optional or may_be_a_parameter)
+
+    return _tensors(map(as_sent, interface.inputs), batches)
 
 
 class Arranger:
+    """Lays out the models of one entry, for one set of settings."""
+
     def __init__(self, name: str, part_prefix: str, tuning: Tuning, settings: ServingSettings, target: Target) -> None:
         self._target = target
         self._name = name
@@ -92,7 +118,11 @@ class Arranger:
             models = self._ensemble(self._tuning.modules[0].graphs[0], serving)
         else:
             models = self._glue(self._tuning.modules if self._settings.uses_graphs else (), serving, why_not_merged)
-        return [replace(model, instances=self._settings.instances) for model in models]
+        return list(map(self._with_settings, models))
+
+    def _with_settings(self, model: TritonModel) -> TritonModel:
+        limit = {TIME_LIMIT_PARAMETER: f"{self._settings.time_limit:g}"} if model.serving else {}
+        return replace(model, instances=self._settings.instances, parameters=model.parameters | limit)
 
     def _glue(self, modules: Sequence[TunedModule], serving: Serving, why_not_merged: str | None) -> list[TritonModel]:
         mixing = next((module.candidate for module in modules if module.mixes_rows), None)
@@ -115,7 +145,7 @@ class Arranger:
             for module in modules
         }
         serving = replace(serving, modules=routes, interface=replace(serving.interface, merges=reason is None))
-        entry = self._queued(self._entry("python", serving.interface, reason))
+        entry = self._queued(self._entry("python", serving.interface, reason), serving.interface.max_batch_size)
         return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
 
     def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[TritonModel]:
@@ -123,20 +153,27 @@ class Arranger:
         # The steps batch all or none: Triton cannot pass a rank-1 tensor between the two kinds.
         max_rows = interface.max_batch_size if first.max_batch_size >= interface.max_batch_size else 0
         reason = None if max_rows else first.why_not_merged or "the entry has no batch axis"
-        files = [replace(file, max_batch_size=max_rows, why_not_merged=reason) for file in graph.files]
+        if any(file.profiles for file in graph.files):  # Triton holds such a graph's config to its profiles.
+            interface = replace(interface, most_rows=0)
+        accepted = interface.accepted_rows if max_rows else 0
+        files = [replace(file, max_batch_size=accepted, why_not_merged=reason) for file in graph.files]
+        graphs = [self._queued(self._graph_model(file), max_rows) for file in files]
         made = {port.name: port for file in files for port in file.outputs}
         read = {port.name: port for file in files for port in file.inputs}
         final = [name for name, _, _ in graph.contract.outcome.outputs] + [CHECKS_HOLD] * (CHECKS_HOLD in made)
         given = tuple(port for name, port in read.items() if name not in made)
         middle = GraphModel(self._name, given, tuple(made[name] for name in final), max_rows)
-        serving = replace(serving, middle=ServedGraph(graph.contract, (middle,)))
+        each = tuple(GraphModel(m.name, f.inputs, f.outputs, max_rows) for m, f in zip(graphs, files, strict=True))
+        serving = replace(
+            serving, interface=interface, middle=ServedGraph(graph.contract, (middle,)), middle_steps=each
+        )
         batches = max_rows > 0
         first_step = TritonModel(
             f"{self._prefix}preprocess",
             "python",
-            max_rows,
-            _entry_tensors(interface.inputs, interface, batches),
-            _tensors((*middle.inputs, ROWS), batches),
+            accepted,
+            _entry_inputs(interface, batches),
+            _tensors((*middle.inputs, ROWS, ANSWERED), batches),
             reason,
             most_merged=1,  # It answers one request at a time, and none should wait for those behind it.
             serving=replace(serving, role=Role.PREPROCESS),
@@ -144,15 +181,14 @@ class Arranger:
         last_step = TritonModel(
             f"{self._prefix}postprocess",
             "python",
-            max_rows,
-            _tensors((*middle.outputs, ROWS), batches),
-            _entry_tensors(interface.outputs, interface, batches),
+            accepted,
+            _tensors((*middle.outputs, ROWS, ANSWERED), batches),
+            _entry_outputs(interface, batches),
             reason,
-            parameters={} if self._tuning.device == "cpu" else {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"},
             serving=replace(serving, role=Role.POSTPROCESS),
         )
-        parts = [first_step, *(self._queued(self._graph_model(file)) for file in files), last_step]
-        inner = {*read, *final, ROWS.name}
+        parts = [first_step, *graphs, last_step]
+        inner = {*read, *final, ROWS.name, ANSWERED.name}
 
         def wiring(tensors: Sequence[ConfigTensor], is_outer: bool) -> dict[str, str]:
             return {
@@ -164,15 +200,15 @@ class Arranger:
         steps = tuple(Step(p.name, wiring(p.inputs, p is first_step), wiring(p.outputs, p is last_step)) for p in parts)
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
 
-    def _queued(self, model: TritonModel) -> TritonModel:
-        most_merged = min(self._settings.most_merged, model.max_batch_size)
+    def _queued(self, model: TritonModel, tuned_rows: int) -> TritonModel:
+        """Triton stops merging at the preferred size, however many rows one request may have."""
+        most_merged = min(self._settings.most_merged or tuned_rows, tuned_rows)
         return replace(model, queue_delay_us=self._settings.queue_delay_us, most_merged=most_merged)
 
     def _entry(self, backend: str, interface: Interface, why_not_merged: str | None) -> TritonModel:
-        inputs, outputs = (
-            _tensors(ports, interface.max_batch_size > 0) for ports in (interface.inputs, interface.outputs)
-        )
-        return TritonModel(self._name, backend, interface.max_batch_size, inputs, outputs, why_not_merged)
+        batches = interface.max_batch_size > 0
+        inputs, outputs = _entry_inputs(interface, batches), _entry_outputs(interface, batches)
+        return TritonModel(self._name, backend, interface.accepted_rows, inputs, outputs, why_not_merged)
 
     def _graph_model(self, file: GraphFile) -> TritonModel:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", file.module).strip("_")[:100] or "model"

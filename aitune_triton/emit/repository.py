@@ -11,6 +11,7 @@ from ..backends.target import Target
 from ..host.files import file_digest
 from ..host.libraries import distributions_of
 from ..records.capture import Survey, UserModel
+from ..records.example_request import EXAMPLE_FILE, example_request
 from ..records.manifest import CALLS_FILE, MANIFEST_FILE, PART_VERSION, Manifest
 from ..records.report import ServedModel
 from ..records.settings import ServingSettings
@@ -18,6 +19,7 @@ from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
 from ..records.tuning import GraphFile, Tuning
 from ..runtime.serving.bundle import SOURCE_FOLDER
 from ..runtime.specs import SERVING_FILE, Role, Serving
+from ..runtime.values.limits import MOST_REQUEST_BYTES
 from ..runtime.values.storage import write_json
 from ..runtime.values.wire import count_rows
 from .bundling import bundle_runner, write_bundle
@@ -30,6 +32,8 @@ _SHARED_MEMORY_FLOOR = 64 << 20
 
 @dataclass(frozen=True)
 class Naming:
+    """The names and the version under which a build is written."""
+
     name: str
     version: int = 1
     part_prefix: str = ""
@@ -39,6 +43,8 @@ class Naming:
 
 @dataclass(frozen=True)
 class Emitted:
+    """What was written."""
+
     manifest: Manifest
     models: tuple[ServedModel, ...]
 
@@ -51,6 +57,7 @@ class Emitter:
     ) -> None:
         self._scratch = scratch
         self._has_accept_file = bool(model.accept and model.source)
+        self._load_arguments = dict(model.load_arguments)
         self._survey = survey
         self._tuning = tuning
         self._target = target
@@ -87,6 +94,9 @@ class Emitter:
         models = self.write_models(folder, naming, settings)
         entry_folder = folder / _version_folder(models[0], naming)
         write_calls(entry_folder / CALLS_FILE, _worth_storing(self._survey.calls))
+        example = example_request(self._survey.calls, self._survey.interface)
+        if example and not example.is_inline:
+            (entry_folder / EXAMPLE_FILE).write_bytes(example.body)
         python_folders = tuple(_version_folder(model, naming) for model in models if model.serving)
         # The entry's warm-up goes when another version is added.
         files = sorted(p for p in folder.rglob("*") if p.is_file() and p.parent != folder / naming.name / "warmup")
@@ -94,7 +104,7 @@ class Emitter:
             name=naming.name,
             version=naming.version,
             models=tuple(model.name for model in models),
-            interface=models[0].serving.interface if models[0].serving else self._survey.interface,
+            interface=next(model.serving.interface for model in models if model.serving),
             settings=settings,
             tolerance=self._tuning.tolerance,
             triton_release=self._target.release.name,
@@ -106,6 +116,7 @@ class Emitter:
             else None,
             libraries=distributions_of(list(sys.modules)),
             shared_memory_bytes=self._shared_memory(models),
+            has_workers=True,
             checksums={str(path.relative_to(folder)): file_digest(path) for path in files},
         )
         write_json(entry_folder / MANIFEST_FILE, manifest)
@@ -124,6 +135,7 @@ class Emitter:
             threads=1 if settings.uses_graphs and self._is_mostly_tuned else settings.threads,
             graph_threads=settings.threads,
             modules={},
+            load_arguments=self._load_arguments,
         )
 
     def _graphs_of(self, model: TritonModel) -> Path:
@@ -137,12 +149,13 @@ class Emitter:
 
     def _shared_memory(self, models: Sequence[TritonModel]) -> int:
         """Each Python instance holds its largest batch, and a graph's tensors; twice, as regions fragment."""
-        rows = self._survey.interface.max_batch_size
+        rows = self._survey.interface.accepted_rows
         batch = max(
             (size_in_bytes(call.request) + size_in_bytes(call.answer)) * max(rows // count_rows(call.request), 1)
             for call in self._survey.calls
             if count_rows(call.request)
         )
+        batch = min(batch, 2 * MOST_REQUEST_BYTES)
         graph = sum(model.graph.largest_exchange for model in models if model.graph)
         return _SHARED_MEMORY_FLOOR + 2 * (batch + graph) * sum(model.instances for model in models if model.serving)
 

@@ -45,6 +45,7 @@ def require_one_config(kept: Iterable[Manifest], interface: Interface, layout: L
             "inputs": sorted((f.name, f.dtype, f.shape, f.optional) for f in side.inputs),
             "outputs": sorted((f.name, f.dtype, f.shape) for f in side.outputs),
             "largest batch": side.max_batch_size,
+            "streaming": side.streams,
             "merging of requests": side.merges,
         }
 

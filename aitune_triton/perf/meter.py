@@ -30,6 +30,8 @@ _UNSTABLE, _EMPTY_WINDOW = 2, 3
 
 @dataclass(frozen=True)
 class Reading:
+    """What one run of perf_analyzer found."""
+
     throughput: float
     p50_ms: float
     p90_ms: float
@@ -38,7 +40,7 @@ class Reading:
 
 
 class _WindowTooShortError(CheckFailedError):
-    pass
+    """Too few requests ended within a window to measure anything."""
 
 
 def usual_requests(calls: Sequence[EntryCall], batches: bool) -> list[Arrays]:
@@ -50,8 +52,11 @@ def usual_requests(calls: Sequence[EntryCall], batches: bool) -> list[Arrays]:
 
 
 class Meter:
+    """Measures one entry on one set of requests."""
+
     def __init__(self, entry: Entry, requests: Sequence[Arrays], program: Path | None = None) -> None:
         self.entry = entry
+        self.requests = requests
         self._program = program
         self._data = _input_data(requests, entry.interface.max_batch_size > 0)
         self.inputs_digest = hashlib.sha256(self._data.encode()).hexdigest()[:16]
@@ -99,6 +104,7 @@ class Meter:
             (scratch / "inputs.json").write_text(self._data)
             arguments = ["-m", entry.name, "-x", str(entry.version), "-i", "grpc", "-u", entry.url, *flags]
             arguments += ["--input-data", "inputs.json", "--concurrency-range", str(clients)]
+            arguments += ["--async", "--streaming"] if entry.interface.streams else []
             arguments += ["--verbose-csv", "-f", str(table)]
             with watched(perf_analyzer(self._program, scratch), arguments, scratch, log) as process:
                 try:

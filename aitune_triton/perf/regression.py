@@ -29,26 +29,33 @@ def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOp
 def check_pairs(pairs: Sequence[tuple[Load, Load]], max_regression: float, is_last: bool) -> Iterator[Check]:
     """Ours and the rival's, from every measurement so far. Noise excuses nothing while more rounds can shrink it."""
     for clients in dict.fromkeys(ours.concurrency for ours, _ in pairs):
-        for name, sign in (("throughput", -1), ("p95", 1)):
+        for name, unit, sign in (("throughput", "/s", -1), ("p95", " ms", 1)):
             # Rounds that ran side by side share most of their noise, which their ratio cancels.
-            losses = [
-                sign * math.log(now / before)
+            rounds = [
+                figures
                 for pair in pairs
                 if pair[0].concurrency == clients
-                for now, before in zip(*(getattr(load, f"{name}_rounds") for load in pair), strict=True)
+                for figures in zip(*(getattr(load, f"{name}_rounds") for load in pair), strict=True)
             ]
+            losses = [sign * math.log(ours / theirs) for ours, theirs in rounds]
+            now, before = map(statistics.median, zip(*rounds, strict=True))
             error = statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0
             worse, noise = (sign * math.expm1(sign * x) for x in (statistics.median(losses), _STANDARD_ERRORS * error))
             yield Check(
                 f"{name} at concurrency {clients}",
                 worse <= max(max_regression, noise * is_last),
-                f"over {len(losses)} rounds, {_verdict(worse, max_regression, noise)}",
+                f"{now:.2f}{unit} against {before:.2f}{unit} over {len(losses)} rounds: "
+                f"{_verdict(worse, max_regression, noise)}",
             )
+
+
+def percentage(fraction: float) -> str:
+    return f"{fraction * 100:.10g}%"
 
 
 def _verdict(worse: float, max_regression: float, noise: float) -> str:
     change = f"{abs(worse):.0%} {'worse' if worse > 0 else 'better'}"
-    return f"{change}; {max_regression:.0%} is allowed, and the noise is {noise:.0%}"
+    return f"{change}; {percentage(max_regression)} is allowed, and the noise is {noise:.0%}"
 
 
 def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Check]:

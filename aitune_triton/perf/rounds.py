@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass, field
 
 from ..records.report import Load, TimeSpent
 from .meter import Meter, Reading
+from .stream_pace import measure_pace
 
 ROUNDS = 3
 _STABLE_RANGE = 0.15
@@ -14,6 +15,8 @@ _STABLE_RANGE = 0.15
 
 @dataclass
 class _Series:
+    """The rounds of one entry at one load."""
+
     readings: list[Reading] = field(default_factory=list)
     time_spent: tuple[TimeSpent, ...] = ()
 
@@ -31,7 +34,7 @@ def measure(
             for meter in meters[:: -1 if done % 2 else 1]:
                 _read_into(series[meter, clients], meter, clients)
                 advance()
-    return [tuple(_summary(clients, series[meter, clients]) for clients in loads) for meter in meters]
+    return [tuple(_summary(meter, clients, series[meter, clients]) for clients in loads) for meter in meters]
 
 
 def _read_into(series: _Series, meter: Meter, clients: int) -> None:
@@ -56,7 +59,7 @@ def _read_into(series: _Series, meter: Meter, clients: int) -> None:
     )
 
 
-def _summary(clients: int, series: _Series) -> Load:
+def _summary(meter: Meter, clients: int, series: _Series) -> Load:
     middle = Reading(*map(statistics.median, zip(*map(astuple, series.readings), strict=True)))
     throughputs = tuple(reading.throughput for reading in series.readings)
     return Load(
@@ -66,4 +69,5 @@ def _summary(clients: int, series: _Series) -> Load:
         throughput_rounds=throughputs,
         p95_rounds=tuple(reading.p95_ms for reading in series.readings),
         time_spent=series.time_spent,
+        stream=measure_pace(meter.entry, meter.requests, clients) if meter.entry.interface.streams else None,
     )

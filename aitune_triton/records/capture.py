@@ -27,6 +27,10 @@ class Source:
     outside_files: tuple[Path, ...]
     globals: dict[str, dict[str, Any]]
     """By module, the values that importing the files again would not give back."""
+    set_up: str | None = None
+    """What `load_model()` does outside the object that it returns, in words."""
+    variables_read: tuple[str, ...] = ()
+    """The environment variables that it reads."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class UserModel:
     namespaces: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """The globals of the user's files."""
     notes: tuple[str, ...] = ()
+    load_arguments: Mapping[str, str] = field(default_factory=dict)
+    """What `--set` gave."""
 
 
 @dataclass(frozen=True)

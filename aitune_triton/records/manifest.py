@@ -20,6 +20,8 @@ PART_VERSION = "1"
 
 @dataclass(frozen=True)
 class Manifest:
+    """One version of an entry model."""
+
     name: str
     version: int
     models: tuple[str, ...]
@@ -40,6 +42,8 @@ class Manifest:
     shared_memory_bytes: int
     checksums: dict[str, str]
     """The SHA-256 of each file."""
+    has_workers: bool = False
+    """The user's code runs in processes of its own, and so need not share NumPy 1.x with Triton's."""
 
     @property
     def folder(self) -> Path:

@@ -105,6 +105,8 @@ class TuneOptions:
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """All that `build` is asked."""
+
     name: str
     out: Path
     report_dir: Path
@@ -114,6 +116,7 @@ class BuildOptions:
     programs: Programs = Programs()
     search_time: float = 150
     model_version: int | None = None
+    time_limit: float = 600
 
     def __post_init__(self) -> None:
         _require(
@@ -121,6 +124,7 @@ class BuildOptions:
             f"{self.name!r} cannot name a Triton model. Give --name up to 100 ASCII letters, digits, '_', '-' or '.'.",
         )
         require_outside(self.report_dir, self.out, "--report-dir")
+        _require(0 < self.time_limit < float("inf"), "--time-limit is in seconds, above 0.")
         _require(self.search_time >= 0, "--search-time is in seconds, from 0 up.")
         _require(self.model_version is None or 1 <= self.model_version < 2**63, "--model-version must be at least 1.")
         _require(
@@ -135,6 +139,8 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class GateOptions:
+    """What makes `perf` fail. `max_regression` is a fraction."""
+
     max_regression: float = 0.1
     max_p99: float | None = None
     min_throughput: float | None = None
@@ -147,6 +153,8 @@ class GateOptions:
 
 @dataclass(frozen=True)
 class PerfOptions:
+    """All that `perf` is asked."""
+
     report_dir: Path
     name: str | None = None
     url: str | None = None

@@ -8,6 +8,8 @@ from ..errors import BadInputError
 
 @dataclass(frozen=True)
 class Release:
+    """One release, with its ONNX Runtime and its TensorRT."""
+
     name: str
     onnxruntime: str
     ir_version: int

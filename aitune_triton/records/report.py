@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..runtime.specs import Field
+from ..runtime.specs import Field, Shape
 from .options import Layout
 from .settings import ServingSettings
 from .tolerance import Tolerance
@@ -12,6 +12,8 @@ from .tuning import Attempt
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A Triton model of the repository, or a graph within the glue."""
+
     name: str
     backend: str
     module: str | None
@@ -25,6 +27,8 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class Validation:
+    """How served answers compared with PyTorch's."""
+
     requests: int
     refused: tuple[str, ...]
     """Probes beyond the samples that the server refused, as it may."""
@@ -43,6 +47,15 @@ class TimeSpent:
 
 
 @dataclass(frozen=True)
+class StreamPace:
+    """How the responses of streams arrive. The times are medians."""
+
+    first_response_ms: float
+    between_responses_ms: float | None
+    responses_per_second: float
+
+
+@dataclass(frozen=True)
 class Load:
     """What perf_analyzer measured with this many clients: the medians of its rounds."""
 
@@ -56,10 +69,13 @@ class Load:
     throughput_rounds: tuple[float, ...] = ()
     p95_rounds: tuple[float, ...] = ()
     time_spent: tuple[TimeSpent, ...] = ()
+    stream: StreamPace | None = None
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One set of settings that the serving search tried."""
+
     description: str
     outcome: str
     throughput: dict[str, float]
@@ -70,13 +86,38 @@ class Trial:
 
 @dataclass(frozen=True)
 class Check:
+    """One test of the gate."""
+
     name: str
     passed: bool
     detail: str
 
 
 @dataclass(frozen=True)
+class WireTensor:
+    """An input or output as a client sends or gets it."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    remark: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How to call the entry."""
+
+    inputs: tuple[WireTensor, ...]
+    outputs: tuple[WireTensor, ...]
+    limits: tuple[str, ...]
+    curl: str | None
+    python: str | None
+
+
+@dataclass(frozen=True)
 class Report:
+    """The whole of `report.json`."""
+
     name: str
     version: int
     layout: Layout
@@ -113,3 +154,8 @@ class Report:
     """By module path, the sizes that each of its graphs takes."""
     own_limits: tuple[str, ...] = ()
     """Where the model itself stopped taking larger inputs."""
+    usage: Usage | None = None
+    load_arguments: dict[str, str] = field(default_factory=dict)
+    """What `--set` gave."""
+    earlier_performance: tuple[Load, ...] = ()
+    """Of the baseline, or of the repository that this one was measured against."""

@@ -7,6 +7,8 @@ from .options import Layout
 
 @dataclass(frozen=True)
 class ServingSettings:
+    """Where the graphs run, and how requests reach them."""
+
     layout: Layout
     uses_graphs: bool = True
     """False: the glue runs everything in PyTorch."""
@@ -18,6 +20,8 @@ class ServingSettings:
     queue_delay_us: int = 0
     most_merged: int = 0
     """The rows at which merging stops. 0: the largest batch."""
+    time_limit: float = 600
+    """The seconds after which the user's code counts as hung, and its process is replaced."""
 
     def describe(self) -> str:
         where = "graphs in its process" if self.in_process else "graphs as Triton models"

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ..runtime.specs import SEED as SEED
 from ..runtime.values.storage import stored_as, stored_names
 from ..runtime.values.wire import Array, Arrays
-
-SEED = 20_240_229
-"""The seed of every call that a build makes."""
+from ..runtime.values.wire import size_in_bytes as size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,6 @@ def read_calls(path: Path) -> list[EntryCall]:
                 call[side] = {name: load(**stored) for name, stored in call[side].items()}
         names = stored_names(EntryCall).items()
         return [EntryCall(**{name: call[stored] for name, stored in names if stored in call}) for call in index]
-
-
-def size_in_bytes(arrays: Arrays) -> int:
-    return sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in arrays.values())
 
 
 def raw_bytes(array: Array) -> bytes:

@@ -6,19 +6,56 @@ from pathlib import Path
 
 from ..errors import BadInputError
 from ..records.report import Report
-from ..runtime.values.storage import to_json
+from ..runtime.values.storage import FormatError, read_json, to_json
 from ..templating import render
+from . import findings
 from .pictures import latency_chart, served_graph
 
-REPORT_FILES = ("report.json", "report.md", "report.html")
+_SUFFIXES = (".json", ".md", ".html")
+REPORT_FILES = tuple(f"report{suffix}" for suffix in _SUFFIXES)
 _SIGN = "<!-- Written by aitune-triton. -->"
 
 
-def require_own_reports(folder: Path) -> None:
+def report_file(folder: Path, name: str, repository: Path) -> Path:
+    """The JSON file for an entry's report. `report.json` belongs to the first entry, for as long as that exists."""
+    own, first = folder / f"report-{name}.json", _read_if_ours(folder / "report.json")
+    if first is None or first.name == name:
+        return own if first is None and own.exists() else folder / "report.json"
+    is_in_use = any((home / first.name).is_dir() for home in (repository, Path(first.repository)))
+    return own if is_in_use or own.exists() else folder / "report.json"
+
+
+def file_for_a_failure(file: Path) -> Path:
+    """A build that fails publishes nothing, so the report of what is still served has to stay."""
+    earlier = _read_if_ours(file)
+    return file if earlier is None or earlier.failure else _failure_beside(file)
+
+
+def remove_failure_beside(file: Path) -> None:
+    for path in _with_each_suffix(_failure_beside(file)):
+        path.unlink(missing_ok=True)
+
+
+def require_own_reports(file: Path) -> None:
     """The default folder is the user's own, where a file of these names may be theirs."""
-    for path in (folder / name for name in REPORT_FILES):
+    for path in (*_with_each_suffix(file), *_with_each_suffix(_failure_beside(file))):
         if path.exists() and not (path.is_file() and _is_ours(path)):
             raise BadInputError(f"{path} is not a report of aitune-triton, and would be lost. Choose a --report-dir.")
+
+
+def _failure_beside(file: Path) -> Path:
+    return file.with_suffix(".failed.json")
+
+
+def _with_each_suffix(file: Path) -> list[Path]:
+    return [file.with_suffix(suffix) for suffix in _SUFFIXES]
+
+
+def _read_if_ours(file: Path) -> Report | None:
+    try:
+        return read_json(file, Report) if file.is_file() else None
+    except FormatError:
+        return None
 
 
 def _is_ours(path: Path) -> bool:
@@ -30,17 +67,18 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def write_reports(report: Report, folder: Path, junit: Path | None = None) -> None:
-    markdown = render("report.md.j2", report=report)
-    chart, graph = latency_chart(report.performance), served_graph(report.models)
-    _replace(folder / "report.json", to_json(report))
-    _replace(folder / "report.md", f"{_SIGN}\n{markdown}")
-    _replace(folder / "report.html", render("report.html.j2", report=report, chart=chart, graph=graph))
+def write_reports(report: Report, file: Path, junit: Path | None = None) -> None:
+    """`file` is the JSON one. The others go beside it."""
+    markdown = render("report.md.j2", report=report, findings=findings)
+    pictures = {"chart": latency_chart(report.performance), "graph": served_graph(report.models)}
+    _replace(file, to_json(report))
+    _replace(file.with_suffix(".md"), f"{_SIGN}\n{markdown}")
+    _replace(file.with_suffix(".html"), render("report.html.j2", report=report, findings=findings, **pictures))
     if junit:
         _replace(junit, render("junit.xml.j2", report=report))
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with Path(summary).open("a", encoding="utf-8", errors="replace") as file:
-            file.write(f"{markdown}\n")
+        with Path(summary).open("a", encoding="utf-8", errors="replace") as sink:
+            sink.write(f"{markdown}\n")
 
 
 def _replace(path: Path, text: str) -> None:

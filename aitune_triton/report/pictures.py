@@ -13,6 +13,8 @@ _COLUMN, _ROW = 240, 62
 
 @dataclass(frozen=True)
 class Chart:
+    """Latency against throughput, in the coordinates of the page."""
+
     x_ticks: list[tuple[int, str]]
     y_ticks: list[tuple[int, str]]
     series: dict[str, list[tuple[int, int, int]]]
@@ -21,6 +23,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Graph:
+    """The served models as boxes and arrows, in the coordinates of the page."""
+
     boxes: list[tuple[int, int, ServedModel]]
     edges: list[tuple[int, int, int, int]]
     width: int

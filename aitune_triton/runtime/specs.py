@@ -14,6 +14,12 @@ Shape = tuple[int, ...]
 
 SERVING_FILE = "serving.json"
 
+SEED = 20_240_229
+"""The seed with which a build loads the model, and makes every call."""
+
+TIME_LIMIT_PARAMETER = "time_limit_seconds"
+"""In the config of a Python model."""
+
 
 class Kind(Named):
     """What Python sees of an input or an output."""
@@ -26,6 +32,15 @@ class Kind(Named):
     TEXT_ROWS = "text"
     BYTES_ROWS = "bytes"
     JSON_ROWS = "json"
+    NUMBER_ROWS = "numbers"
+
+
+class Step(Named):
+    """The user's functions, in their order."""
+
+    PREPROCESS = "preprocess"
+    RUN = "run"
+    POSTPROCESS = "postprocess"
 
 
 class Role(Named):
@@ -49,6 +64,9 @@ class Port:
 ROWS = Port("rows", "uint8", (-1,))
 """Tells an ensemble's last step how many rows the request had."""
 
+ANSWERED = Port("answered", "uint8", (-1, -1))
+"""Brings it the graphs' outputs for a request that was run in pieces. Otherwise one byte a row."""
+
 
 @dataclass(frozen=True)
 class Field(Port):
@@ -70,6 +88,30 @@ class Bound:
 
 
 @dataclass(frozen=True)
+class Reads:
+    """What a trace could have read besides its arguments. See `module_state`."""
+
+    names: tuple[str, ...] = ()
+    """Every attribute and global that the code which ran mentions."""
+    homes: tuple[str, ...] = ()
+    """The user's own Python modules, whose globals count."""
+    digest: str = ""
+    """Of the values that were found under those names."""
+
+
+@dataclass(frozen=True)
+class MergePlan:
+    """How far the glue may merge requests. See `merged_steps`."""
+
+    alone: dict[str, str] = field(default_factory=dict)
+    """The steps that run for each request, each with the reason."""
+    handovers: tuple[str, ...] = ()
+    """The lines of the user's code that may hand rows to a library, as none comes back into Python there."""
+    reads: Reads = Reads()
+    """Where one request's step could leave a value for another's."""
+
+
+@dataclass(frozen=True)
 class Interface:
     """The entry model as its clients see it."""
 
@@ -80,11 +122,22 @@ class Interface:
     results: tuple[Node, ...] = ()
     bounds: tuple[Bound, ...] = ()
     max_batch_size: int = 0
-    """0: the entry does not batch."""
+    """The most rows of one call, which is what was tuned for. 0: the entry does not batch."""
     merges: bool = False
     seeded: bool = False
     unproven_exits: tuple[str, ...] = field(default=(), metadata=stored_as("unproven_votes"))
     """Places where a loop asks all rows at once, and the build never saw them disagree. See `loop_exits`."""
+    merge_plan: MergePlan = field(default_factory=MergePlan)
+    most_rows: int = 0
+    """Of a request, if that is more than `max_batch_size`."""
+    streams: bool = False
+    """`run` yields."""
+    takes_values_once: bool = False
+    """The entry batches, and still a value of the whole request need not be repeated for each row."""
+
+    @property
+    def accepted_rows(self) -> int:
+        return max(self.max_batch_size, self.most_rows)
 
 
 @dataclass(frozen=True)
@@ -96,18 +149,6 @@ class Outcome:
     result: Node
     rewritten_objects: tuple[tuple[int, Node], ...]
     overwritten_tensors: tuple[tuple[int, int], ...]
-
-
-@dataclass(frozen=True)
-class Reads:
-    """What a trace could have read besides its arguments. See `module_state`."""
-
-    names: tuple[str, ...] = ()
-    """Every attribute and global that the code which ran mentions."""
-    homes: tuple[str, ...] = ()
-    """The user's own Python modules, whose globals count."""
-    digest: str = ""
-    """Of the values that were found under those names."""
 
 
 Ranges = tuple[tuple[tuple[int, int], ...], ...]
@@ -182,3 +223,7 @@ class Serving:
     """For the glue: the graphs of each tuned module, by the module's path."""
     middle: ServedGraph | None = None
     """For an ensemble's steps: all that lies between them, as if it were one graph."""
+    middle_steps: tuple[GraphModel, ...] = ()
+    """The models that make it up."""
+    load_arguments: dict[str, str] = field(default_factory=dict)
+    """For `load_model()`, as the user wrote them."""

@@ -1,5 +1,8 @@
 """An entry model on a live server, as a client sees it."""
 
+import queue
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +11,18 @@ import tritonclient.grpc as triton
 from ..records.stored_calls import SEED
 from ..runtime.specs import Interface
 from ..runtime.values.dtypes import DTYPES, dtype_name
+from ..runtime.values.streams import joined
 from ..runtime.values.wire import Arrays, to_wire
 
 _REQUEST_SECONDS = 1800
+# The name of an exception, as the worker reports one, or the words of Triton's Python backend.
+_CRASH = re.compile(r"^\w+: |Failed to process the request|[Ss]tub process")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """Sends requests in the shapes that Python sees."""
+
     url: str
     name: str
     version: int
@@ -26,15 +34,38 @@ class Entry:
         return triton.InferenceServerClient(self.url)
 
     def send(self, client: Any, request: Arrays) -> Arrays:
-        inputs = []
-        for name, array in to_wire(request, self.interface.max_batch_size > 0).items():
-            inputs.append(triton.InferInput(name, list(array.shape), DTYPES[dtype_name(array.dtype)].wire))
-            inputs[-1].set_data_from_numpy(array)
-        parameters = {"seed": SEED} if self.interface.seeded else None
-        reply = client.infer(
-            self.name, inputs, str(self.version), parameters=parameters, client_timeout=_REQUEST_SECONDS
-        )
-        return {output.name: reply.as_numpy(output.name) for output in reply.get_response().outputs}
+        """Of a stream, all its responses as one answer."""
+        if self.interface.streams:
+            return joined(self.stream(request))
+        call = {"parameters": self._parameters(), "client_timeout": _REQUEST_SECONDS}
+        return _outputs_of(client.infer(self.name, self._inputs(request), str(self.version), **call))
+
+    def stream(self, request: Arrays) -> Iterator[Arrays]:
+        """The responses as they arrive. It has its own connection, as one holds only one stream."""
+        arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        client = self.connect()
+        client.start_stream(lambda result, error: arrived.put(error or result), stream_timeout=_REQUEST_SECONDS)
+        try:
+            call = {"parameters": self._parameters(), "enable_empty_final_response": True}
+            client.async_stream_infer(self.name, self._inputs(request), str(self.version), **call)
+            while not isinstance(reply := arrived.get(), Exception):
+                if outputs := _outputs_of(reply):
+                    yield outputs
+                if reply.get_response().parameters["triton_final_response"].bool_param:
+                    return
+            raise reply
+        finally:
+            client.stop_stream(cancel_requests=True)
+            client.close()
+
+    def _inputs(self, request: Arrays) -> list[Any]:
+        return [
+            triton.InferInput(name, list(array.shape), DTYPES[dtype_name(array.dtype)].wire).set_data_from_numpy(array)
+            for name, array in to_wire(request, self.interface.max_batch_size > 0).items()
+        ]
+
+    def _parameters(self) -> dict[str, int] | None:
+        return {"seed": SEED} if self.interface.seeded else None
 
     def statistics(self, client: Any) -> dict[str, Any]:
         """Triton's running totals, by model."""
@@ -43,3 +74,14 @@ class Entry:
             for model in client.get_inference_statistics().model_stats
             if model.name in self.models and (model.name != self.name or model.version == str(self.version))
         }
+
+
+def is_refusal(error: Any) -> bool:
+    """As opposed to a crash. A stream's errors come without a status, so there the message has to tell."""
+    if error.status() is not None:
+        return bool(error.status() == "StatusCode.INVALID_ARGUMENT")
+    return not _CRASH.search(error.message())
+
+
+def _outputs_of(reply: Any) -> Arrays:
+    return {output.name: reply.as_numpy(output.name) for output in reply.get_response().outputs}

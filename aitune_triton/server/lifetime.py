@@ -21,19 +21,21 @@ from tritonclient.utils import InferenceServerException
 
 from ..backends.base import Backend
 from ..backends.table import BACKENDS
-from ..errors import BadInputError, CheckFailedError, MissingError
+from ..errors import CheckFailedError, MissingError
 from ..records.manifest import Manifest, read_manifests
 from .entry import Entry
 from .programs import Program, installed_program, tritonserver
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 900
-_REAPING_SECONDS = 10
-_HARMLESS = re.compile(r"CUDA driver|[Pp]inned|NVML|DCGM|CudaDriverHelper|number of CUDA devices|CUDA memory pool")
+REAPING_SECONDS = 10
+HARMLESS = re.compile(r"CUDA driver|[Pp]inned|NVML|DCGM|CudaDriverHelper|number of CUDA devices|CUDA memory pool")
 
 
 @dataclass(frozen=True)
 class Ports:
+    """Where a server listens."""
+
     http: int
     grpc: int
     metrics: int
@@ -41,6 +43,8 @@ class Ports:
 
 @dataclass(frozen=True)
 class Server:
+    """A running Triton; `url` is its gRPC address."""
+
     url: str
     description: str
     process_id: int | None = None
@@ -74,7 +78,7 @@ def watched(
 
 
 @contextlib.contextmanager
-def _launched(
+def launched(
     repository: Path,
     given: Path | None,
     host: str,
@@ -120,35 +124,18 @@ def running_server(
     ports = free_ports()
     with tempfile.TemporaryDirectory() as no_hub, tempfile.TemporaryFile() as log:
         offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": no_hub, "HF_HUB_CACHE": no_hub, **(environment or {})}
-        with _launched(repository, given, LOOPBACK, ports, log, offline, 0, flags, table) as (process, program):
+        with launched(repository, given, LOOPBACK, ports, log, offline, 0, flags, table) as (process, program):
             url, start = f"{LOOPBACK}:{ports.grpc}", time.monotonic()
             last_seen_well = start
             while not (version := _version_if_ready(url)):
                 now = time.monotonic()
-                last_seen_well = last_seen_well if _has_dead_child(process.pid) else now
-                if process.poll() is not None or now > min(start + _START_SECONDS, last_seen_well + _REAPING_SECONDS):
+                last_seen_well = last_seen_well if has_dead_child(process.pid) else now
+                if process.poll() is not None or now > min(start + _START_SECONDS, last_seen_well + REAPING_SECONDS):
                     log.seek(0)
                     raise CheckFailedError(f"Triton did not start. From its log:\n{relevant_lines(log.read())}")
                 time.sleep(0.1)
             backends = "embedded, with Python-based backends" if program.is_embedded else "with its native backends"
             yield Server(url, f"tritonserver {version}, {backends}", process.pid)
-
-
-def serve_in_foreground(repository: Path, given: Path | None, host: str, ports: Ports) -> None:
-    if len(set(vars(ports).values())) < 3:
-        raise BadInputError("The HTTP, gRPC and metrics ports must differ.")
-    for service, port in vars(ports).items():
-        try:
-            socket.create_server(
-                (host.strip("[]"), port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            ).close()
-        except OSError as error:
-            raise BadInputError(
-                f"Cannot listen on {host}:{port}: {error.strerror}. Change --{service}-port or --host."
-            ) from None
-    with _launched(repository, given, host, ports, None, {}, grace=20) as (process, _):
-        if process.wait():
-            raise CheckFailedError("Triton stopped with an error. Its log is above.")
 
 
 def _require_fitting_host(repository: Path, given: Path | None, table: Sequence[Backend]) -> None:
@@ -170,7 +157,7 @@ def _plain_temporary_folder() -> str | None:
     return None if _is_plain(Path(tempfile.gettempdir())) else "/tmp"
 
 
-def _has_dead_child(watchdog_id: int) -> bool:
+def has_dead_child(watchdog_id: int) -> bool:
     """Triton waits for ever on a Python model whose process died while it loaded."""
     with contextlib.suppress(psutil.Error):
         servers = psutil.Process(watchdog_id).children()
@@ -192,5 +179,5 @@ def relevant_lines(log: bytes) -> str:
     errors = [
         e.partition("] ")[2].strip().strip('"').replace("\\n", "\n") for e in entries if re.match(r"[EF]\d{4}", e)
     ]
-    lines = "\n".join(dict.fromkeys(e for e in errors if not _HARMLESS.search(e))).splitlines()[:20]
+    lines = "\n".join(dict.fromkeys(e for e in errors if not HARMLESS.search(e))).splitlines()[:20]
     return "\n".join(f"  {line[:600]}" for line in lines or text.splitlines()[-12:] if line.strip())

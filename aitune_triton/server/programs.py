@@ -13,6 +13,7 @@ from pathlib import Path
 from ..backends.base import Backend
 from ..errors import MissingError
 from ..host.files import import_root
+from ..runtime.serving.supervisor import PYTHON_VARIABLE
 from . import wheels
 
 
@@ -52,7 +53,8 @@ def fetch_perf_analyzer(given: Path | None) -> None:
 def tritonserver(given: Path | None, scratch: Path, table: Sequence[Backend]) -> Program:
     if found := installed_program("tritonserver", given):
         backends = found.resolve().parents[1] / "backends"
-        return Program([str(found), *([f"--backend-directory={backends}"] if backends.is_dir() else [])])
+        flags = [f"--backend-directory={backends}"] if backends.is_dir() else []
+        return Program([str(found), *flags], {PYTHON_VARIABLE: sys.executable})
     unpacked = wheels.unpacked(wheels.SERVER)
     home = unpacked / "pytriton" / "tritonserver"
     # Triton refuses a link for a backend's library, and that library finds its own by a relative path.
@@ -70,6 +72,7 @@ def tritonserver(given: Path | None, scratch: Path, table: Sequence[Backend]) ->
     environment = {
         "PATH": _prepend("PATH", _numpy_1_environment(scratch / "python", table)),
         "LD_LIBRARY_PATH": _prepend("LD_LIBRARY_PATH", python_library().parent),
+        PYTHON_VARIABLE: sys.executable,
     }
     return Program([str(home / "bin" / "tritonserver"), f"--backend-directory={python.parent}"], environment, True)
 
@@ -104,7 +107,10 @@ def _numpy_1_environment(folder: Path, table: Sequence[Backend]) -> Path:
     """The backend takes the first Python on PATH. This one sees NumPy 1.x first, then the user's packages."""
     venv.create(folder, symlinks=True)
     sites = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
-    lines = [str(wheels.unpacked(wheels.NUMPY)), *(f"import site; site.addsitedir({path!a})" for path in sites)]
-    lines += dict.fromkeys(str(import_root(name)) for name in (__name__, *(type(b).__module__ for b in table)))
+    roots = dict.fromkeys(import_root(name) for name in (__name__, *(type(backend).__module__ for backend in table)))
+    steps = [("sys.path.append", wheels.unpacked(wheels.NUMPY))]
+    steps += [*(("site.addsitedir", Path(path)) for path in sites), *(("sys.path.append", root) for root in roots)]
+    # As bytes, as that Python reads this file, and names its own, in ASCII.
+    lines = [f"import os, site, sys; {add}(os.fsdecode({bytes(path)!r}))" for add, path in steps]
     (folder / "lib" / f"python{wheels.PYTHON}" / "site-packages" / "user.pth").write_text("\n".join(lines) + "\n")
     return folder / "bin"

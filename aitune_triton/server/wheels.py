@@ -26,6 +26,8 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 @dataclass(frozen=True)
 class Wheel:
+    """A wheel to fetch, with the hashes of its files for every platform."""
+
     requirement: str
     platforms: tuple[str, ...]
     hashes: tuple[str, ...]

@@ -20,6 +20,8 @@ _WRITING_CALLS = ("setattr", "update", "setdefault", "clear", "pop", "insert", "
 def why_no_ensemble(model: UserModel, survey: Survey, options: TuneOptions) -> str | None:
     has_preprocess, is_required = "preprocess" in model.pipeline.steps, options.layout == Layout.ENSEMBLE
     interface = survey.interface
+    if interface.streams:
+        return "run() yields"
     if interface.seeded:
         return "the code draws random numbers"
     if survey.kept_values:

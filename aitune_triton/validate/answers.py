@@ -10,7 +10,7 @@ from ..errors import CheckFailedError
 from ..records.report import Validation
 from ..records.stored_calls import EntryCall
 from ..runtime.values.wire import Arrays, count_rows, wire_shape
-from ..server.entry import Entry
+from ..server.entry import Entry, is_refusal
 
 _CLIENTS = 8
 _MOST_SHOWN = 5
@@ -41,20 +41,20 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Compare, crow
         crowd = [call for call in usual for _ in range(crowded * (1 + (count_rows(call.request) <= half)))]
         failures: dict[str, None] = {}
         refused: dict[str, None] = {}
-        largest = 0.0
+        largest, answered = 0.0, 0
         for how, batch, clients in (("alone", calls, 1), ("among others", crowd, _CLIENTS)):
             with ThreadPoolExecutor(clients) as pool:
                 for call, answer in zip(batch, pool.map(ask, batch), strict=True):
                     if not isinstance(answer, InferenceServerException):
                         difference = judge(call.answer, _as_expected(answer, call.answer, batches))
-                        largest = max(largest, difference.largest)
+                        largest, answered = max(largest, difference.largest), answered + 1
                         failures |= {f"{call.origin}, {how}: {difference.problem}": None} if difference.problem else {}
-                    elif call.must_answer:
+                    elif call.must_answer or not is_refusal(answer):
                         failures[f"{call.origin}, {how}: {answer.message()}"] = None
                     else:
                         refused[f"{call.origin}: {answer.message()}"] = None
         executions = {name: model.execution_count for name, model in entry.statistics(client).items()}
-    return Validation(len(calls) + len(crowd), tuple(refused), tuple(failures), largest, executions)
+    return Validation(answered, tuple(refused), tuple(failures), largest, executions)
 
 
 def require_right(validation: Validation) -> None:

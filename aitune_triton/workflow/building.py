@@ -22,7 +22,8 @@ from ..records.inspection import module_rows
 from ..records.manifest import REPORT_FILE, Manifest, read_versions
 from ..records.options import BuildOptions, Layout
 from ..records.report import Report
-from ..report.files import require_own_reports, write_reports
+from ..report.files import file_for_a_failure, remove_failure_beside, report_file, require_own_reports, write_reports
+from ..report.usage import describe_usage
 from ..runtime.values.storage import write_json
 from ..server.lifetime import running_server
 from ..server.programs import fetch_perf_analyzer, fetch_server
@@ -34,12 +35,15 @@ _MEASURING_SECONDS = 45
 
 
 class Build:
+    """One build, from its options to a published repository."""
+
     def __init__(self, options: BuildOptions, table: Sequence[Backend]) -> None:
         """Fails on all that can be known before the model is loaded."""
         require_writable(options.out, "--out")
         require_writable(options.report_dir, "--report-dir")
         require_free(options.out, options.name, [options.name])
-        require_own_reports(options.report_dir)
+        self.report_file = report_file(options.report_dir, options.name, options.out)
+        require_own_reports(self.report_file)
         self._kept = kept_versions(options.out, options.name, options.model_version)
         self._options = _beside(options, self._kept)
         self._target = choose_target(options.tuning, table)
@@ -55,6 +59,7 @@ class Build:
         naming = Naming(options.name, version, f"v{version}__" * (version != 1), bool(self._kept))
         with staging_beside(options.out) as scratch:
             tuned = tune_model(model, options, self._target, scratch / "tuning", self._stopwatch)
+            tuned = _accepting_as_many_rows(tuned, self._kept)
             survey, tuning = tuned.survey, tuned.tuning
             require_one_config(self._kept, survey.interface, tuning.layout)
             judge = Judge(survey.interface, tuning.tolerance, model.accept, model.pipeline.classes)
@@ -62,6 +67,7 @@ class Build:
                 mostly_tuned = is_mostly_tuned(tuned.inspection, tuning)
                 emitter = Emitter(scratch, model, survey, tuning, self._target, mostly_tuned)
             found = self._search(tuned, emitter, judge, scratch / "trials")
+            found = replace(found, settings=replace(found.settings, time_limit=options.time_limit))
             with stage("emit", "Writing the repository"):
                 staged = scratch / "new"
                 emitted = emitter.write(staged, naming, found.settings)
@@ -69,12 +75,13 @@ class Build:
             try:
                 self._prove(staged, tuned, emitted.manifest, judge)
             except CheckFailedError as error:
-                write_reports(replace(self._report, failure=f"Not published. {error}"), options.report_dir)
-                where = options.report_dir / "report.md"
+                file = file_for_a_failure(self.report_file)
+                write_reports(replace(self._report, failure=f"Not published. {error}", usage=None), file)
+                where = file.with_suffix(".md")
                 raise CheckFailedError(f"{error}\nNothing was published. See {where}.") from None
 
             def with_report(folder: Path, manifest: Manifest) -> Manifest:
-                write_json(folder / manifest.folder / REPORT_FILE, replace(self._report, repository=""))
+                write_json(folder / manifest.folder / REPORT_FILE, replace(self._report, repository="", usage=None))
                 return manifest
 
             def write_bridge(folder: Path) -> Manifest:
@@ -82,7 +89,8 @@ class Build:
                 return with_report(folder, emitter.write(folder, bridge, found.settings).manifest)
 
             publish(staged, options.out, with_report(staged, emitted.manifest), options.model_version, write_bridge)
-        write_reports(self._report, options.report_dir)
+        write_reports(self._report, self.report_file)
+        remove_failure_beside(self.report_file)
         return self._report
 
     def _search(self, tuned: Tuned, emitter: Emitter, judge: Judge, folder: Path) -> Found:
@@ -135,6 +143,9 @@ class Build:
     ) -> Report:
         options, release, tuning, settings = self._options, self._target.release, tuned.tuning, found.settings
         notes = [*model.notes, *tuned.survey.notes, *tuning.notes, *saving_notes, *found.notes]
+        if settings.layout == Layout.GLUE:
+            alone = emitted.manifest.interface.merge_plan.alone.items()
+            notes += [f"Requests are merged around {step}(), not in it: {why}." for step, why in alone]
         tied = [(self._target.backend(file.backend), file.built_with) for file in tuning.files if file.built_with]
         notes += dict.fromkeys(note for backend, facts in tied for note in backend.release_notes(facts, release))
         replaced = {old.version for old in read_versions(options.out / options.name)} - {emitted.manifest.version}
@@ -168,7 +179,16 @@ class Build:
             repository=str(options.out),
             graph_sizes={m.path: tuple(g.sizes for g in m.graphs) for m in tuning.modules if settings.uses_graphs},
             own_limits=tuned.survey.own_limits,
+            usage=describe_usage(options.out, emitted.manifest, tuned.survey.calls),
+            load_arguments=dict(model.load_arguments),
         )
+
+
+def _accepting_as_many_rows(tuned: Tuned, kept: list[Manifest]) -> Tuned:
+    if not kept:
+        return tuned
+    interface = replace(tuned.survey.interface, most_rows=kept[-1].interface.most_rows)
+    return replace(tuned, survey=replace(tuned.survey, interface=interface))
 
 
 def _beside(options: BuildOptions, kept: list[Manifest]) -> BuildOptions:

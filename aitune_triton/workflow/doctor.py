@@ -15,6 +15,8 @@ from ..server.programs import installed_program, python_library
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that this machine has or lacks."""
+
     subject: str
     is_present: bool
     detail: str

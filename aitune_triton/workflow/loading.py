@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,20 @@ def require_file(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def loaded(path: Path, inputs: Path | None = None, ignored: Iterable[Path] = ()) -> Iterator[UserModel]:
+def loaded(
+    path: Path, inputs: Path | None = None, ignored: Iterable[Path] = (), arguments: Mapping[str, str] | None = None
+) -> Iterator[UserModel]:
     """Moves to the folder of a `model.py`, so all other paths must be absolute."""
     require_file(path)
     if path.suffix.lower() == ".onnx":
+        if arguments:
+            raise BadInputError("--set is for the load_model() of a model.py. An ONNX file has none.")
         yield load_onnx_file(path, inputs)
     elif inputs:
         raise BadInputError("--inputs is for an ONNX file. A model.py gives its samples in sample_inputs().")
     else:
         with SourceTracker(path, ignored) as tracker:
-            yield load_model_file(path, tracker)
+            yield load_model_file(path, tracker, arguments or {})
 
 
 def inspect_samples(model: UserModel, iterations: int, warmups: int, depths: range) -> Inspection:

@@ -13,13 +13,14 @@ from ..emit.staging import require_writable
 from ..errors import BadInputError, CheckFailedError
 from ..host.machine import hardware
 from ..perf.meter import Meter, usual_requests
-from ..perf.regression import check_loads, check_pairs
+from ..perf.regression import check_loads, check_pairs, percentage
 from ..perf.rounds import ROUNDS, measure
 from ..records.manifest import CALLS_FILE, REPORT_FILE, read_stored
 from ..records.options import PerfOptions, TuneOptions
 from ..records.report import Check, Load, Report
-from ..records.stored_calls import read_calls
-from ..report.files import require_own_reports, write_reports
+from ..records.stored_calls import EntryCall, read_calls
+from ..report.files import report_file, require_own_reports, write_reports
+from ..report.usage import describe_usage
 from ..server.lifetime import Server, running_server
 from ..server.programs import fetch_perf_analyzer
 from ..validate.answers import check_answers, require_right
@@ -34,6 +35,8 @@ _ATTEMPTS = 3
 
 
 class Measurement:
+    """One run of `perf`, from its options to its reports."""
+
     def __init__(self, repository: Path, options: PerfOptions, progress_bar: ProgressBar) -> None:
         self._repository = repository
         self._options = options
@@ -41,9 +44,10 @@ class Measurement:
         self._manifest = choose_entry(repository, options.name)
         self._baseline = _read_baseline(options.baseline) if options.baseline else None
         self._rival = choose_entry(options.against, self._manifest.name, or_only=True) if options.against else None
-        self.report_dir = options.report_dir
-        if options.baseline and options.baseline == options.report_dir / "report.json":
-            self.report_dir /= "perf"  # Else a second run would compare the regression with itself.
+        self.report_file = report_file(options.report_dir, self._manifest.name, repository)
+        if options.baseline == self.report_file:  # Else a second run would compare the regression with itself.
+            self.report_file = report_file(options.report_dir / "perf", self._manifest.name, repository)
+        self._calls = read_calls(repository / self._manifest.folder / CALLS_FILE)
         built = read_stored(repository / self._manifest.folder / REPORT_FILE, Report)
         earlier = (self._baseline or built).performance
         self._loads = options.concurrency or tuple(load.concurrency for load in earlier) or TuneOptions().concurrency
@@ -51,10 +55,15 @@ class Measurement:
             counts = ",".join(str(load.concurrency) for load in earlier)
             raise BadInputError(f"The baseline has none of these loads. Give --concurrency {counts}.")
         self._report = replace(
-            built, repository=str(repository), performance=(), hardware=hardware(), versions=versions_with(BACKENDS)
+            built,
+            repository=str(repository),
+            performance=(),
+            hardware=hardware(),
+            versions=versions_with(BACKENDS),
+            usage=describe_usage(repository, self._manifest, self._calls),
         )
-        require_writable(self.report_dir, "--report-dir")
-        require_own_reports(self.report_dir)
+        require_writable(self.report_file.parent, "--report-dir")
+        require_own_reports(self.report_file)
         if options.junit:
             require_writable(options.junit.parent, "--junit")
         fetch_perf_analyzer(options.programs.perf_analyzer)
@@ -68,7 +77,7 @@ class Measurement:
             self._report = replace(self._report, checks=(Check("served and measured", False, str(error)),))
         if failed := [f"{check.name}: {check.detail}" for check in self._report.checks if not check.passed]:
             self._report = replace(self._report, failure="\n".join(failed))
-        write_reports(self._report, self.report_dir, self._options.junit)
+        write_reports(self._report, self.report_file, self._options.junit)
         return self._report
 
     def _meters(self, stack: contextlib.ExitStack) -> Iterator[Meter]:
@@ -78,21 +87,29 @@ class Measurement:
             return stack.enter_context(running_server(repository, options.programs.tritonserver))
 
         server = Server(options.url, f"the server at {options.url}") if options.url else start(self._repository)
-        calls = read_calls(self._repository / manifest.folder / CALLS_FILE)
-        samples = [call for call in calls if call.is_sample]
-        validation = check_answers(server.entry(manifest), samples, stored_judge(self._repository, manifest))
+        self._judge = stored_judge(self._repository, manifest)
+        validation = check_answers(server.entry(manifest), self._samples(), self._judge)
         self._report = replace(self._report, server=server.description, validation=validation)
         require_right(validation)  # A fast wrong answer must not pass.
-        requests = usual_requests(calls, manifest.interface.max_batch_size > 0)
+        requests = usual_requests(self._calls, manifest.interface.max_batch_size > 0)
         yield Meter(server.entry(manifest), requests, options.programs.perf_analyzer)
         if options.against and self._rival:
             yield Meter(start(options.against).entry(self._rival), requests, options.programs.perf_analyzer)
 
+    def _samples(self) -> list[EntryCall]:
+        return [call for call in self._calls if call.is_sample]
+
     def _measure(self, meters: Sequence[Meter]) -> None:
-        notes = list(self._differences(meters[0]))
+        notes = [
+            *self._differences_in_serving(),
+            *self._differences_in_answers(meters[1:]),
+            *self._differences(meters[0]),
+        ]
         passed: dict[str, Check] = {}
         pairs: list[tuple[Load, Load]] = []
         gate = self._options.gate
+        if self._baseline or self._rival:
+            logger.info("Allowing a regression of %s", percentage(gate.max_regression))
         for attempt in range(_ATTEMPTS):
             if attempt:
                 logger.info("A check failed; measuring again")
@@ -114,10 +131,23 @@ class Measurement:
         self._report = replace(
             self._report,
             performance=loads,
+            earlier_performance=rival[0] if rival else self._baseline.performance if self._baseline else (),
             inputs_digest=meters[0].inputs_digest,
             checks=(Check("served and measured", True, "its answers are PyTorch's"), *checks),
             warnings=tuple(notes),
         )
+
+    def _differences_in_serving(self) -> Iterator[str]:
+        earlier = self._baseline or self._rival
+        if earlier and earlier.settings != self._manifest.settings:
+            before, now = vars(earlier.settings), vars(self._manifest.settings)
+            changes = [f"{name} was {before[name]}, and is {now[name]}" for name in now if before[name] != now[name]]
+            yield f"The two are not served alike: {'; '.join(changes)}."
+
+    def _differences_in_answers(self, rivals: Sequence[Meter]) -> Iterator[str]:
+        for rival in rivals:
+            if failures := check_answers(rival.entry, self._samples(), self._judge, crowded=False).failures:
+                yield f"The two repositories answer differently. The other one, on {failures[0]}."
 
     def _differences(self, meter: Meter) -> Iterator[str]:
         if (baseline := self._baseline) is None:

@@ -2,35 +2,76 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..checks.comparison import Judge
 from ..errors import BadInputError, user_code
-from ..records.manifest import CALLS_FILE, Manifest, read_manifests
-from ..records.report import Validation
-from ..records.stored_calls import read_calls
-from ..server.lifetime import Ports, Server, running_server, serve_in_foreground
+from ..records.manifest import CALLS_FILE, REPORT_FILE, Manifest, read_manifests, read_stored
+from ..records.report import Report, Validation
+from ..records.stored_calls import SEED, EntryCall, read_calls
+from ..report import findings
+from ..report.terminal import print_usage
+from ..report.usage import describe_usage
+from ..runtime.specs import SERVING_FILE, Serving
+from ..server.foreground import serve_in_foreground
+from ..server.lifetime import Ports, Server, running_server
 from ..validate.answers import check_answers, require_right
 from ..validate.integrity import require_unchanged
+from ..validate.requests_file import read_requests
 
 
-def serve(repository: Path, tritonserver: Path | None, host: str, ports: Ports) -> None:
+def serve(repository: Path, tritonserver: Path | None, host: str, ports: Ports, flags: Sequence[str]) -> None:
     if not any(path.is_dir() for path in repository.iterdir()) or (repository / "config.pbtxt").exists():
         raise BadInputError(f"{repository} is not a model repository. Give the folder that holds the models' folders.")
-    serve_in_foreground(repository, tritonserver, host, ports)
+
+    def announce(address: str) -> None:
+        print(f"Ready, with HTTP on {address} and gRPC on port {ports.grpc}.", flush=True)
+        for manifest in {manifest.name: manifest for manifest in read_manifests(repository)}.values():
+            calls = read_calls(repository / manifest.folder / CALLS_FILE)
+            report = read_stored(repository / manifest.folder / REPORT_FILE, Report)
+            print(f"{manifest.name}: {findings.speed(report)}", flush=True)
+            print_usage(describe_usage(repository, manifest, calls, address), report.own_limits)
+
+    serve_in_foreground(repository, tritonserver, host, ports, flags, announce)
 
 
-def verify(repository: Path, url: str | None, tritonserver: Path | None) -> Iterator[tuple[Manifest, Validation]]:
-    manifests = built_entries(repository)
+def verify(
+    repository: Path, url: str | None, tritonserver: Path | None, name: str | None, requests: Path | None
+) -> Iterator[tuple[Manifest, Validation]]:
+    """With `requests`, those are sent instead of the stored ones."""
+    manifests = [choose_entry(repository, name)] if requests else entries_named(repository, name)
     require_unchanged(repository, manifests)
+    own_calls = _answered_by_pytorch(repository, manifests[0], requests) if requests else None
     with contextlib.ExitStack() as stack:
         server = Server(url, url) if url else stack.enter_context(running_server(repository, tritonserver))
         for manifest in manifests:
-            calls = read_calls(repository / manifest.folder / CALLS_FILE)
+            calls = own_calls or read_calls(repository / manifest.folder / CALLS_FILE)
             validation = check_answers(server.entry(manifest), calls, stored_judge(repository, manifest))
             require_right(validation)
             yield manifest, validation
+
+
+def _answered_by_pytorch(repository: Path, manifest: Manifest, file: Path) -> list[EntryCall]:
+    """By the model and the code that the repository holds, with no graph in them."""
+    requests, folder = read_requests(file, manifest.interface), repository / manifest.python_folders[0]
+    from ..runtime.serving.bundle import load_pipeline
+
+    sys.dont_write_bytecode = True
+    serving, calls = read_stored(folder / SERVING_FILE, Serving), []
+    with user_code("while the model was loaded"):
+        pipeline = load_pipeline(folder, serving)
+    for number, request in enumerate(requests, 1):
+        with user_code(f"on request {number} of {file.name}, in PyTorch"):
+            answer = pipeline.answer(request, manifest.interface, SEED)
+        calls.append(EntryCall(request, answer, f"request {number}", must_answer=False))
+    return calls
+
+
+def entries_named(repository: Path, name: str | None) -> list[Manifest]:
+    """Every version; without a name, of every entry."""
+    chosen = name and choose_entry(repository, name).name
+    return [manifest for manifest in built_entries(repository) if chosen in (None, manifest.name)]
 
 
 def built_entries(repository: Path) -> list[Manifest]:

@@ -32,6 +32,20 @@ def test_in_json_only_floats_have_a_tolerance(actual, agree):
     assert (compare(*rows, FP32, ["y"]).problem is None) == agree
 
 
+@pytest.mark.parametrize(
+    ("expected", "actual", "agree"),
+    [
+        (b'{"a": 0.1, "b": 0.9}', b'{"b": 0.9, "a": 0.1}', True),
+        (b'{"a": 0.1, "b": 0.9}', b'{"b": 0.1, "a": 0.9}', False),
+        (b"[null, 0.5]", b"[0.5, null]", False),
+        (b"[true]", b"[1]", False),
+    ],
+)
+def test_json_goes_by_keys_and_types(expected, actual, agree):
+    rows = [{"y": np.array([row], object)} for row in (expected, actual)]
+    assert (compare(*rows, FP32, ["y"]).problem is None) == agree
+
+
 def test_the_lowest_precision_sets_the_default_and_the_user_overrides_it():
     assert tolerance_for(["fp32", "int8", "fp16"]) == tolerance_for(["int8"])
     given = tolerance_for(["int8"], rtol=0, atol=1e-6)

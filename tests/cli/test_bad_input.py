@@ -62,6 +62,8 @@ def test_an_exception_shows_the_users_line(tmp_path):
         (["--out", "model.py/repo"], 2, "Cannot write"),
         (["--name", "a/b"], 2, "cannot name a Triton model"),
         (["--report-dir", "repo/reports"], 2, "outside"),
+        (["--set", "size=3"], 2, "--set does not fit load_model()"),
+        (["--set", "size"], 2, "NAME=VALUE"),
         (["--min-share", "2"], 2, "--min-share"),
         (["--concurrency", "1,x"], 2, "1,8"),
         (["--triton-release", "19.01"], 2, "24.10"),
@@ -107,6 +109,6 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_model_that_dies_in_the_server_does_not_hang_the_build(tmp_path):
-    dies = "import os, sys\nif 'triton_python_backend_utils' in sys.modules: os._exit(1)\n"
+    dies = "import os\nif 'AITUNE_TRITON_PYTHON' in os.environ: os._exit(1)\n"
     dies += "def run(model, x): return model(x)"
     assert_refused(build(tmp_path, linear() + dies, "--layout=glue"), 1, "Triton did not start")

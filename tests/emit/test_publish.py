@@ -50,7 +50,7 @@ def test_a_clash_with_someone_elses_model_is_refused(tmp_path):
 
 def test_a_build_that_fails_validation_is_not_published(copy_of_doubler, tmp_path):
     before = contents(copy_of_doubler)
-    only_served = "import sys\ndef postprocess(model, y): return y + ('triton_python_backend_utils' in sys.modules)"
+    only_served = "import os\ndef postprocess(model, y): return y + ('AITUNE_TRITON_PYTHON' in os.environ)"
     outcome = build(tmp_path, linear() + only_served, "--layout", "glue")
     assert outcome.code == 1
     assert "not PyTorch's" in read_report(tmp_path)["failure"]

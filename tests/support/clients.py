@@ -20,6 +20,7 @@ from aitune_triton.runtime.serving.user_source import steps_of
 from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.runtime.values.discovery import find_modules
 from aitune_triton.runtime.values.leaves import kind_of, result_arrays, split, to_array
+from aitune_triton.server.entry import is_refusal
 from aitune_triton.server.lifetime import running_server
 
 
@@ -109,8 +110,11 @@ def assert_serves(client, repository, pipeline, requests, beyond=()):
                 assert got.reshape(want.shape).tolist() == want.tolist()
 
     for pair in map(expect, beyond):
-        with contextlib.suppress(InferenceServerException):
+        try:
             check(pair)
+        except InferenceServerException as error:
+            if not is_refusal(error):
+                raise
     before = entry.statistics(client)
     pairs = list(map(expect, requests))
     for pair in pairs:

@@ -1,14 +1,19 @@
 """Runs the command line in a fork of a process that has already done the slow imports."""
 
+import contextlib
 import json
 import multiprocessing
 import os
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+
+from aitune_triton.server.lifetime import free_ports
 
 ROOT = Path(__file__).parents[2]
 KINDS = ROOT / "tests" / "kinds"
@@ -58,6 +63,39 @@ def run(*arguments, cwd=ROOT, **environment):
         finally:
             process.kill()
         return Outcome(process.exitcode, out.read_text(), err.read_text())
+
+
+@dataclass
+class Serving:
+    """A running `serve`, and what it printed once it was ready."""
+
+    process: subprocess.Popen
+    url: str
+    log: Path
+    said: str = ""
+
+    def pasted(self):
+        """The output of each `curl` line and each Python call that it printed."""
+        for curl, python in re.findall(r"^(curl .*)\n\n((?:.+\n)+)", self.said, re.MULTILINE):
+            for command in (["sh", "-c", curl], [sys.executable, "-c", python]):
+                yield subprocess.check_output(command, text=True, env=os.environ | {"no_proxy": "*"})
+
+
+@contextlib.contextmanager
+def serving(repository, *arguments, entries=1):
+    ports, log = free_ports(), repository.with_suffix(".log")
+    flags = [f"--{service}-port={port}" for service, port in vars(ports).items()]
+    command = [sys.executable, "-m", "aitune_triton", "serve", repository, *flags, *arguments]
+    with log.open("w") as sink, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=sink, text=True) as process:
+        served = Serving(process, f"127.0.0.1:{ports.grpc}", log)
+        try:
+            while served.said.count("urlopen") < entries:
+                assert (line := process.stdout.readline()), log.read_text()
+                served.said += line
+            yield served
+        finally:
+            process.terminate()
+            process.communicate()
 
 
 def write_model(folder, source):

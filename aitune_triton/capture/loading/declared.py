@@ -16,6 +16,8 @@ Shapes = Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class Declared:
+    """The axes that `dynamic_shapes` names."""
+
     entry: dict[str, Axes]
     modules: dict[str | None, dict[str, Axes]]
     """By module path. Under None: arguments named without a module, for each module that takes them."""

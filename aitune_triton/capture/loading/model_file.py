@@ -1,5 +1,6 @@
 """Loads `model.py`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,12 @@ from ...errors import BadInputError, user_code
 from ...records.capture import UserModel
 from ...records.stored_calls import SEED
 from ...runtime.pipeline import STEPS, Pipeline, seed_everything
-from ...runtime.serving.user_source import import_source, steps_of
+from ...runtime.serving.user_source import import_source, load_arguments, steps_of
 from ...runtime.values.discovery import find_modules
 from .source_tracker import SourceTracker
 
 
-def load_model_file(path: Path, tracker: SourceTracker) -> UserModel:
+def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]) -> UserModel:
     # So that an unchanged file gives the same weights and samples, and the cache can know it.
     seed_everything(SEED)
     with user_code(f"while {path.name} was imported"):
@@ -24,8 +25,13 @@ def load_model_file(path: Path, tracker: SourceTracker) -> UserModel:
     for name in ("load_model", "sample_inputs", "accept", *STEPS):
         if hasattr(module, name) and not callable(getattr(module, name)):
             raise BadInputError(f"In {path}, {name} must be a function. Rename that variable.")
+    try:
+        arguments = load_arguments(module.load_model, given)
+    except (TypeError, ValueError) as error:
+        names = ", ".join(inspect.signature(module.load_model).parameters)
+        raise BadInputError(f"--set does not fit load_model({names}): {error}.") from None
     with tracker.loading(), user_code("in load_model()"):
-        model = module.load_model()
+        model = module.load_model(**arguments)
     with tracker.sampling(), user_code("in sample_inputs()"):
         samples = module.sample_inputs()
     return UserModel(
@@ -36,6 +42,7 @@ def load_model_file(path: Path, tracker: SourceTracker) -> UserModel:
         tracker.source,
         {module.__name__: vars(module) for module in tracker.modules()},
         put_in_eval_mode(model),
+        dict(given),
     )
 
 

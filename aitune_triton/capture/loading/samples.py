@@ -16,10 +16,12 @@ from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Field, Interface, Kind, Node
 from ...runtime.values.discovery import FoundModule
 from ...runtime.values.dtypes import DTYPES, dtype_name
+from ...runtime.values.frames import is_frame
 from ...runtime.values.leaves import ABSENT, UnsupportedValueError, kind_of, split, to_array
-from ...runtime.values.wire import Arrays
+from ...runtime.values.wire import Arrays, numpy_dtype
 from ..extremes import Extremes
 from ..observing import observe
+from .columns import with_columns
 
 MOST_SAMPLES = 10_000
 _ORDINARY_SAMPLES = 6
@@ -27,16 +29,21 @@ _ORDINARY_SAMPLES = 6
 
 @dataclass(frozen=True)
 class Sample:
+    """A sample as a request, with its place among the samples."""
+
     number: int
     request: Arrays
 
 
 @dataclass(frozen=True)
 class Samples:
+    """The samples that were kept, and what all of them showed."""
+
     kept: tuple[Sample, ...]
     count: int
     interface: Interface
     """Only its inputs are known yet."""
+    notes: tuple[str, ...] = ()
 
 
 class _ShapeWatcher(ForwardStandIn):
@@ -56,7 +63,7 @@ class _ShapeWatcher(ForwardStandIn):
 
 
 def each_sample(samples: Any) -> Iterator[Any]:
-    is_one_call = isinstance(samples, Mapping | str | bytes | torch.Tensor | np.ndarray)
+    is_one_call = isinstance(samples, Mapping | str | bytes | torch.Tensor | np.ndarray) or is_frame(samples)
     if is_one_call or not (isinstance(samples, Iterable) or hasattr(samples, "__getitem__")):
         raise BadInputError(
             f"The samples must be several calls, not a {type(samples).__name__}. For one call, give [call]."
@@ -95,9 +102,10 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
     chance = random.Random(0)
     measures: set[tuple[Hashable, float]] = set()
     watchers = [_ShapeWatcher(f, measures) for f in pipeline.modules.values() if f.depth <= max_depth]
-    count = 0
-    for count, given in enumerate(itertools.islice(samples, MOST_SAMPLES), 1):
-        arguments = bind_sample(pipeline, given, count)
+    count, notes = 0, list[str]()
+    numbered = enumerate(itertools.islice(samples, MOST_SAMPLES), 1)
+    calls = (bind_sample(pipeline, given, number) for number, given in numbered)
+    for count, arguments in enumerate(with_columns(calls, notes), 1):
         request: Arrays = {}
         for name in dict.fromkeys([*structures, *arguments]):
             structure, leaves = _split(arguments, name, pipeline, count)
@@ -116,13 +124,12 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
         raise BadInputError("The samples hold no input. Triton needs at least one tensor, number or text.")
     # The ordinary ones first: they stand for the usual request.
     kept = {sample.number: sample for sample in ordinary + sorted(extremes.items(), key=lambda s: s.number)}.values()
+    notes += [f"Only the first {MOST_SAMPLES} samples were read."] * (count == MOST_SAMPLES)
     return Samples(
-        tuple(
-            Sample(s.number, {n: a.astype(_numpy_dtype(fields[n]), copy=False) for n, a in s.request.items()})
-            for s in kept
-        ),
+        tuple(Sample(sample.number, _in_dtypes(sample.request, fields)) for sample in kept),
         count,
         Interface(tuple(fields.values()), {name: tuple(seen) for name, seen in structures.items()}),
+        tuple(notes),
     )
 
 
@@ -161,8 +168,9 @@ def describe_leaf(name: str, leaf: Any, is_result: bool = False) -> tuple[Any, F
 
 def widen(known: Field, new: Field) -> Field:
     """A field that takes both."""
-    if known.kind == new.kind == Kind.NUMBER and {known.dtype, new.dtype} == {"int64", "float64"}:
-        return replace(known, dtype="float64")
+    is_plain_numbers = known.kind == new.kind and known.kind in (Kind.NUMBER, Kind.NUMBER_ROWS)
+    if is_plain_numbers and {known.dtype, new.dtype} == {"int64", "float64"}:
+        known, new = replace(known, dtype="float64"), replace(new, dtype="float64")
     kind = Kind.JSON_ROWS if {known.kind, new.kind} == {Kind.JSON_ROWS, Kind.TEXT_ROWS} else known.kind
     if known.dtype != new.dtype or (known.kind != new.kind and kind != Kind.JSON_ROWS):
         raise UnsupportedValueError(
@@ -174,8 +182,8 @@ def widen(known: Field, new: Field) -> Field:
     return replace(known, kind=kind, shape=shape)
 
 
-def _numpy_dtype(field: Field) -> np.dtype[Any]:
-    return np.dtype(object if field.dtype == "bytes" else field.dtype)
+def _in_dtypes(request: Arrays, fields: Mapping[str, Field]) -> Arrays:
+    return {name: array.astype(numpy_dtype(fields[name]), copy=False) for name, array in request.items()}
 
 
 def _measures_of(request: Arrays) -> Iterator[tuple[Hashable, float]]:

@@ -19,6 +19,7 @@ from ...records.capture import Source
 from ...runtime.serving.user_source import MODULE_NAME
 from ..snapshot import Snapshot, data_globals, walk
 from .samples import each_sample
+from .set_up import SetUpWatch
 
 _SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys", "/usr", sys.prefix, sys.base_prefix)
 _listening: list["SourceTracker"] = []
@@ -35,6 +36,8 @@ def _listen() -> None:
 
 
 class SourceTracker:
+    """Listens while it is entered, and tells apart what loading, sampling and serving need."""
+
     def __init__(self, main_file: Path, ignored: Iterable[Path] = ()) -> None:
         self._main_file = main_file
         self._folder = main_file.parent
@@ -43,6 +46,8 @@ class SourceTracker:
         self._opened: dict[str, set[str]] = {"serve": set(), "load": set(), "sample": set()}
         self._phase = "serve"
         self._changed_globals: set[str] = set()
+        self._set_up: str | None = None
+        self._variables_read: tuple[str, ...] = ()
 
     def __enter__(self) -> "SourceTracker":
         _listen()
@@ -67,8 +72,10 @@ class SourceTracker:
     @contextmanager
     def loading(self) -> Iterator[None]:
         before = Snapshot(None, {module.__name__: vars(module) for module in self.modules()})
-        with self._in_phase("load"):
+        watch = SetUpWatch(self.modules)
+        with self._in_phase("load"), watch.watching_the_environment():
             yield
+        self._set_up, self._variables_read = watch.first_effect(), tuple(watch.variables_read)
         self._changed_globals.update(before.changes())
 
     @contextmanager
@@ -103,14 +110,17 @@ class SourceTracker:
         serving, loading = set(opened["serve"]), set(opened["load"])
         self._scan(self._main_file, serving, loading, set())
         hub = {phase: {hub for path in paths if (hub := _hub_folder(path))} for phase, paths in opened.items()}
+        needed = opened["serve"] | (opened["load"] if self._set_up else set())
         return Source(
             self._main_file.name,
             self._beside(serving) | code,
             self._beside(loading),
             tuple(sorted(hub["serve"])),
             tuple(sorted(hub["load"])),
-            tuple(sorted(path for path in opened["serve"] - _module_files() if self._is_outside(path))),
+            tuple(sorted(path for path in needed - _module_files() if self._is_outside(path))),
             {module.__name__: values for module in modules if (values := self._globals_to_save(module))},
+            self._set_up,
+            self._variables_read,
         )
 
     def _place_of(self, module: ModuleType) -> str:

@@ -1,12 +1,6 @@
-"""Finds code that steers by one value for the whole batch, as in `if x.max() > limit`.
+"""Finds a library's loop that steers by one value for the whole batch, as a decoder that stops when all rows have."""
 
-No neighbour that a build tries may cross that limit, yet a request could; so such a model is never merged.
-"""
-
-import ast
 import collections
-import functools
-import linecache
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
@@ -15,39 +9,37 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from ...checks.comparison import Compare
-from ...host.files import is_installed_code
 from ...runtime.serving.loop_exits import LoopExits
 from ...runtime.serving.merging import answer_alone, merge, split_rows
+from ...runtime.serving.users_code import checking_lines, is_users, place_of
 from ...runtime.values.wire import Arrays
 
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item")
 
 
 class _ReadCounter(TorchFunctionMode):
-    def __init__(self, in_library_loops: bool) -> None:
+    """Counts, by place, the single values that libraries read between their calls of modules."""
+
+    def __init__(self) -> None:
         super().__init__()
         self.counts: collections.Counter[str] = collections.Counter()
-        self._in_library_loops = in_library_loops
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if getattr(func, "__name__", "") in _READS:
             frame = sys._getframe(1)
-            file, line = frame.f_code.co_filename, frame.f_lineno
-            counts = not is_installed_code(file) or (self._in_library_loops and not _is_inside_a_module(frame))
-            if counts and line not in _checking_lines(file):
-                self.counts[f"{file.rpartition('/')[2]}, line {line}"] += 1
+            file = frame.f_code.co_filename
+            if not (is_users(file) or _is_inside_a_module(frame) or frame.f_lineno in checking_lines(file)):
+                self.counts[place_of(frame)] += 1
         return func(*args, **(kwargs or {}))
 
 
-def find_batch_wide_read(
-    answer: Callable[[Arrays], Arrays], row: Arrays, rows: Arrays, returns_tokens: bool
-) -> str | None:
-    """`rows` is `row` repeated. A library's loop counts if it decides how many tokens each row gets."""
+def find_batch_wide_read(answer: Callable[[Arrays], Arrays], row: Arrays) -> str | None:
+    """The place of a read that is made no more often for two rows than for one."""
     counts = []
-    for request in (row, rows):
-        with _ReadCounter(returns_tokens) as counter:
+    for request in (row, merge([row, row])):
+        with _ReadCounter() as counter:
             answer_alone(request, answer)
         counts.append(counter.counts)
     return next((place for place, count in counts[0].items() if counts[1][place] <= count), None)
@@ -73,14 +65,3 @@ def _is_inside_a_module(frame: FrameType | None) -> bool:
     while frame is not None and frame.f_code.co_name != "_call_impl":
         frame = frame.f_back
     return frame is not None
-
-
-@functools.cache
-def _checking_lines(file: str) -> set[int]:
-    """Lines that can only raise. After an error, merged requests are answered one by one."""
-    return {
-        line
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise))
-        for line in range(node.lineno, (node.test.end_lineno or node.lineno) + 1)
-    }

@@ -1,42 +1,48 @@
 """Works out the entry model's interface, and collects the calls that everything later is checked with."""
 
+import contextlib
 import hashlib
 import logging
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from ...backends.precisions import tolerance_for
-from ...checks.comparison import Difference, compare
+from ...checks.comparison import Difference, compare, json_keys
 from ...checks.row_independence import why_rows_depend
 from ...errors import BadInputError, UserCodeError, user_code
 from ...records.capture import Survey, UserModel
 from ...records.options import TuneOptions
 from ...records.stored_calls import SEED, EntryCall
 from ...runtime.declared_shapes import BatchDim
-from ...runtime.pipeline import seed_everything
-from ...runtime.serving.merging import merge, merge_key
+from ...runtime.pipeline import is_stream
+from ...runtime.serving.merged_steps import NotMergeableError
+from ...runtime.serving.merging import merge_key
 from ...runtime.specs import Field, Kind, Node
 from ...runtime.values.dtypes import own_precision
 from ...runtime.values.leaves import UnsupportedValueError, split
+from ...runtime.values.limits import USUAL_ACCEPTED_ROWS
 from ...runtime.values.refusal import RefusedError
+from ...runtime.values.streams import joined, responses_in
 from ...runtime.values.wire import Arrays, check_bounds, count_rows, take_rows
 from ..loading.declared import Declared, read_declared, resolve_bounds
-from ..loading.samples import MOST_SAMPLES, Samples, describe_leaf, read_samples, widen
+from ..loading.samples import Samples, describe_leaf, read_samples, widen
 from ..snapshot import Snapshot
 from .batch_axis import find_batch_axes, largest_useful_batch
 from .batch_wide_reads import find_batch_wide_read, watch_loop_exits
 from .growth import grow
+from .merge_planning import plan_merging
 from .probes import Axes, Probe, ProbeMaker, one_of_each_form, resize, sizes_of
 from .statelessness import depends_on_seed, require_stateless
 
 logger = logging.getLogger(__name__)
 
 LEAST_DEFAULT_BATCH = 8
+_ENDED = object()
 BatchSearch = Callable[[Sequence[Arrays], Callable[[], int]], int]
 
 
@@ -79,7 +85,8 @@ class _Surveyor:
         self._outputs: dict[str, Field] = {}
         self._results: dict[Node, None] = {}
         self._kept_values: dict[str, None] = {}
-        self._notes = [f"Only the first {MOST_SAMPLES} samples were read."] * (samples.count == MOST_SAMPLES)
+        self._notes = list(samples.notes)
+        self._streams: bool | None = None
 
     def answered_samples(self, fresh: Snapshot) -> list[tuple[Arrays, Arrays]]:
         pairs = [(request, self._answer(request)) for request in self._requests]
@@ -101,10 +108,28 @@ class _Surveyor:
         if seeded:
             self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
             why_not_merged = "it draws random numbers, and each request has its own seed"
-        why_not_merged = why_not_merged or self._why_rows_depend([c for c in calls if not c.is_beyond], max_rows)
+        if self._streams:
+            why_not_merged = "run() yields, and each stream runs on its own"
+        usual = [call for call in calls if not call.is_beyond]
+        why_not_merged = why_not_merged or self._why_rows_depend(usual, max_rows)
+        most_rows = 0 if why_not_merged or self._has_a_row_limit(axes) else USUAL_ACCEPTED_ROWS
+        self._complete_interface(axes, max_batch_size)
+        why_not_merged = why_not_merged or self._why_python_sees_rows(usual)
         fresh.restore()
+        interface = replace(self._interface, merges=why_not_merged is None, seeded=seeded, most_rows=most_rows)
+        return Survey(
+            interface, calls, why_not_merged, tuple(self._kept_values), tuple(self._notes), tuple(self._own_limits)
+        )
+
+    def _has_a_row_limit(self, axes: Axes) -> bool:
+        is_declared = any((bound.input, bound.axis) in axes for bound in self._interface.bounds)
+        return bool(self._options.max_batch_size or self._declared.max_batch_size or is_declared)
+
+    def _complete_interface(self, axes: Axes, max_batch_size: int) -> None:
+        if not self._outputs:
+            raise BadInputError("run() yielded nothing for any sample. Give a sample that makes it yield.")
         dynamic = {*axes, *((bound.input, bound.axis) for bound in self._interface.bounds)}
-        interface = replace(
+        self._interface = replace(
             self._interface,
             inputs=tuple(_with_dynamic_axes(field, dynamic) for field in self._interface.inputs),
             outputs=tuple(
@@ -112,11 +137,8 @@ class _Surveyor:
             ),
             results=tuple(self._results),
             max_batch_size=max_batch_size,
-            merges=why_not_merged is None,
-            seeded=seeded,
-        )
-        return Survey(
-            interface, calls, why_not_merged, tuple(self._kept_values), tuple(self._notes), tuple(self._own_limits)
+            streams=bool(self._streams),
+            takes_values_once=max_batch_size > 0 and not all(field.shape for field in self._interface.inputs),
         )
 
     def _answer(self, request: Arrays, seed: int = SEED) -> Arrays:
@@ -124,26 +146,46 @@ class _Surveyor:
 
     def _run(
         self, request: Arrays, seed: int, where: str, after_step: Callable[[], None]
-    ) -> tuple[Arrays, list[Field], Node]:
-        pipeline = self._model.pipeline
-        value = pipeline.arguments(request, self._interface)
-        seed_everything(seed)
-        for step in (pipeline.preprocess, pipeline.run, pipeline.postprocess):
-            with torch.no_grad(), user_code(where):
-                value = step(value)  # type: ignore[assignment]
+    ) -> tuple[Arrays, list[Field], list[Node]]:
+        """The answer, with the fields and the structure of each of its responses."""
+        pipeline, described = self._model.pipeline, []
+        value = pipeline.seeded_arguments(request, self._interface, seed)
+        with torch.no_grad():
+            for step in (pipeline.preprocess, pipeline.run):
+                with user_code(where):
+                    value = step(value)  # type: ignore[assignment]
+                after_step()
+            self._require_one_manner(is_stream(value))
+            with contextlib.closing(pipeline.results(value)) as results:
+                while True:
+                    with user_code(where):
+                        if (result := next(results, _ENDED)) is _ENDED:
+                            break
+                        response = pipeline.postprocess(result)
+                    described.append(self._describe(response))
             after_step()
+        responses = [arrays for arrays, _, _ in described if arrays]
+        if not responses and not self._streams:
+            raise BadInputError("The model returned nothing. Return at least one tensor, number or text.")
+        fields = [field for _, fields, _ in described for field in fields]
+        self._json_names.update(field.name for field in fields if field.kind == Kind.JSON_ROWS)
+        return joined(responses) if self._streams else responses[0], fields, [form for _, _, form in described]
+
+    def _require_one_manner(self, streams: bool) -> None:
+        if self._streams not in (None, streams):
+            raise BadInputError("run() yields for some calls and returns for others. Make it yield for all, or none.")
+        self._streams = streams
+
+    def _describe(self, response: Any) -> tuple[Arrays, list[Field], Node]:
         try:
-            structure, leaves = split(value, "", pipeline.classes, is_result=True)
+            structure, leaves = split(response, "", self._model.pipeline.classes, is_result=True)
             described = [describe_leaf(name, leaf, is_result=True) for name, leaf in leaves.items()]
         except UnsupportedValueError as error:
             raise BadInputError(f"The result cannot be sent by Triton: {error}. Convert it in postprocess().") from None
-        if not leaves:
-            raise BadInputError("The model returned nothing. Return at least one tensor, number or text.")
-        self._json_names.update(field.name for _, field in described if field.kind == Kind.JSON_ROWS)
         return {field.name: array for array, field in described}, [field for _, field in described], structure
 
     def _compare(self, expected: Arrays, actual: Arrays) -> Difference:
-        return compare(expected, actual, self._tolerance, self._json_names)
+        return compare(expected, actual, self._tolerance, json_keys(expected, self._json_names, bool(self._streams)))
 
     def _batch_axes(self) -> Axes:
         found = find_batch_axes(self._answer, self._requests, self._compare)
@@ -206,8 +248,11 @@ class _Surveyor:
                 continue
             try:
                 check_bounds(_shapes(probe.request), self._interface.bounds)
-                answer, fields, structure = self._run(probe.request, SEED, f"on {probe.origin}", note_changes)
-                self._outputs |= {f.name: widen(self._outputs.get(f.name, f), f) for f in fields}
+                answer, fields, structures = self._run(probe.request, SEED, f"on {probe.origin}", note_changes)
+                outputs = dict(self._outputs)
+                for field in fields:
+                    outputs[field.name] = widen(outputs.get(field.name, field), field)
+                self._outputs = outputs
             except UnsupportedValueError as error:
                 if probe.must_answer:
                     raise BadInputError(f"The result for {probe.origin} does not fit the others: {error}.") from None
@@ -219,7 +264,7 @@ class _Surveyor:
                 if probe.typical and isinstance(error, BadInputError):
                     self._notes.append(f"PyTorch itself fails on {probe.origin}, so the server will too: {cause!r}.")
             else:
-                self._results[structure] = None
+                self._results |= dict.fromkeys(structures)
                 calls[key] = EntryCall(
                     probe.request, answer, probe.origin, probe.must_answer, probe.typical, probe.is_beyond
                 )
@@ -230,7 +275,11 @@ class _Surveyor:
         floats = {
             name for name, field in self._outputs.items() if field.kind == Kind.NUMBER and field.dtype == "float64"
         }
-        return {name: array.astype(np.float64) if name in floats else array for name, array in answer.items()}
+        responses = [
+            {name: array.astype(np.float64) if name in floats else array for name, array in response.items()}
+            for response in responses_in(answer, bool(self._streams))
+        ]
+        return joined(responses) if self._streams else responses[0]
 
     def _why_no_batch(self, axes: Axes, calls: Sequence[EntryCall]) -> str | None:
         if not axes:
@@ -241,7 +290,8 @@ class _Surveyor:
         for call in calls:
             if not count_rows(call.request):
                 return f"{call.origin} has no rows, which Triton refuses in a model that batches"
-            for name, array in call.answer.items():
+            responses = responses_in(call.answer, bool(self._streams))
+            for name, array in (pair for response in responses for pair in response.items()):
                 if array.shape[:1] != (count_rows(call.request),) or array.ndim != len(self._outputs[name].shape):
                     return f"output {name!r} does not have one row for each row of the request"
         return None
@@ -251,6 +301,8 @@ class _Surveyor:
             return "the largest batch is one row"
         if reason := why_rows_depend(self._answer, [call.request for call in calls], max_rows, self._compare):
             return reason
+        if name := _output_sized_by_values(calls):
+            return f"the shape of output {name!r} depends on the values of the rows"
         returns_tokens = any(len(field.shape) > 1 and "int" in field.dtype for field in self._outputs.values())
         for request in one_of_each_form([call.request for call in calls]):
             row = take_rows(request, slice(1))
@@ -258,9 +310,34 @@ class _Surveyor:
             held, harmless = watch_loop_exits(self._answer, [row, *others][: min(max_rows, 5)], self._compare)
             unproven = sorted({*self._interface.unproven_exits, *held - harmless})
             self._interface = replace(self._interface, unproven_exits=tuple(unproven))
-            if place := find_batch_wide_read(self._answer, row, merge([row, row]), returns_tokens and not held):
+            if returns_tokens and not held and (place := find_batch_wide_read(self._answer, row)):
                 return f"the code reads one value for the whole batch ({place})"
         return None
+
+    def _why_python_sees_rows(self, calls: Sequence[EntryCall]) -> str | None:
+        groups = []
+        for request in one_of_each_form([call.request for call in calls]):
+            alike = [call for call in calls if merge_key(call.request) == merge_key(request)]
+            first, *others = sorted(alike, key=lambda call: (not call.must_answer, count_rows(call.request)))
+            groups.append([first, first, *others[: 0 if self._interface.unproven_exits else 2]])
+        try:
+            plan = plan_merging(self._model, self._interface, groups, self._compare)
+        except NotMergeableError as error:
+            return str(error)
+        if plan.alone and self._kept_values:
+            return f"a call changes {next(iter(self._kept_values))!r}, which another request's step would see"
+        self._interface = replace(self._interface, merge_plan=plan)
+        return None
+
+
+def _output_sized_by_values(calls: Sequence[EntryCall]) -> str | None:
+    """Merged, each row would get the size of its largest neighbour."""
+    shapes: dict[tuple[Hashable, str], tuple[int, ...]] = {}
+    for call in calls:
+        for name, array in call.answer.items():
+            if shapes.setdefault((merge_key(call.request), name), array.shape[1:]) != array.shape[1:]:
+                return name
+    return None
 
 
 def _shapes(request: Arrays) -> dict[str, tuple[int, ...]]:

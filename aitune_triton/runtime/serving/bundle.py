@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..pipeline import Pipeline
-from ..specs import Serving
+from ..pipeline import Pipeline, seed_everything
+from ..specs import SEED, Serving
 from ..values.class_names import ClassTable
 from ..values.discovery import find_modules
-from .user_source import import_source, steps_of
+from .user_source import import_source, load_arguments, steps_of
 
 SOURCE_FOLDER = "source"
 HUB_FOLDER = "hub"
@@ -37,12 +37,14 @@ def load_pipeline(folder: Path, serving: Serving) -> Pipeline:
         saved = load_saved(folder)
         classes.seen.update(saved["classes"])
         return Pipeline(saved["model"], saved["steps"], classes)
+    seed_everything(SEED)  # What loading draws at random is then what the build drew.
     source = import_bundled_source(folder, serving.source_file)
-    saved = load_saved(folder)
     if serving.model_is_saved:
+        saved = load_saved(folder)
         model = saved["model"]
     else:
-        model = source.load_model()
+        model = source.load_model(**load_arguments(source.load_model, serving.load_arguments))
+        saved = load_saved(folder)
         for found in find_modules(model).values():
             found.module.eval()
         # The graphs hold the weights of the build, so the rest of the model must too.

@@ -1,8 +1,7 @@
 """Stops the work for requests that nobody waits for any more."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 # Asking is a round trip to the server, too slow for every token of a fast model.
 _SECONDS_BETWEEN_CHECKS = 0.05
@@ -13,16 +12,19 @@ class Cancelled(BaseException):
 
 
 class Cancellation:
-    def __init__(self) -> None:
+    """Watches the requests that are being answered, each named by its place in the batch."""
+
+    def __init__(self, are_cancelled: Callable[[Sequence[int]], bool]) -> None:
+        self._are_cancelled = are_cancelled
         self.watch(())
 
-    def watch(self, requests: Sequence[Any]) -> None:
-        self._requests = requests
+    def watch(self, places: Sequence[int]) -> None:
+        self._places = places
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
     def check(self) -> None:
         """Merged requests go on while one of them is wanted."""
-        if self._requests and time.monotonic() > self._next_check:
-            if all(request.is_cancelled() for request in self._requests):
+        if self._places and time.monotonic() > self._next_check:
+            if self._are_cancelled(self._places):
                 raise Cancelled
-            self.watch(self._requests)
+            self.watch(self._places)

@@ -1,50 +1,61 @@
-"""Tensors and errors to and from Triton's Python backend. Importable only inside it."""
+"""Arrays and errors to and from Triton's Python backend. Importable only inside it."""
 
+import ctypes
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from ..values.refusal import RefusedError
-from ..values.wire import Arrays
-from .cancellation import Cancelled
+from ..values.wire import Array, Arrays
+from .messages import BFLOAT16, Failure
+
+# From DLPack's header: where a DLTensor has its type code, and two of the codes.
+_CODE_OFFSET, _UNSIGNED, _BFLOAT = 20, 1, 4
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def read_request(request: Any) -> Arrays:
-    return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    return to_arrays(request.inputs())
 
 
-def respond(answer: Arrays | BaseException) -> Any:
-    if not isinstance(answer, BaseException):
-        tensors = [pb_utils.Tensor(name, np.ascontiguousarray(array)) for name, array in answer.items()]
-        return pb_utils.InferenceResponse(tensors)
-    if isinstance(answer, RefusedError):
-        error = pb_utils.TritonError(str(answer), pb_utils.TritonError.INVALID_ARG)
-    elif isinstance(answer, Cancelled):
-        error = pb_utils.TritonError("the request was cancelled", pb_utils.TritonError.CANCELLED)
-    else:
-        error = pb_utils.TritonError(f"{type(answer).__name__}: {answer}", pb_utils.TritonError.INTERNAL)
-    return pb_utils.InferenceResponse(error=error)
+def to_arrays(tensors: Iterable[Any]) -> Arrays:
+    return {tensor.name(): _to_array(tensor) for tensor in tensors}
 
 
-def to_torch(tensor: Any, dtype: str) -> Any:
-    """Triton may hand over a tensor on either device, whatever was asked for."""
-    import torch
-    from torch.utils.dlpack import from_dlpack
-
-    if tensor.is_cpu():
-        if dtype == "bfloat16":
-            return from_dlpack(tensor.to_dlpack()).clone()
-        return torch.from_numpy(tensor.as_numpy())
-    # The memory goes back to Triton's pool with the last reference, and nothing waits for our stream.
-    copy = from_dlpack(tensor.to_dlpack()).clone()
-    torch.cuda.current_stream(copy.device).synchronize()
-    return copy
+def from_arrays(arrays: Arrays) -> list[Any]:
+    return [_from_array(name, np.ascontiguousarray(array)) for name, array in arrays.items()]
 
 
-def from_torch(name: str, tensor: Any) -> Any:
-    # Triton's own test for contiguity skips axis 0, and would send wrong data for `x[::2]`.
-    tensor = tensor.detach().contiguous()
-    if tensor.is_cuda or str(tensor.dtype) == "torch.bfloat16":
-        return pb_utils.Tensor.from_dlpack(name, tensor)
-    return pb_utils.Tensor(name, tensor.numpy())
+def respond(answer: Arrays | Failure | BaseException) -> Any:
+    if isinstance(answer, dict):
+        return pb_utils.InferenceResponse(from_arrays(answer))
+    return pb_utils.InferenceResponse(error=as_error(answer if isinstance(answer, Failure) else Failure.of(answer)))
+
+
+def as_error(failure: Failure) -> Any:
+    return pb_utils.TritonError(failure.message, getattr(pb_utils.TritonError, failure.fault.value))
+
+
+def _to_array(tensor: Any) -> Array:
+    try:
+        return np.asarray(tensor.as_numpy())
+    except pb_utils.TritonModelException as error:
+        if "BF16" not in str(error):  # A tensor has no other way to tell its type.
+            raise
+    return np.array(_retyped(tensor, _UNSIGNED).as_numpy()).view(BFLOAT16)
+
+
+def _from_array(name: str, array: Array) -> Any:
+    if array.dtype != BFLOAT16:
+        return pb_utils.Tensor(name, array)
+    return _retyped(pb_utils.Tensor(name, array.view(np.uint16)), _BFLOAT)
+
+
+def _retyped(tensor: Any, code: int) -> Any:
+    """The same memory under another type. Only DLPack carries bfloat16, and this process has no PyTorch to read it."""
+    capsule = tensor.to_dlpack()
+    ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _CODE_OFFSET).value = code
+    return pb_utils.Tensor.from_dlpack(tensor.name(), capsule)

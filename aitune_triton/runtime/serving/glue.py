@@ -1,89 +1,102 @@
-"""The glue model: runs the user's own code on waiting requests, merged where the build showed that to be safe."""
+"""The glue model: runs the user's own code on waiting requests, merged where that cannot change an answer."""
 
-import json
 import secrets
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from ..pipeline import Pipeline
-from ..specs import Kind, Serving
+from ..specs import Interface, Kind
 from ..values.refusal import RefusedError
 from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire
 from .cancellation import Cancellation, Cancelled
-from .exchange import read_request, respond
 from .length_groups import LengthGroups
-from .loop_exits import LoopExits
-from .merging import answer_alone, equal_groups, merge, split_rows
-from .routing import route_modules
+from .merged_steps import MergedSteps, NotMergeableError
+from .merging import answer_alone, answer_groups, equal_groups, merge
+from .messages import Request
+from .triton_link import TritonLink
+
+Route = Callable[[Callable[[], None]], Pipeline]
+"""Gives the pipeline with its graphs in place, which calls the function before each call of a tuned module."""
 
 
 class Glue:
-    def __init__(self, pipeline: Pipeline, serving: Serving, folder: Path) -> None:
-        self._cancellation = Cancellation()
-        self._pipeline = route_modules(pipeline, serving, folder, self._cancellation.check)
-        self._interface = interface = serving.interface
+    """Answers a batch of requests: each gets its own answer, or its own error."""
+
+    def __init__(self, route: Route, interface: Interface, link: TritonLink) -> None:
+        self._cancellation = Cancellation(link.are_cancelled)
+        self._pipeline = route(self._cancellation.check)
+        self._interface = interface
+        self._link = link
+        self._steps = MergedSteps(self._pipeline, interface)
+        self._logged: set[str] = set()
         texts = [field.name for field in interface.inputs if field.kind == Kind.TEXT_ROWS]
         self._lengths = LengthGroups(texts) if texts and interface.merges else None
 
-    def execute(self, requests: Sequence[Any]) -> list[Any]:
-        read = [answer_alone(read_request(request), self._from_wire) for request in requests]
-        answers: list[Arrays | BaseException] = list(read)
-        valid = {index: arrays for index, arrays in enumerate(read) if isinstance(arrays, dict)}
+    def execute(self, requests: Sequence[Request]) -> list[Arrays | BaseException]:
+        read = [answer_alone(request, self._read) for request in requests]
+        valid = {place: arrays for place, arrays in enumerate(read) if isinstance(arrays, dict)}
+        answers: dict[int, Arrays | BaseException] = dict(enumerate(read))
         for group in self._groups(valid):
-            answered = self._answer_group([valid[index] for index in group], [requests[index] for index in group])
-            for index, answer in zip(group, answered, strict=True):
-                answers[index] = answer
-        self._cancellation.watch(())  # Triton frees the requests when this returns.
-        return [respond(answer) for answer in answers]
+            try:
+                answers |= answer_groups(
+                    [group],
+                    lambda places: self._together(places, [valid[place] for place in places]),
+                    lambda place: self._alone(place, valid[place], requests[place]),
+                )
+            except Cancelled as cancelled:
+                answers |= dict.fromkeys(group, cancelled)
+        self._cancellation.watch(())
+        return list(answers.values())
 
-    def _from_wire(self, arrays: Arrays) -> Arrays:
-        return request_from_wire(arrays, self._interface)
+    def _read(self, request: Request) -> Arrays:
+        return request_from_wire(request.arrays, self._interface, request.parameters)
 
-    def _groups(self, requests: dict[int, Arrays]) -> list[list[int]]:
-        if not self._interface.merges or len(requests) == 1:
-            return [[index] for index in requests]
-        groups = equal_groups(requests)
-        if self._lengths is None:
-            return groups
-        parts = [(group, self._lengths.split([requests[index] for index in group])) for group in groups]
-        return [[group[place] for place in places] for group, split in parts for places in split]
+    def _groups(self, requests: dict[int, Arrays]) -> Iterator[list[int]]:
+        places, waiting = list(requests), list(requests.values())
+        if not self._interface.merges or len(places) == 1:
+            yield from ([place] for place in places)
+            return
+        for group in equal_groups(waiting):
+            parts = self._lengths.split([waiting[n] for n in group]) if self._lengths else [range(len(group))]
+            yield from ([places[group[n]] for n in part] for part in parts)
 
-    def _answer_group(self, group: Sequence[Arrays], requests: Sequence[Any]) -> Sequence[Arrays | BaseException]:
-        self._cancellation.watch(requests)
-        try:
-            if len(group) == 1:
-                return [self._answer(group[0], _seed_of(requests[0]) if self._interface.seeded else None)]
-            return split_rows(self._answer_merged(merge(group)), [count_rows(arrays) for arrays in group])
-        except Cancelled as cancelled:
-            return [cancelled] * len(group)
-        except Exception as error:
-            if len(group) == 1:
-                return [error]
-        # The error belongs to some of the requests only; alone, each shows whether it is one of them.
-        return [self._answer_group([arrays], [request])[0] for arrays, request in zip(group, requests, strict=True)]
-
-    def _answer_merged(self, arrays: Arrays) -> Arrays:
-        if not self._interface.unproven_exits:
-            return self._answer(arrays, None)
-        with LoopExits(count_rows(arrays)) as exits:
-            answer = self._answer(arrays, None)
-        if exits.split.intersection(self._interface.unproven_exits):
-            raise RefusedError("some rows ended before others")
-        return answer
-
-    def _answer(self, arrays: Arrays, seed: int | None) -> Arrays:
+    def _together(self, places: Sequence[int], group: Sequence[Arrays]) -> list[Arrays]:
+        self._cancellation.watch(places)
         start = time.perf_counter()
-        answer = self._pipeline.answer(arrays, self._interface, seed)
-        if self._lengths:
+        try:
+            answers = self._steps.answer(group)
+        except NotMergeableError as reason:
+            if str(reason) not in self._logged:
+                self._logged.add(str(reason))
+                self._link.log_warning(f"requests like these are answered whole, and one by one: {reason}")
+            raise
+        self._observe(merge(group), start)
+        pairs = zip(answers, group, strict=True)
+        return [response_to_wire(answer, count_rows(arrays), self._interface) for answer, arrays in pairs]
+
+    def _alone(self, place: int, arrays: Arrays, request: Request) -> Arrays:
+        interface, rows = self._interface, count_rows(arrays)
+        if interface.merges and rows > interface.max_batch_size:
+            # If its pieces fail, the whole request gives the answer or the error that counts.
+            in_pieces = answer_alone([arrays], lambda group: self._together([place], group))
+            if not isinstance(in_pieces, Exception):
+                return in_pieces[0]
+        self._cancellation.watch([place])
+        start = time.perf_counter()
+        answer = self._pipeline.answer(arrays, interface, seed_of(request, interface))
+        self._observe(arrays, start)
+        return response_to_wire(answer, rows, interface)
+
+    def _observe(self, arrays: Arrays, start: float) -> None:
+        if self._lengths and count_rows(arrays) <= self._interface.max_batch_size:
             self._lengths.observe(arrays, time.perf_counter() - start)
-        return response_to_wire(answer, count_rows(arrays), self._interface)
 
 
-def _seed_of(request: Any) -> int:
+def seed_of(request: Request, interface: Interface) -> int | None:
+    if not interface.seeded:
+        return None
     # Without a seed of its own, a request must not go on from the seed of the one before.
-    seed = json.loads(request.parameters() or "{}").get("seed", secrets.randbits(63))
+    seed = request.parameters.get("seed", secrets.randbits(63))
     if type(seed) is not int or seed < 0:
         raise RefusedError(f"parameter 'seed' must be a whole number from 0 up, not {seed!r}")
     return seed

@@ -1,51 +1,54 @@
 """A graph that is another Triton model."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import triton_python_backend_utils as pb_utils
 
-from ..dispatch.guard import Tensors
+from ..dispatch.guard import Runner, Tensors
 from ..specs import GraphModel, Port
-from ..values.wire import wire_shape
-from .exchange import from_torch, to_torch
-from .merging import merge
+from ..values.wire import Array, Arrays, wire_shape
+from .merging import in_pieces
+from .messages import BFLOAT16
+from .triton_link import TritonLink
 
 
-def send_ports(ports: Sequence[Port], tensors: Tensors, batches: bool) -> list[Any]:
-    return [from_torch(p.name, tensors[p.name].reshape(wire_shape(tensors[p.name].shape, batches))) for p in ports]
+def send_ports(ports: Sequence[Port], tensors: Tensors, batches: bool) -> Arrays:
+    return {p.name: _as_array(tensors[p.name]).reshape(wire_shape(tensors[p.name].shape, batches)) for p in ports}
 
 
-def receive_ports(ports: Sequence[Port], tensors: Iterable[Any]) -> Tensors:
-    by_name = {tensor.name(): tensor for tensor in tensors}
-    received = {}
-    for port in ports:
-        tensor = to_torch(by_name[port.name], port.dtype)
-        received[port.name] = tensor.reshape(-1) if len(port.shape) == 1 else tensor
-    return received
+def receive_ports(ports: Sequence[Port], arrays: Arrays) -> Tensors:
+    return {p.name: _as_tensor(arrays[p.name].reshape(-1) if len(p.shape) == 1 else arrays[p.name]) for p in ports}
 
 
-class RemoteGraph:
-    def __init__(self, graph: GraphModel) -> None:
-        self._graph = graph
-        self._output_names = [port.name for port in graph.outputs]
+def _as_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
 
-    def __call__(self, feed: Tensors) -> Tensors:
-        """A model that batches has independent rows, so more of them than it takes can go in pieces."""
-        most, names = self._graph.max_batch_size, [port.name for port in self._graph.inputs]
-        if not most or (rows := len(feed[names[0]])) <= most:
-            return self._send(feed)
-        starts = range(0, rows, most)
-        return merge([self._send({name: feed[name][n : n + most] for name in names}) for n in starts], torch.cat)
 
-    def _send(self, feed: Tensors) -> Tensors:
-        graph = self._graph
+def _as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def remote_graph(graph: GraphModel, link: TritonLink) -> Runner:
+    output_names = [port.name for port in graph.outputs]
+
+    def run(feed: Tensors) -> Tensors:
         inputs = send_ports(graph.inputs, feed, graph.max_batch_size > 0)
-        request = pb_utils.InferenceRequest(
-            model_name=graph.name, model_version=1, inputs=inputs, requested_output_names=self._output_names
-        )
-        response = request.exec()
-        if response.has_error():
-            raise RuntimeError(f"model {graph.name!r} failed: {response.error().message()}")
-        return receive_ports(graph.outputs, response.output_tensors())
+        return receive_ports(graph.outputs, link.call_model(graph.name, inputs, output_names))
+
+    return run
+
+
+def piecewise(runner: Runner, graph: GraphModel) -> Runner:
+    """A graph that batches has independent rows, so more of them than it was tuned for can go in pieces."""
+    names = [port.name for port in graph.inputs]
+
+    def run(feed: Tensors) -> Tensors:
+        if feed[names[0]].shape[0] <= graph.max_batch_size:
+            return runner(feed)
+        return in_pieces(runner, {name: feed[name] for name in names}, graph.max_batch_size)  # type: ignore[arg-type, return-value, misc]
+
+    return run if graph.max_batch_size else runner

@@ -6,18 +6,19 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import triton_python_backend_utils as pb_utils
-
 from ..dispatch.guard import Runner, chain
 from ..dispatch.module_state import count_writes_through_data
 from ..dispatch.proxy import Proxy
 from ..dispatch.run_step import WHOLE_RUN, through_run_step
 from ..pipeline import Pipeline
 from ..specs import GraphModel, Serving
-from .remote_graph import RemoteGraph
+from .remote_graph import piecewise, remote_graph
+from .triton_link import TritonLink
 
 
-def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, before_call: Callable[[], None]) -> Pipeline:
+def route_modules(
+    pipeline: Pipeline, serving: Serving, folder: Path, link: TritonLink, before_call: Callable[[], None]
+) -> Pipeline:
     modules = {path: found.module for path, found in pipeline.modules.items()}
     if WHOLE_RUN in serving.modules:
         pipeline, modules[WHOLE_RUN] = through_run_step(pipeline)
@@ -26,13 +27,13 @@ def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, before_cal
     def log_fallback(path: str, reason: str) -> None:
         if (kind_of_reason := (path, re.sub(r"[-\d.e]+", "", reason))) not in logged:
             logged.add(kind_of_reason)
-            pb_utils.Logger.log_warn(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
+            link.log_warning(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
 
     def runner(step: GraphModel) -> Runner:
         if step.file is None or step.runner is None:
-            return RemoteGraph(step)
+            return piecewise(remote_graph(step, link), step)
         own: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
-        return own
+        return piecewise(own, step)
 
     count_writes_through_data()
     for path, graphs in serving.modules.items():

@@ -63,6 +63,8 @@ class Binder:
 
 @dataclass(frozen=True)
 class FlatCall:
+    """A call, taken apart."""
+
     signature: Node
     """Equal for calls that can share a graph: structure, constants, dtypes, ranks, and what is empty."""
     parts: Flattener

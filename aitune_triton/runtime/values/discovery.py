@@ -27,6 +27,8 @@ _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 @dataclass(frozen=True)
 class FoundModule:
+    """A module, and its place in the model."""
+
     module: torch.nn.Module
     path: str
     """Dotted; "" is the root."""

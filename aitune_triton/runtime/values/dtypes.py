@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class DType(NamedTuple):
+    """The names of one element type: in Triton's protocol, in a config and in ONNX Runtime."""
+
     wire: str
     config: str
     onnx: str

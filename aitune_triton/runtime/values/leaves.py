@@ -15,12 +15,19 @@ import torch
 
 from ..specs import Field, Kind, Node
 from .class_names import ClassTable
+from .frames import columns_of, frame_of, is_frame
 from .limits import MOST_NESTING, MOST_TENSORS
 from .refusal import RefusedError
 from .wire import Array, Arrays
 
 ABSENT: Node = ("absent",)
 ROW_KINDS = (Kind.TEXT_ROWS, Kind.BYTES_ROWS, Kind.JSON_ROWS)
+LIST_KINDS = (*ROW_KINDS, Kind.NUMBER_ROWS)
+"""Python sees a list, with one item a row."""
+
+
+class Column(list[Any]):
+    """A list of numbers or records in a sample that is one input, not one input for each item."""
 
 
 class UnsupportedValueError(TypeError):
@@ -44,6 +51,8 @@ def split(value: Any, name: str, classes: ClassTable, is_result: bool = False) -
                 raise UnsupportedValueError(f"{name or 'the result'} holds more than {MOST_TENSORS} values; stack them")
             leaves[path] = item
             return ("leaf", path)
+        if is_frame(item):
+            return ("frame", "", tuple(visit_columns(item, path, depth)))
         if isinstance(item, list | tuple):
             children = tuple(
                 visit(child, f"{path}.{i}" if path else f"output_{i}", depth + 1) for i, child in enumerate(item)
@@ -63,6 +72,16 @@ def split(value: Any, name: str, classes: ClassTable, is_result: bool = False) -
         members = tuple((key, visit(child, f"{path}.{key}" if path else str(key), depth + 1)) for key, child in pairs)
         return (form, classes.add(dict if isinstance(item, collections.defaultdict) else type(item)), members)
 
+    def visit_columns(frame: Any, path: str, depth: int) -> Iterator[tuple[Any, Node]]:
+        for key, content, dtype in columns_of(frame):
+            place = f"{path}.{key}" if path else str(key)
+            if content is None or not isinstance(key, str | int):
+                raise UnsupportedValueError(
+                    f"column {place!r} is {dtype}, or has gaps; give it as plain numbers or as text, "
+                    "under a plain name, and convert it in preprocess()"
+                )
+            yield key, (*visit(content, place, depth + 1), dtype)
+
     return visit(value, name, 0), leaves
 
 
@@ -72,6 +91,8 @@ def join(structure: Node, leaves: Mapping[str, Any], classes: ClassTable) -> Any
         return None
     if form == "leaf":
         return leaves[structure[1]]
+    if form == "frame":
+        return frame_of((key, leaves[name], dtype) for key, (_, name, dtype) in structure[2])
     cls = classes.find(structure[1])
     if form == "sequence":
         return getattr(cls, "_make", cls)([join(child, leaves, classes) for child in structure[2]])
@@ -96,6 +117,9 @@ def leaf_names(structure: Node) -> Iterator[str]:
 def kind_of(value: Any, is_result: bool = False) -> Kind | None:
     if isinstance(value, torch.Tensor):
         return Kind.TENSOR
+    if isinstance(value, Column):
+        is_numbers = all(type(row) in (int, float) for row in value) or all(type(row) is bool for row in value)
+        return Kind.NUMBER_ROWS if is_numbers else Kind.JSON_ROWS
     if isinstance(value, str | bytes):
         return Kind.STRING if isinstance(value, str) else Kind.BLOB
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
@@ -150,15 +174,22 @@ def from_array(array: Array, field: Field) -> Any:
         return torch.from_numpy(array.copy()).to(field.device)
     if field.kind == Kind.ARRAY:
         return array.copy()
-    if field.kind in (Kind.NUMBER, Kind.BLOB, Kind.BYTES_ROWS):
+    if field.kind in (Kind.NUMBER, Kind.NUMBER_ROWS, Kind.BLOB, Kind.BYTES_ROWS):
         return array.tolist()
     try:
         rows = [row.decode() for row in array.reshape(-1)]
     except UnicodeDecodeError as error:
         raise RefusedError(f"input {field.name!r} must be UTF-8 text: {error}") from None
     if field.kind == Kind.JSON_ROWS:
-        return [json.loads(row) for row in rows]
+        return [_from_json(row, field.name) for row in rows]
     return rows[0] if field.kind == Kind.STRING else rows
+
+
+def _from_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RefusedError(f"input {name!r} takes one JSON text a row: {error}") from None
 
 
 def rebuild(structures: Sequence[Node], leaves: Mapping[str, Any], classes: ClassTable) -> Any:

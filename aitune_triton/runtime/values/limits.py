@@ -9,3 +9,10 @@ MOST_TENSORS = 4096
 MOST_REQUEST_BYTES = 512 << 20
 MOST_TEXT_BYTES = 4 << 20
 """Of one row of text: a tokeniser would hold up every other request for as long as it reads."""
+
+USUAL_ACCEPTED_ROWS = 1024
+"""Of one request, where rows are independent."""
+
+MOST_RESPONSES = 100_000
+MOST_STREAM_BYTES = 512 << 20
+"""Of one stream. Triton holds all that a slow client has not read yet."""

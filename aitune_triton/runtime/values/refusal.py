@@ -1,2 +1,2 @@
 class RefusedError(ValueError):
-    """A request that is not answered. The message is for the client: it names the input and the limit."""
+    """Refuses one request, with status 400. The message is for the client: name the input and the limit."""

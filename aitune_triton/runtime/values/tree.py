@@ -26,7 +26,7 @@ _NO_CONSTRUCTOR_FLAG = 1 << 7  # Of locks and generators, which only seem to inh
 
 
 class NotFlattenableError(TypeError):
-    pass
+    """A value that cannot be an input or an output of a graph."""
 
 
 def attributes_of(value: object) -> dict[str, Any]:
@@ -44,6 +44,8 @@ def slots_of(cls: type) -> list[tuple[str, Any]]:
 
 
 class Flattener:
+    """Collects the tensors, numbers and objects of the values that it visits."""
+
     def __init__(self, classes: ClassTable, share_tensors: bool = True) -> None:
         self.classes = classes
         self.tensors: list[torch.Tensor] = []
@@ -95,10 +97,7 @@ class Flattener:
             return ("slice", self._visit_items((value.start, value.stop, value.step), path))
         is_plain = cls.__new__ in _PLAIN_CONSTRUCTORS and not cls.__flags__ & _NO_CONSTRUCTOR_FLAG
         if cls is object or not is_plain or isinstance(value, torch.nn.Module):
-            raise NotFlattenableError(
-                f"{path!r} is a {cls.__name__}, which cannot be copied into a graph; "
-                "pass tensors, numbers, or plain objects that hold them"
-            )
+            raise NotFlattenableError(f"{path!r} is a {cls.__name__}, which cannot be copied into a graph")
         self._seen[id(value)] = ("again", len(self.objects))
         self.objects.append(value)
         self.object_paths.append(path)

@@ -3,6 +3,7 @@
 Triton has no rank 0, and in a model that batches no rank 1 either.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,26 +42,76 @@ def to_wire(arrays: Arrays, batches: bool) -> Arrays:
     return shaped
 
 
-def request_from_wire(arrays: Arrays, interface: Interface) -> Arrays:
+def input_shape(field: Field, interface: Interface) -> Shape:
+    """As the entry declares it. Beside a value that is sent once, the rows of a column may lie along axis 1."""
+    if interface.takes_values_once and len(field.shape) == 1:
+        return (-1, -1)
+    return wire_shape(field.shape, interface.max_batch_size > 0)
+
+
+def size_in_bytes(arrays: Arrays) -> int:
+    return sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in arrays.values())
+
+
+def request_from_wire(arrays: Arrays, interface: Interface, parameters: Mapping[str, Any] | None = None) -> Arrays:
     request, size = {}, 0
     for field in interface.inputs:
-        if (array := arrays.get(field.name)) is None:
+        array = arrays.get(field.name)
+        if array is None and not field.shape and interface.takes_values_once:
+            array = _from_parameters(field, parameters or {})
+        if array is None:
             continue
         size += _checked_size(array, field)
         if size > MOST_REQUEST_BYTES:
             raise RefusedError(
                 f"input {field.name!r} takes the request over its limit of {MOST_REQUEST_BYTES >> 20} MiB"
             )
-        if not field.shape:
-            values = array.reshape(-1)
-            if len(values) > 1 and (values != values[:1]).any():
-                raise RefusedError(f"input {field.name!r} takes one value a request: all its rows must be equal")
-            array = values[:1].reshape(())
-        elif len(field.shape) == 1:
-            array = array.reshape(-1)
-        request[field.name] = array
+        request[field.name] = _as_python_sees_it(array, field)
+    if interface.takes_values_once:
+        _check_rows(request, interface.accepted_rows)
     check_bounds({name: array.shape for name, array in request.items()}, interface.bounds)
     return request
+
+
+def _as_python_sees_it(array: Array, field: Field) -> Array:
+    if len(field.shape) > 1:
+        return array
+    if array.ndim == 2 and min(array.shape) > 1:
+        raise RefusedError(f"input {field.name!r} takes one value a row, as [rows, 1] or [1, rows]")
+    values = array.reshape(-1)
+    if field.shape:
+        return values
+    if len(values) > 1 and (values != values[:1]).any():
+        raise RefusedError(f"input {field.name!r} takes one value a request: all its rows must be equal")
+    return values[:1].reshape(())
+
+
+def _from_parameters(field: Field, parameters: Mapping[str, Any]) -> Array | None:
+    if field.name not in parameters:
+        if field.optional:
+            return None
+        raise RefusedError(f"input {field.name!r} is missing; send it as an input, or as a parameter of the request")
+    value = parameters[field.name]
+    # Triton has no parameters that are floats, so those come as text.
+    kinds = {"O": (str,), "b": (bool,), "f": (int, float, str)}.get(np.dtype(numpy_dtype(field)).kind, (int,))
+    if type(value) in kinds:
+        with contextlib.suppress(ValueError, OverflowError):
+            return np.array([value.encode() if field.dtype == "bytes" else value], numpy_dtype(field))
+    raise RefusedError(f"parameter {field.name!r} must be {field.dtype}, not {value!r}")
+
+
+def numpy_dtype(field: Field) -> str:
+    return "object" if field.dtype == "bytes" else field.dtype
+
+
+def _check_rows(request: Arrays, most: int) -> None:
+    """Triton checks only axis 0."""
+    rows = count_rows(request)
+    for name, array in request.items():
+        if array.ndim and not 1 <= len(array) <= most:
+            raise RefusedError(f"input {name!r} has {len(array)} rows; the limits are 1 to {most}")
+        if array.ndim and len(array) != rows:
+            raise RefusedError(f"input {name!r} has {len(array)} rows, and another has {rows}; they must be equal")
 
 
 def _checked_size(array: Array, field: Field) -> int:

@@ -1,0 +1,73 @@
+"""Finds the lists in the samples that are columns: those of numbers or records whose length varies."""
+
+import copy
+import dataclasses
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ...runtime.values.leaves import Column
+from ...runtime.values.limits import MOST_NESTING
+
+Call = dict[str, Any]
+_SAMPLES_READ_AHEAD = 256
+
+
+def with_columns(calls: Iterable[Call], notes: list[str]) -> Iterator[Call]:
+    """The same calls, with each column as a `Column`."""
+    lengths: dict[str, set[int]] = {}
+
+    def measure(path: str, rows: list[Any]) -> list[Any]:
+        lengths.setdefault(path, set()).add(len(rows))
+        return rows
+
+    rest, ahead = iter(calls), list[Call]()
+    for call in rest:
+        _each_plain_list(call, "", measure)
+        if not lengths:
+            yield call
+            continue
+        ahead.append(copy.deepcopy(call))  # The next sample may reuse its memory.
+        if len(ahead) == _SAMPLES_READ_AHEAD:
+            break
+    columns = {path for path, seen in lengths.items() if len(seen) > 1}
+    notes += [
+        f"{path!r} has {min(lengths[path])} items in every sample, so each is an input of its own. "
+        "To serve it as a column of any length, give samples of different lengths."
+        for path in lengths
+        if path not in columns
+    ]
+    for call in itertools.chain(ahead, rest):
+        yield _each_plain_list(call, "", lambda path, rows: Column(rows) if path in columns else rows)
+
+
+def _each_plain_list(value: Any, path: str, change: Callable[[str, list[Any]], list[Any]]) -> Any:
+    def inner(key: object, item: Any) -> Any:
+        return _each_plain_list(item, f"{path}.{key}" if path else str(key), change)
+
+    if path.count(".") > MOST_NESTING:
+        return value
+    if type(value) is list and _could_be_a_column(value):
+        return change(path, value)
+    if type(value) in (list, tuple):
+        return type(value)(inner(index, item) for index, item in enumerate(value))
+    if type(value) is dict:
+        return {key: inner(key, item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, dict | type):
+        changed = copy.copy(value)
+        vars(changed).update({name: inner(name, item) for name, item in vars(value).items()})
+        return changed
+    return value
+
+
+def _could_be_a_column(rows: list[Any]) -> bool:
+    """It holds more than text, and is the same after a trip through JSON."""
+    if all(isinstance(row, str) for row in rows):
+        return False
+    if all(type(row) in (int, float) for row in rows):
+        return True
+    try:
+        return bool(json.loads(json.dumps(rows)) == rows)
+    except (TypeError, ValueError, RecursionError):
+        return False

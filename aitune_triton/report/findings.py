@@ -1,0 +1,51 @@
+"""What a report says in words, each thing once. The terminal and the files share it."""
+
+from collections.abc import Iterator, Sequence
+
+from ..records.inspection import display_path
+from ..records.report import Load, Report
+
+_MOST_NAMED = 3
+
+
+def speed(report: Report) -> str:
+    if not report.gain_over_eager:
+        return "The speed over eager PyTorch was not measured."
+    gains = [f"{gain:.2f} times with {n} client{'s' * (n != '1')}" for n, gain in report.gain_over_eager.items()]
+    return f"Throughput over eager PyTorch: {', '.join(gains)}."
+
+
+def stream_paces(loads: Sequence[Load]) -> Iterator[str]:
+    for load in loads:
+        if pace := load.stream:
+            gap = "" if pace.between_responses_ms is None else f", then one every {pace.between_responses_ms:.1f} ms"
+            yield (
+                f"At concurrency {load.concurrency}: the first response after {pace.first_response_ms:.1f} ms{gap}; "
+                f"{pace.responses_per_second:.1f} responses a second."
+            )
+
+
+def graph_sizes(report: Report) -> list[str]:
+    return [
+        f"A graph of {display_path(path)} takes {sizes}."
+        for path, graphs in report.graph_sizes.items()
+        for sizes in dict.fromkeys(graphs)
+    ]
+
+
+def left_in_pytorch(report: Report) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in report.left_in_pytorch.items():
+        by_reason.setdefault(reason, []).append(display_path(path))
+    for reason, paths in by_reason.items():
+        more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+        yield f"{', '.join(paths[:_MOST_NAMED])}{more} {'is' if len(paths) == 1 else 'are'} not tuned whole: {reason}"
+
+
+def notes(report: Report) -> list[str]:
+    merging = [f"Requests are not merged: {reason}." for reason in [report.models[0].why_not_merged] if reason]
+    given = ", ".join(f"{name}={value}" for name, value in report.load_arguments.items())
+    loading = [f"load_model() was given {given}."] if given else []
+    # `speed` says whether the gain was measured.
+    rest = [note for note in report.notes if not note.startswith("The gain over eager")]
+    return list(dict.fromkeys([*report.warnings, *merging, *loading, *rest]))

@@ -1,0 +1,84 @@
+"""Runs in Triton's own Python process, which has NumPy 1.x and an ASCII locale, and so only passes things on."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from ..specs import TIME_LIMIT_PARAMETER
+from ..values.wire import Arrays
+from .exchange import as_error, from_arrays, read_request, respond, to_arrays
+from .messages import Ask, Failure, Fault, Request
+from .supervisor import Services, Worker, WorkerLostError
+
+
+class Relay:
+    """Hands Triton's requests to the worker, and serves what the worker asks of Triton meanwhile."""
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self._folder = folder
+        self._streams = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self._seconds = float(config.get("parameters", {}).get(TIME_LIMIT_PARAMETER, {}).get("string_value", "inf"))
+        self._requests: Sequence[Any] = ()
+        self._senders: Sequence[Any] = ()
+        self._services: Services = {
+            Ask.CALL_MODEL: _call_model,
+            Ask.ARE_CANCELLED: lambda places: all(self._requests[place].is_cancelled() for place in places),
+            Ask.SEND_RESPONSE: self._send_response,
+            Ask.LOG_WARNING: pb_utils.Logger.log_warn,
+        }
+        self._start_worker()
+
+    def execute(self, requests: Sequence[Any]) -> list[Any] | None:
+        if not self._streams:
+            return list(map(respond, self._outcomes(requests)))
+        for request in requests:
+            self._senders = [sender := request.get_response_sender()]
+            (outcome,) = self._outcomes([request])
+            last = pb_utils.InferenceResponse(error=as_error(outcome)) if isinstance(outcome, Failure) else None
+            sender.send(last, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        self._senders = ()
+        return None
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+    def _start_worker(self) -> None:
+        self._worker = Worker(self._folder)
+        self._worker.wait_until_loaded(self._services)
+
+    def _outcomes(self, requests: Sequence[Any]) -> list[Arrays | Failure]:
+        given = [Request(read_request(request), json.loads(request.parameters() or "{}")) for request in requests]
+        self._requests = requests
+        try:
+            if not self._worker.is_alive:
+                self._worker.stop()
+                self._start_worker()
+            return self._worker.execute(given, self._services, self._seconds)
+        except WorkerLostError as error:
+            pb_utils.Logger.log_error(f"{error}; it is started again")
+            if len(requests) == 1:
+                return [Failure.of(error)]
+        finally:
+            self._requests = ()  # Triton frees them when `execute` returns.
+        # Alone, each shows whether it was the cause.
+        return [self._outcomes([request])[0] for request in requests]
+
+    def _send_response(self, place: int, response: Arrays) -> bool:
+        self._senders[place].send(respond(response))
+        return not self._senders[place].is_cancelled()
+
+
+def _call_model(name: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays | Failure:
+    response = pb_utils.InferenceRequest(
+        model_name=name,
+        model_version=1,
+        inputs=from_arrays(inputs),
+        requested_output_names=outputs,
+        preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+    ).exec()
+    if response.has_error():
+        return Failure(Fault.FAILED, response.error().message())
+    return to_arrays(response.output_tensors())
