@@ -15,6 +15,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = ["TorchDispatchMode"]
 
+NEWEST_TESTED = (2, 13)
 TORCH_FOLDER = Path(torch.__file__).parent
 FUSED_ATTENTION_KERNELS = (torch.ops.aten._transformer_encoder_layer_fwd, torch.ops.aten._native_multi_head_attention)
 
@@ -64,7 +65,7 @@ def assumptions(environment: Any) -> Iterator[tuple[Any, str, int]]:
         if bounds.is_int and bounds.lower.is_Integer and bounds.lower > 1:
             yield sympy.Ge(symbol, bounds.lower, evaluate=False), str(TORCH_FOLDER), 0
         if bounds.is_int and bounds.upper.is_Integer:
-            yield sympy.Le(symbol, bounds.upper, evaluate=False), "", 0
+            yield sympy.Le(symbol, bounds.upper, evaluate=False), str(TORCH_FOLDER), 0
 
 
 def as_python(expression: Any) -> str:
