@@ -1,6 +1,8 @@
 """Facts about this machine."""
 
 import contextlib
+import ctypes
+import gc
 import os
 import platform
 import re
@@ -14,6 +16,13 @@ def hardware() -> dict[str, str]:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
     facts = {"cpu": model[1] if model else platform.machine(), "cores": str(usable_cores())}
     return facts | ({"gpu": gpu} if (gpu := gpu_name()) else {})
+
+
+def release_memory() -> None:
+    """Hands what is no longer used back to the system, for a server that is about to start beside this process."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ..backends.precisions import FULL_PRECISION, roughness, tolerance_for
+from ..host.machine import release_memory
 from ..records.capture import Recording
 from ..records.inspection import display_path
 from ..records.options import TuneOptions
@@ -159,6 +160,7 @@ class ModuleSearch:
 
     def _first_problem(self, ranked: Mapping[str, Sequence[TunedModule]]) -> Problem | None:
         logger.info("Checking whole answers")
+        release_memory()
         chosen = [candidates[0] for candidates in ranked.values() if candidates]
         fallbacks: list[str] = []
 

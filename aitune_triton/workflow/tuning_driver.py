@@ -15,10 +15,12 @@ from ..capture.loading.declared import Declared
 from ..capture.recording.module_bounds import apply_declared
 from ..capture.recording.recorder import record_modules
 from ..capture.survey.surveyor import survey_model
+from ..host.machine import release_memory
 from ..records.capture import Recording, Survey, UserModel
 from ..records.inspection import Inspection
 from ..records.options import BuildOptions
 from ..records.tuning import Tuning
+from ..runtime.dispatch.index_guard import guarding_indices
 from ..runtime.pipeline import Pipeline
 from ..tuning.cache import BuildCache, NoCache
 from ..tuning.context import TuningContext
@@ -61,7 +63,7 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
     cache = BuildCache(model, options.tuning) if options.cache else NoCache()
     for advice in (all_advice := list(early_advice(model.pipeline, target))):
         logger.warning(advice)
-    with stopwatch.stage("record", "Running the samples, and probing around them"):
+    with stopwatch.stage("record", "Running the samples, and probing around them"), guarding_indices(target.device):
         survey, declared = survey_model(model, options.tuning, cache, options.perf)
     interface = survey.interface
     with stopwatch.stage("inspect", "Timing the modules"):
@@ -93,6 +95,7 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
             functools.partial(tune_for_serving, surveyed, context, obstacle),
             functools.partial(gives_pytorchs_answers, surveyed, context),
         )
+    release_memory()
     return Tuned(survey, inspection, replace(tuning, notes=(*all_advice, *tuning.notes)), cache)
 
 

@@ -10,6 +10,7 @@ from ..values.calls import flatten_call
 from ..values.class_names import ClassTable
 from ..values.tree import NotFlattenableError
 from .guard import Guard, Runner, UnprovenError, sizes_of
+from .index_guard import guarding_indices
 from .module_state import CHANGED_STATE, FrozenState
 from .stand_in import ForwardStandIn
 
@@ -51,7 +52,8 @@ class Proxy(ForwardStandIn):
                 return self.through_graph(self.binder.canonical(args, kwargs))
         except (UnprovenError, NotFlattenableError) as reason:
             self._on_fallback(str(reason))
-        return self.original(*args, **kwargs)
+        with guarding_indices(self._device):  # A bad index is one of the reasons to be here.
+            return self.original(*args, **kwargs)
 
     def through_graph(self, arguments: Mapping[str, Any]) -> Any:
         if reason := unusual_mode(self._device):
