@@ -1,6 +1,5 @@
 """Where files are kept, and whose they are."""
 
-import functools
 import hashlib
 import os
 import sys
@@ -13,6 +12,7 @@ from .. import __file__ as _package_file
 
 PACKAGE_FOLDER = Path(_package_file).parent
 STAGING_PREFIX = ".aitune-"
+_INSTALLED_HOMES = (f"{sysconfig.get_path('stdlib')}/", f"{PACKAGE_FOLDER}/")
 
 
 def cache_folder() -> Path:
@@ -21,20 +21,20 @@ def cache_folder() -> Path:
 
 def is_installed_code(path: str | Path) -> bool:
     """Whether a file belongs to Python, a library or this package, rather than to the user."""
-    path, homes = Path(path), (sysconfig.get_path("stdlib"), PACKAGE_FOLDER)
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or is_inside(path, homes)
+    # On text, as it is asked of every file that a build imports.
+    folders = f"/{path}/"
+    return "/site-packages/" in folders or "/dist-packages/" in folders or f"{path}/".startswith(_INSTALLED_HOMES)
 
 
 def users_modules() -> dict[str, ModuleType]:
     """The imported modules that are the user's own, by name."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    own = [name for name, file in files.items() if isinstance(file, str) and not _is_library_file(file)]
+    own = [
+        name
+        for name, file in files.items()
+        if isinstance(file, str) and file[:1] == "/" and not is_installed_code(file)
+    ]
     return {name: sys.modules[name] for name in own if getattr(sys.modules[name], "__name__", None) == name}
-
-
-@functools.cache
-def _is_library_file(file: str) -> bool:
-    return not Path(file).is_absolute() or is_installed_code(file)
 
 
 def is_inside(path: Path, folders: Iterable[str | Path]) -> bool:

@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
-from ..records.capture import Survey, UserModel
+from ..records.capture import Source, Survey, UserModel
 from ..records.options import TuneOptions
 from ..records.tuning import GraphFile, Tuning
 from .fingerprint import code_without, fingerprint
@@ -68,7 +68,7 @@ class BuildCache(NoCache):
 
     def survey(self, samples: object, run: Callable[[], Survey]) -> Survey:
         """`samples` hold PyTorch's answers of today, which notice a change that no file shows."""
-        self._survey_key = fingerprint((self._network_key, self._file_digests(), samples))
+        self._survey_key = fingerprint((self._network_key, self._file_digests, samples))
         return self._remembered("the probes", self._survey_key, run)
 
     def batch_size(self, requests: object, search: Callable[[], int]) -> int:
@@ -99,9 +99,8 @@ class BuildCache(NoCache):
     @functools.cached_property
     def _network_key(self) -> str:
         """Of all but `postprocess`."""
-        model, files = self._model, self._file_digests()
-        if model.source:
-            source = model.source()
+        model, files = self._model, dict(self._file_digests)
+        if source := self._source:
             files[source.main_file] = code_without(source.files[source.main_file], "postprocess")
         ours = sorted(map(file_digest, PACKAGE_FOLDER.rglob("*.py")))
         libraries = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions())
@@ -112,8 +111,14 @@ class BuildCache(NoCache):
         facts = (libraries, sys.version, hardware(), ours, files, self._options)
         return fingerprint((facts, model.pipeline.model, model.dynamic_shapes, data))
 
+    @functools.cached_property
+    def _source(self) -> Source | None:
+        """The files that the samples needed."""
+        return self._model.source() if self._model.source else None
+
+    @functools.cached_property
     def _file_digests(self) -> dict[str, str]:
-        files = self._model.source().files if self._model.source else {}
+        files = self._source.files if self._source else {}
         return {place: file_digest(path) for place, path in sorted(files.items())}
 
     def _remembered(self, what: str | None, key: str, compute: Callable[[], T]) -> T:

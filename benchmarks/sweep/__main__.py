@@ -59,7 +59,9 @@ def print_table(results: Sequence[Result]) -> None:
     print(f"{len(results)} architectures: {', '.join(f'{n} {outcome}' for outcome, n in counts.most_common())}.\n")
     rows = collections.defaultdict(list)
     for result in results:
-        cause = re.sub(r" \(\w+\.py, line.*", "", result.cause)[:160].replace("|", "/")
+        # A made-up call that only PyTorch takes, such as a mask of another length, says nothing of an architecture.
+        cause = "" if result.cause.startswith("for ") else result.cause
+        cause = re.sub(r" \(\w+\.py, line.*", "", cause)[:160].replace("|", "/")
         rows[result.task, result.outcome, cause].append(result.architecture)
     print("| Task | Result | Architectures | Cause |\n| --- | --- | --- | --- |")
     for (task, outcome, cause), names in sorted(rows.items()):
