@@ -88,6 +88,7 @@ def _long():
         "softmax": lambda x, axis: x.softmax(axis).select(axis, 0) * _LONG,
         "layer_norm": lambda x, axis: F.layer_norm(x.movedim(axis, -1), (_LONG,))[:, :4],
         "group_norm": lambda x, axis: F.group_norm(x.movedim(axis, -1)[None], 2)[..., :4],
+        "instance_norm": lambda x, axis: F.instance_norm(x.movedim(axis, -1)[None])[..., :4],
         "logsumexp": lambda x, axis: x.logsumexp(axis),
     }
 

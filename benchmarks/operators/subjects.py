@@ -73,7 +73,9 @@ def _pointwise_calls(entry, dtype, calls):
     calls = [pytree.tree_map(reshaped, call) for call in calls]
     if isinstance(entry, BinaryUfuncInfo):
         left, *_, options = calls[0]
-        calls += [(left, number, options) for number in _NUMBERS[dtype]]
+        # PyTorch takes a step for each degree of a polynomial.
+        numbers = [n for n in _NUMBERS[dtype] if n < 10 or "polynomial" not in entry.name]
+        calls += [(left, number, options) for number in numbers]
         calls += [(left, left.float() + 0.5, options)] if dtype == torch.int64 else []
     return calls
 

@@ -116,7 +116,7 @@ def _ask(entry, pairs, verdict):
             with ThreadPoolExecutor(clients) as pool:
                 for place, answer in zip(order, pool.map(send, order), strict=True):
                     expected = pairs[place][1]
-                    if fault := _fault(expected, answer, place in answered_alone):
+                    if fault := fault_in(answer, expected, place in answered_alone):
                         verdict.faults.append(f"request {place}, {how}: {fault}")
                     elif isinstance(answer, dict):
                         verdict.answered += 1
@@ -126,7 +126,7 @@ def _ask(entry, pairs, verdict):
     return verdict
 
 
-def _fault(expected, answer, was_answered):
+def fault_in(answer, expected, was_answered):
     if isinstance(answer, dict):
         if expected is None:
             return "it is answered, but PyTorch raises"

@@ -87,6 +87,13 @@ def _scatter_mean(x: torch.Tensor, dim: int, index: Any, source: Any, reduce: st
     return total / count if x.is_floating_point() else total // count
 
 
+def _vector_norm(x: torch.Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    """The exporter ignores `keepdim` where no axis is given."""
+    if dim is not None or not keepdim:
+        return NotImplemented
+    return aten.linalg_vector_norm.default(x, ord, **options).reshape([1] * x.ndim)
+
+
 LOWERINGS: Lowerings = {
     aten.atan2.default: _atan2,
     aten.log_sigmoid.default: _log_sigmoid,
@@ -100,5 +107,6 @@ LOWERINGS: Lowerings = {
     aten.heaviside.default: _heaviside,
     aten.angle.default: _angle,
     aten.scatter_reduce.two: _scatter_mean,
+    aten.linalg_vector_norm.default: _vector_norm,
     aten.signbit.default: _signbit,
 }

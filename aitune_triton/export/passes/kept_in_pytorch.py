@@ -38,6 +38,7 @@ _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
     ("dropout", lambda given: given["train"] and given["p"], "in training mode, which draws random numbers"),
     ("logdet slogdet linalg_slogdet", _always, "whose translation forms the determinant, which can overflow"),
     ("argwhere nonzero", lambda given: not given["input"].ndim, "on a single number, which ONNX takes for a vector"),
+    ("special_log_ndtr special_erfcx", _always, "whose translation loses the tails that it exists for"),
     ("logcumsumexp", _always, "whose translation loses all values that are far below the largest"),
     ("avg_pool2d avg_pool3d", lambda given: given["divisor_override"], "with a divisor, which the exporter ignores"),
     ("scaled_dot_product_attention", lambda given: given["dropout_p"], "with dropout, which draws random numbers"),

@@ -35,17 +35,26 @@ def _in_float64(operator: Any, place_of_axes: int = 0) -> Callable[..., Any]:
     return lower
 
 
-def _centred_group_norm(x: torch.Tensor, groups: int, *args: Any, **options: Any) -> Any:
-    """ONNX Runtime's own sums are good enough once the mean is gone."""
+def _group_norm(x: torch.Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
     grouped = x.reshape(x.shape[0], groups, -1)
     if not _may_be_long(grouped, 2, _LONGEST_SAFE * _LANES):
         return NotImplemented
-    return aten.group_norm.default((grouped - grouped.mean(2, keepdim=True)).reshape(x.shape), groups, *args, **options)
+    centred = grouped - grouped.mean(2, keepdim=True)
+    result = (centred * torch.rsqrt((centred * centred).mean(2, keepdim=True) + eps)).reshape(x.shape)
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    result = result if weight is None else result * weight.reshape(by_channel)
+    return result if bias is None else result + bias.reshape(by_channel)
+
+
+def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, _: Any, is_own: bool, *rest: Any) -> Any:
+    """The rest is the momentum, epsilon and a flag for cuDNN."""
+    return _group_norm(x, x.shape[1], weight, bias, rest[1]) if is_own and mean is None else NotImplemented
 
 
 LOWERINGS: Lowerings = {
     **{op: _in_float64(op) for op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)},
     **{op: _in_float64(op) for op in (aten.cumsum.default, aten.var.correction)},
-    aten.group_norm.default: _centred_group_norm,
+    aten.group_norm.default: _group_norm,
+    aten.instance_norm.default: _instance_norm,
     aten.linalg_vector_norm.default: _in_float64(aten.linalg_vector_norm.default, place_of_axes=1),
 }

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -31,7 +32,8 @@ class ValueChecks:
         """Goes on in the decomposed form of the same program."""
         self._graph, held = program.graph, program.state_dict | program.constants
         specs = list(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
-        self.inputs = dict(zip((node for node, spec in specs if not spec.target), self.inputs.values(), strict=True))
+        given = [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
+        self.inputs = dict(zip(given, self.inputs.values(), strict=True))
         self.weights = {node: held[spec.target] for node, spec in specs if spec.target}
 
     def name_inputs(self, places: Iterable[int]) -> str:
