@@ -22,7 +22,7 @@ def is_left_open(name, given, expected, actual):
 
 def _picks_equal_values(given, expected, actual):
     """Which of several equal values wins. Each index must still be one that holds its value, once."""
-    (values, indices), source = actual, given[0] / given[1] if given[1:] else given[0]
+    (values, indices), source = actual[:2], given[0] / given[1] if given[1:] else given[0]
     if not torch.equal(values, expected[0]):
         return False
     axes = [axis for axis in range(source.ndim) if indices.max() < source.shape[axis]]

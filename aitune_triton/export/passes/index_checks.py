@@ -47,6 +47,7 @@ def add_index_checks(graph: Graph, checks: ValueChecks) -> dict[int, int]:
         for index, table, axis, may_count_back in _lookups(node):
             # Masks are indexed by positions that come from their own sizes.
             is_position_in_weights = any_sources[index] and (isinstance(table, int) or not any_sources[table])
+            is_position_in_weights = is_position_in_weights and not _is_stored(index)
             if not (sources[index] or is_position_in_weights) or not _is_integer(index) or _is_safe(index, table):
                 continue
             length = table if isinstance(table, int) else (table.meta["val"].shape or [1])[axis]
@@ -85,6 +86,14 @@ def _origin(node: Node) -> Node:
             break
         node = node.all_input_nodes[0]
     return node
+
+
+def _is_stored(index: Node) -> bool:
+    """Part of a buffer, such as BERT's positions. Its length is already a condition of the trace."""
+    origin = _origin(index)
+    if operator_name(origin) in ("slice", "gather") and not _is_written(origin):
+        return _is_stored(origin.all_input_nodes[0])
+    return origin.op == "placeholder" and not _is_written(origin)
 
 
 def _is_safe(index: Node, table: Node | int | None = None) -> bool:

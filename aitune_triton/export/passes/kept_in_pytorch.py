@@ -29,6 +29,10 @@ def _with_tensor_ends(given: Arguments) -> bool:
     return isinstance(given["start"], torch.Tensor) or isinstance(given["end"], torch.Tensor)
 
 
+def _crops_and_repeats(given: Arguments) -> bool:
+    return given["mode"] != "constant" and any(isinstance(amount, int) and amount < 0 for amount in given["pad"])
+
+
 _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
     (
         "prod addbmm einsum isclose cosine_embedding_loss tensordot trapz trapezoid cumulative_trapezoid",
@@ -39,6 +43,7 @@ _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
     ("logdet slogdet linalg_slogdet", _always, "whose translation forms the determinant, which can overflow"),
     ("argwhere nonzero", lambda given: not given["input"].ndim, "on a single number, which ONNX takes for a vector"),
     ("special_log_ndtr special_erfcx", _always, "whose translation loses the tails that it exists for"),
+    ("pad", _crops_and_repeats, "to crop and to repeat edges at once, on which ONNX Runtime fails at some sizes"),
     ("logcumsumexp", _always, "whose translation loses all values that are far below the largest"),
     ("avg_pool2d avg_pool3d", lambda given: given["divisor_override"], "with a divisor, which the exporter ignores"),
     ("scaled_dot_product_attention", lambda given: given["dropout_p"], "with dropout, which draws random numbers"),

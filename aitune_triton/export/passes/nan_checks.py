@@ -28,7 +28,7 @@ _CARRIES_BOTH = (MOVES_VALUES | READS_ONLY_SIZES) - _COMPARES | names(
     native_layer_norm ne neg new_full nonzero pad pow reciprocal rsqrt scatter silu sin softmax _softmax sqrt sub
     sum tril triu true_divide _assert_tensor_metadata sym_numel sym_stride"""
 )
-_CARRIES_INF = _COMPARES | names("log_softmax _log_softmax scaled_dot_product_attention")
+_CARRIES_INF = _COMPARES | names("log_softmax _log_softmax")
 _POINTWISE = names("hardtanh relu relu6 sigmoid sign tanh")
 
 
@@ -40,7 +40,7 @@ def check_for_nan(graph: Graph, checks: ValueChecks) -> None:
         name = operator_name(node)
         is_unsafe = hasattr(node.target, "overloadpacket") and name not in _CARRIES_BOTH
         for operand in filter(_is_float_tensor, node.all_input_nodes if is_unsafe else ()):
-            minds_inf = known[operand].inf and name not in _CARRIES_INF
+            minds_inf = known[operand].inf and name not in _CARRIES_INF and not _is_attention_mask(operand, node)
             if not (known[operand].nan or minds_inf):
                 continue
             shape = operand.meta["val"].shape
@@ -57,6 +57,10 @@ def check_for_nan(graph: Graph, checks: ValueChecks) -> None:
             checks.require(good, rows, message, of_sizes=not by_value[operand])
             known.rule_out(operand, inf=minds_inf)
         known.visit(node)
+
+
+def _is_attention_mask(operand: Node, user: Node) -> bool:
+    return user.target == aten.scaled_dot_product_attention.default and operand not in user.args[:3]
 
 
 def _is_float_tensor(node: Node) -> bool:

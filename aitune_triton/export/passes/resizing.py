@@ -55,7 +55,7 @@ def _nearest(image: torch.Tensor, sizes: Any, scales: Any, *, offset: float) -> 
         old = image.shape[axis]
         source = ((_positions(new, image) + offset) * _step(image, old, new, scale)).floor().long()
         source = torch.minimum(source, _number(old - 1, image, torch.int64))
-        if scale and not offset:
+        if scale and scale > 1 and not offset:
             _require_one_meaning(source, old, new)
         image = image.index_select(axis, source)
     return image
@@ -84,9 +84,10 @@ def _cubic_weights(t: torch.Tensor) -> dict[int, torch.Tensor]:
 
 
 def _interpolate(image: torch.Tensor, sizes: Any, align_corners: bool, scales: Any, *, weights: Any) -> Any:
-    """Only for scales that are neither whole nor a half, which are rare. The rest is left to ONNX's own resize."""
+    """The usual linear cases are left to ONNX's own resize, which is faster."""
     axes = _axes(image, sizes, scales)
-    if not scales or all(float(scale).is_integer() or (scale == 0.5 and not align_corners) for scale in scales):
+    is_usual = all(float(scale).is_integer() or (scale == 0.5 and not align_corners) for scale in scales or ())
+    if is_usual and weights is _linear_weights:
         return NotImplemented
     for axis, new, scale in axes:
         old, positions = image.shape[axis], _positions(new, image)
@@ -95,8 +96,8 @@ def _interpolate(image: torch.Tensor, sizes: Any, align_corners: bool, scales: A
         else:
             source = (positions + 0.5) * _step(image, old, new, scale) - 0.5
             source = source.clamp(min=0) if weights is _linear_weights else source
-            is_resized = _number(old, image) != _number(new, image)
-            require(is_resized | (scale == 1), "a resize on which PyTorch's kernels differ")
+            if scale and 1 < scale < 2:
+                require(_number(old, image) != _number(new, image), "a resize on which PyTorch's kernels differ")
         below, last = source.floor(), _number(old - 1, image, torch.int64)
         terms: Sequence[torch.Tensor] = [
             image.index_select(axis, torch.minimum((below.long() + shift).clamp(min=0), last))
