@@ -31,5 +31,5 @@ def _reverse_subtract(tensor: torch.Tensor, other: Any, alpha: Any = 1) -> Any:
 
 LOWERINGS: Lowerings = {
     **dict.fromkeys((aten.rsub.Scalar, aten.rsub.Tensor), _reverse_subtract),
-    **{op: _promoting(op) for name in ("add", "sub", "mul") for op in (getattr(aten, name).Tensor,)},
+    **{op: _promoting(op) for op in (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.pow.Tensor_Tensor)},
 }
