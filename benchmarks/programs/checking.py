@@ -20,6 +20,9 @@ from tritonclient.utils import InferenceServerException
 from aitune_triton.backends.precisions import tolerance_for
 from aitune_triton.checks.comparison import compare
 from aitune_triton.cli import main
+from aitune_triton.records.options import PYTORCH
+from aitune_triton.tuning import module_tuner
+from aitune_triton.tuning.race import rank
 from aitune_triton.workflow import building
 
 from .generator import program
@@ -84,8 +87,14 @@ def _build(seed, folder, environment):
         (folder / "verdict.json").write_text(json.dumps(dataclasses.asdict(verdict)))
         return validation
 
-    with mock.patch.object(building, "check_answers", check_more):
+    ranking = _with_pytorch_last if seed % 4 == 1 else rank
+    with mock.patch.object(building, "check_answers", check_more), mock.patch.object(module_tuner, "rank", ranking):
         main(["build", "model.py", "--out", "repo", *flags_of(seed)], prog_name="aitune-triton")
+
+
+def _with_pytorch_last(costs):
+    """Programs this small rarely beat PyTorch, so their graphs would never run in the glue's own process."""
+    return sorted(rank(costs), key=lambda name: name == PYTORCH)
 
 
 def _with_answers(path):

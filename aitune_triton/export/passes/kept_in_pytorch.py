@@ -33,6 +33,10 @@ def _crops_and_repeats(given: Arguments) -> bool:
     return given["mode"] != "constant" and any(isinstance(amount, int) and amount < 0 for amount in given["pad"])
 
 
+_FOURIER_TRANSFORMS = " ".join(
+    f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", 2, "n")
+)
+
 _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
     (
         "prod addbmm einsum isclose cosine_embedding_loss tensordot trapz trapezoid cumulative_trapezoid",
@@ -44,6 +48,7 @@ _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
     ("argwhere nonzero", lambda given: not given["input"].ndim, "on a single number, which ONNX takes for a vector"),
     ("special_log_ndtr special_erfcx", _always, "whose translation loses the tails that it exists for"),
     ("pad", _crops_and_repeats, "to crop and to repeat edges at once, on which ONNX Runtime fails at some sizes"),
+    (_FOURIER_TRANSFORMS, _of_integers, "of integers, whose size leaves an error where PyTorch has none"),
     ("logcumsumexp", _always, "whose translation loses all values that are far below the largest"),
     ("avg_pool2d avg_pool3d", lambda given: given["divisor_override"], "with a divisor, which the exporter ignores"),
     ("scaled_dot_product_attention", lambda given: given["dropout_p"], "with dropout, which draws random numbers"),
