@@ -55,5 +55,5 @@ def test_a_mask_that_is_indexed_by_its_own_positions_gets_no_check():
 
 def test_a_scatter_does_not_count_from_the_end():
     graph = Exported(lambda ids: torch.zeros(2, 4).scatter(1, ids, 1.0), IDS)
-    with pytest.raises(UnprovenError, match="an index past the end"):
+    with pytest.raises(UnprovenError, match="must be from 0 to 3"):
         graph(IDS - 1)

@@ -14,6 +14,7 @@ from onnxscript import opset18
 from torch.fx import Graph, Node
 
 from ...errors import AttemptFailedError
+from .graph_edits import operator_name
 from .value_checks import ValueChecks
 
 op: Any = opset18
@@ -61,8 +62,10 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Node) and isinstance(value.meta.get("val"), torch.SymFloat | float)
 
 
-def _formula(node: Node) -> list[Any]:
-    """A function's name, then its operands: numbers, sizes or formulas."""
+def _formula(node: Node) -> Any:
+    """A function's name, then its operands: numbers, sizes, tensors of one value, or formulas."""
+    if operator_name(node) in ("item", "_local_scalar_dense"):
+        return node.args[0]
     if node.target not in _FUNCTIONS:
         raise AttemptFailedError(f"it computes a size with `{node.name}` of floats, which ONNX would round otherwise")
     operands = (_formula(arg) if isinstance(arg, Node) and _is_float(arg) else arg for arg in node.args)
@@ -74,7 +77,7 @@ def _evaluate(term: Any) -> Any:
         return _BY_NAME[term[0]](*map(_evaluate, term[1:]))
     if isinstance(term, int | float):
         return op.Constant(value=ir.tensor(float(term), dtype=_DOUBLE))
-    return op.Cast(term, to=_DOUBLE)
+    return op.Cast(op.Squeeze(term) if term.shape else term, to=_DOUBLE)
 
 
 def whole_number(formula: Any) -> Any:
