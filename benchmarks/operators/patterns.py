@@ -113,6 +113,7 @@ def _layers_and_writes():
         "same padding": _layer(lambda: nn.Conv2d(3, 2, (2, 3), padding="same", dilation=(1, 2)), IMAGE),
         "weight norm": _layer(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(7, 2)), ROWS),
         "write a slice": (lambda x: _written(x, lambda y: y[:, 1::2].copy_(y[:, :1] * 2)), ROWS),
+        "write into a new tensor": (lambda x: torch.empty_like(x).copy_(x) + x.new_empty(7).fill_(2), ROWS),
         "write where": (lambda x: _written(x, lambda y: y.__setitem__(y > 0, 0.5)), ROWS),
         "write at places": (lambda x: _written(x, lambda y: y.__setitem__((slice(None), [2, 0]), y[:, :2] + 1)), ROWS),
         "write a diagonal": (lambda x: _written(x, lambda y: y.fill_diagonal_(2)), (4, 4)),

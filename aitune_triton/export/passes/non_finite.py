@@ -27,7 +27,7 @@ MOVES_VALUES = names(
     unbind unsqueeze _unsafe_view view where scalar_tensor"""
 )
 _FILL = names("full full_like new_full fill")
-READS_ONLY_SIZES = names("zeros zeros_like new_zeros ones ones_like new_ones empty_like new_empty sym_size")
+READS_ONLY_SIZES = names("zeros zeros_like new_zeros ones ones_like new_ones empty empty_like new_empty sym_size")
 _NEVER_NEGATIVE = names("abs relu sigmoid softmax _softmax exp exp2 sqrt rsqrt linalg_vector_norm softplus var cosh")
 _KEEP_INF = names("abs neg relu clamp clamp_min clamp_max maximum tril triu constant_pad_nd pad exp")
 _END_INF = names("tanh sigmoid hardtanh")
