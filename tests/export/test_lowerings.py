@@ -35,6 +35,15 @@ def test_floats_are_divided_before_the_quotient_is_rounded():
     assert rest.tolist() == [-2, -0.5, -1]
 
 
+def test_a_number_keeps_its_digits_beside_float64():
+    def with_numbers(x):
+        filled = x.masked_fill(x > 0, 0.1), torch.full_like(x, 0.1), x.clamp(0.1, 0.7), x.new_full((2,), 0.1)
+        return x % 0.3, x // 0.1, x == 0.3, x * 0.1 + 0.1, torch.where(x > 0, 0.1, x), *filled
+
+    x = tensor([0.3, 0.6, -1.0, 2.5], dtype=torch.float64)
+    assert [t.tolist() for t in served(with_numbers, x)] == [t.tolist() for t in with_numbers(x)]
+
+
 def test_large_integers_are_divided_exactly():
     def divide(a, b):
         return a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc")

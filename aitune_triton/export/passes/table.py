@@ -5,7 +5,19 @@ from typing import Any
 
 from torch.fx import Graph
 
-from . import division, domains, float_sizes, formulas, fourier, integers, long_sums, mixed_dtypes, resizing, selection
+from . import (
+    division,
+    domains,
+    float64_numbers,
+    float_sizes,
+    formulas,
+    fourier,
+    integers,
+    long_sums,
+    mixed_dtypes,
+    resizing,
+    selection,
+)
 from .assertions import check_assertions
 from .attention import rewrite_attention
 from .kept_in_pytorch import refuse_unfaithful_operators
@@ -23,6 +35,7 @@ REWRITES: Sequence[Rewrite] = (refuse_unfaithful_operators, rewrite_attention)
 LOWERINGS: Sequence[Lowerings] = (
     division.LOWERINGS,
     domains.LOWERINGS,
+    float64_numbers.LOWERINGS,
     formulas.LOWERINGS,
     fourier.LOWERINGS,
     integers.LOWERINGS,
@@ -42,5 +55,5 @@ LATE_REWRITES: Sequence[Rewrite] = (
 )
 """Of the lowered program, which writes nothing in place and has its types promoted."""
 
-TRANSLATIONS: dict[Any, Callable[..., Any]] = float_sizes.TRANSLATIONS
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {**float_sizes.TRANSLATIONS, **float64_numbers.TRANSLATIONS}
 """An operator in terms of ONNX's."""
