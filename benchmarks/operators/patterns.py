@@ -88,6 +88,7 @@ def _long():
         "softmax": lambda x, axis: x.softmax(axis).select(axis, 0) * _LONG,
         "layer_norm": lambda x, axis: F.layer_norm(x.movedim(axis, -1), (_LONG,))[:, :4],
         "group_norm": lambda x, axis: F.group_norm(x.movedim(axis, -1)[None], 2)[..., :4],
+        "instance_norm": lambda x, axis: F.instance_norm(x.movedim(axis, -1)[None])[..., :4],
         "logsumexp": lambda x, axis: x.logsumexp(axis),
     }
 
@@ -112,6 +113,7 @@ def _layers_and_writes():
         "same padding": _layer(lambda: nn.Conv2d(3, 2, (2, 3), padding="same", dilation=(1, 2)), IMAGE),
         "weight norm": _layer(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(7, 2)), ROWS),
         "write a slice": (lambda x: _written(x, lambda y: y[:, 1::2].copy_(y[:, :1] * 2)), ROWS),
+        "write into a new tensor": (lambda x: torch.empty_like(x).copy_(x) + x.new_empty(7).fill_(2), ROWS),
         "write where": (lambda x: _written(x, lambda y: y.__setitem__(y > 0, 0.5)), ROWS),
         "write at places": (lambda x: _written(x, lambda y: y.__setitem__((slice(None), [2, 0]), y[:, :2] + 1)), ROWS),
         "write a diagonal": (lambda x: _written(x, lambda y: y.fill_diagonal_(2)), (4, 4)),

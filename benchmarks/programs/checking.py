@@ -20,6 +20,9 @@ from tritonclient.utils import InferenceServerException
 from aitune_triton.backends.precisions import tolerance_for
 from aitune_triton.checks.comparison import compare
 from aitune_triton.cli import main
+from aitune_triton.records.options import PYTORCH
+from aitune_triton.tuning import module_tuner
+from aitune_triton.tuning.race import rank
 from aitune_triton.workflow import building
 
 from .generator import program
@@ -84,8 +87,14 @@ def _build(seed, folder, environment):
         (folder / "verdict.json").write_text(json.dumps(dataclasses.asdict(verdict)))
         return validation
 
-    with mock.patch.object(building, "check_answers", check_more):
+    ranking = _with_pytorch_last if seed % 4 == 1 else rank
+    with mock.patch.object(building, "check_answers", check_more), mock.patch.object(module_tuner, "rank", ranking):
         main(["build", "model.py", "--out", "repo", *flags_of(seed)], prog_name="aitune-triton")
+
+
+def _with_pytorch_last(costs):
+    """Programs this small rarely beat PyTorch, so their graphs would never run in the glue's own process."""
+    return sorted(rank(costs), key=lambda name: name == PYTORCH)
 
 
 def _with_answers(path):
@@ -116,7 +125,7 @@ def _ask(entry, pairs, verdict):
             with ThreadPoolExecutor(clients) as pool:
                 for place, answer in zip(order, pool.map(send, order), strict=True):
                     expected = pairs[place][1]
-                    if fault := _fault(expected, answer, place in answered_alone):
+                    if fault := fault_in(answer, expected, place in answered_alone):
                         verdict.faults.append(f"request {place}, {how}: {fault}")
                     elif isinstance(answer, dict):
                         verdict.answered += 1
@@ -126,7 +135,7 @@ def _ask(entry, pairs, verdict):
     return verdict
 
 
-def _fault(expected, answer, was_answered):
+def fault_in(answer, expected, was_answered):
     if isinstance(answer, dict):
         if expected is None:
             return "it is answered, but PyTorch raises"
