@@ -45,17 +45,19 @@ class Entry:
         arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
         client = self.connect()
         client.start_stream(lambda result, error: arrived.put(error or result), stream_timeout=_REQUEST_SECONDS)
+        is_over = False
         try:
             call = {"parameters": self._parameters(), "enable_empty_final_response": True}
             client.async_stream_infer(self.name, self._inputs(request), str(self.version), **call)
             while not isinstance(reply := arrived.get(), Exception):
                 if outputs := _outputs_of(reply):
                     yield outputs
-                if reply.get_response().parameters["triton_final_response"].bool_param:
+                if is_over := reply.get_response().parameters["triton_final_response"].bool_param:
                     return
             raise reply
         finally:
-            client.stop_stream(cancel_requests=True)
+            # Triton can leak a request that is cancelled just as it ends, and then waits for it when it stops.
+            client.stop_stream(cancel_requests=not is_over)
             client.close()
 
     def _inputs(self, request: Arrays) -> list[Any]:

@@ -38,7 +38,7 @@ def run(model, start, count):
 def postprocess(model, token):
     if (token == 666).any() and len(token) == 3:
         raise RefusedError("input 'start' leads to 666")
-    return {"token": token, "threads": torch.full_like(token, threading.active_count() > 2)}
+    return {"token": token, "crowded": (token == 901) & (threading.active_count() > 2)}
 
 def sample_inputs():
     return [(torch.tensor([1]), 2), (torch.tensor([5, 7]), 4)]
@@ -84,8 +84,8 @@ def test_a_client_that_leaves_stops_its_work(served):
     endless = stream(served, [0], 10**9)
     assert tokens(itertools.islice(endless, 2)) == [[1], [2]]
     endless.close()
-    (response,) = stream(served, [3], 1)
-    assert (response["token"].item(), response["threads"].item()) == (4, 0)
+    (response,) = stream(served, [900], 1)
+    assert (response["token"].item(), response["crowded"].item()) == (901, False)
 
 
 def test_an_error_ends_only_its_own_stream(served):

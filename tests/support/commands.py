@@ -90,7 +90,8 @@ def serving(repository, *arguments, entries=1):
         served = Serving(process, f"127.0.0.1:{ports.grpc}", log)
         try:
             while served.said.count("urlopen") < entries:
-                assert (line := process.stdout.readline()), log.read_text()
+                line = process.stdout.readline()
+                assert line, log.read_text()
                 served.said += line
             yield served
         finally:
