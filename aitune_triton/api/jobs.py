@@ -9,7 +9,7 @@ from typing import Any
 from ..backends.table import BACKENDS
 from ..errors import BadInputError
 from ..records.inspection import Inspection
-from ..records.options import BuildOptions, TuneOptions
+from ..records.options import BuildOptions, Programs, TuneOptions
 from ..records.report import Report
 from ..workflow.loading import inspect_samples
 from .live_object import Function, as_user_model
@@ -55,6 +55,8 @@ def build(
     perf: bool = True,
     search_time: float = BuildOptions.search_time,
     time_limit: float = BuildOptions.time_limit,
+    max_queue: int = BuildOptions.max_queue,
+    instances: int | None = None,
     model_version: int | None = None,
     report_dir: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -70,20 +72,8 @@ def build(
     tuning = TuneOptions(as_tuple(backends), as_tuple(precisions), concurrency=tuple(concurrency), **options)
     reports = folder.parent if report_dir is None else Path(report_dir).resolve()
     # No cache: nothing shows whether the code behind a live object has changed.
-    job = Build(
-        BuildOptions(
-            name,
-            folder,
-            reports,
-            tuning,
-            perf,
-            False,
-            search_time=search_time,
-            model_version=model_version,
-            time_limit=time_limit,
-        ),
-        BACKENDS,
-    )
+    serving = (search_time, model_version, time_limit, max_queue, instances)
+    job = Build(BuildOptions(name, folder, reports, tuning, perf, False, Programs(), *serving), BACKENDS)
     steps = {"preprocess": preprocess, "run": inference_function, "postprocess": postprocess}
     with as_user_model(obj, dataset, steps) as model:
         return job.run(replace(model, dynamic_shapes=dynamic_shapes, accept=accept))

@@ -127,6 +127,8 @@ def _stdout_to_stderr() -> Iterator[None]:
     metavar="SECONDS",
     help="After which a served request counts as hung.",
 )
+@click.option("--max-queue", type=int, default=BuildOptions.max_queue, help="The requests that may wait to be merged.")
+@click.option("--instances", type=int, help="Of each model.  [default: searched]")
 @click.option("--model-version", type=int, help="Add or replace this version, and keep the others.")
 @click.option("--no-perf", is_flag=True, help="Skip perf_analyzer and the searches. Served answers are still checked.")
 @click.option("--no-cache", is_flag=True, help="Neither reuse nor keep tuned graphs.")
@@ -144,6 +146,8 @@ def build(
     no_cache: bool,
     search_time: float,
     time_limit: float,
+    max_queue: int,
+    instances: int | None,
     model_version: int | None,
     report_dir: Path | None,
     tritonserver: Path | None,
@@ -163,6 +167,8 @@ def build(
         search_time,
         model_version,
         time_limit,
+        max_queue,
+        instances,
     )
     from ..report.files import REPORT_FILES
     from ..report.terminal import print_build

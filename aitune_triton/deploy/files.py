@@ -17,6 +17,7 @@ from ..records.releases import find_release
 from ..records.stored_calls import read_calls
 from ..runtime.specs import SERVING_FILE, Serving
 from ..runtime.values.device_names import gpu_index
+from ..runtime.values.limits import MOST_REQUEST_BYTES
 from ..runtime.values.storage import read_json
 from ..templating import render
 from .client import client_tensors, example_arrays
@@ -95,7 +96,8 @@ def _needs(
     indices = [index for manifest in newest if (index := gpu_index(manifest.device)) is not None]
     gpu = next((built_with["gpu"] for manifest in newest for built_with in manifest.plans.values()), None)
     return {
-        "shared_mib": math.ceil(shared_memory / 2**20),
+        # A limit costs nothing until it is used, so it has room for the largest request and its answer.
+        "shared_mib": math.ceil((shared_memory + 2 * MOST_REQUEST_BYTES * processes) / 2**20),
         "memory_mib": math.ceil((shared_memory + on_disk + processes * _PYTHON_PROCESS_BYTES) / 2**20),
         "cores": max(manifest.settings.instances * (manifest.settings.threads or 2) for manifest in newest),
         "gpus": max(indices, default=-1) + 1,

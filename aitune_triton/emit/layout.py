@@ -61,6 +61,8 @@ class TritonModel:
     instances: int = 1
     queue_delay_us: int = 0
     most_merged: int = 0
+    max_queue: int = 0
+    queue_timeout_us: int = 0
     gpu: int | None = None
     parameters: dict[str, str] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
@@ -146,6 +148,10 @@ class Arranger:
         }
         serving = replace(serving, modules=routes, interface=replace(serving.interface, merges=reason is None))
         entry = self._queued(self._entry("python", serving.interface, reason), serving.interface.max_batch_size)
+        # Only here: before 26.02, an ensemble hangs when the queue of one of its steps overflows.
+        entry = replace(
+            entry, max_queue=self._settings.max_queue, queue_timeout_us=int(self._settings.time_limit * 1e6)
+        )
         return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
 
     def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[TritonModel]:

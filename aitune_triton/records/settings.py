@@ -22,6 +22,8 @@ class ServingSettings:
     """The rows at which merging stops. 0: the largest batch."""
     time_limit: float = 600
     """The seconds after which the user's code counts as hung, and its process is replaced."""
+    max_queue: int = 1024
+    """The requests that may wait for a glue that merges. One more is turned away at once."""
 
     def describe(self) -> str:
         where = "graphs in its process" if self.in_process else "graphs as Triton models"

@@ -107,6 +107,8 @@ class MergePlan:
     """The steps that run for each request, each with the reason."""
     handovers: tuple[str, ...] = ()
     """The lines of the user's code that may hand rows to a library, as none comes back into Python there."""
+    templates: tuple[str, ...] = ()
+    """The lines that only fill each row into a template, for a library."""
     reads: Reads = Reads()
     """Where one request's step could leave a value for another's."""
 

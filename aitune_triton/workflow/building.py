@@ -22,12 +22,14 @@ from ..records.inspection import module_rows
 from ..records.manifest import REPORT_FILE, Manifest, read_versions
 from ..records.options import BuildOptions, Layout
 from ..records.report import Report
+from ..records.settings import ServingSettings
 from ..report.files import file_for_a_failure, remove_failure_beside, report_file, require_own_reports, write_reports
 from ..report.usage import describe_usage
 from ..runtime.values.storage import write_json
 from ..server.lifetime import running_server
 from ..server.programs import fetch_perf_analyzer, fetch_server
 from ..validate.answers import check_answers, require_right
+from ..validate.integrity import edited_configs
 from .serving_choice import search_settings
 from .tuning_driver import Stopwatch, Tuned, tune_model
 
@@ -67,7 +69,7 @@ class Build:
                 mostly_tuned = is_mostly_tuned(tuned.inspection, tuning)
                 emitter = Emitter(scratch, model, survey, tuning, self._target, mostly_tuned)
             found = self._search(tuned, emitter, judge, scratch / "trials")
-            found = replace(found, settings=replace(found.settings, time_limit=options.time_limit))
+            found = replace(found, settings=_as_asked(found.settings, options))
             with stage("emit", "Writing the repository"):
                 staged = scratch / "new"
                 emitted = emitter.write(staged, naming, found.settings)
@@ -148,6 +150,8 @@ class Build:
             notes += [f"Requests are merged around {step}(), not in it: {why}." for step, why in alone]
         tied = [(self._target.backend(file.backend), file.built_with) for file in tuning.files if file.built_with]
         notes += dict.fromkeys(note for backend, facts in tied for note in backend.release_notes(facts, release))
+        edited = edited_configs(options.out, read_versions(options.out / options.name))
+        notes += [f"{name} had been edited, and was overwritten." for name in edited]
         replaced = {old.version for old in read_versions(options.out / options.name)} - {emitted.manifest.version}
         if replaced and options.model_version is None:
             notes.append(f"Versions {sorted(replaced)} were replaced too. --model-version keeps the others.")
@@ -182,6 +186,13 @@ class Build:
             usage=describe_usage(options.out, emitted.manifest, tuned.survey.calls),
             load_arguments=dict(model.load_arguments),
         )
+
+
+def _as_asked(settings: ServingSettings, options: BuildOptions) -> ServingSettings:
+    if options.instances not in (None, settings.instances):
+        assert options.instances is not None
+        settings = replace(settings, instances=options.instances, threads=max(1, usable_cores() // options.instances))
+    return replace(settings, time_limit=options.time_limit, max_queue=options.max_queue)
 
 
 def _accepting_as_many_rows(tuned: Tuned, kept: list[Manifest]) -> Tuned:

@@ -16,5 +16,5 @@ def package(repository: Path, out: Path, name: str | None) -> Deployment:
     require_writable(out, "--out")
     manifests = entries_named(repository, name)
     require_replaceable(out, repository, manifests)
-    require_unchanged(repository, manifests, but_for_configs=True)
+    require_unchanged(repository, manifests)
     return write_deployment(out, repository, manifests, pinned_requirements(repository, manifests))

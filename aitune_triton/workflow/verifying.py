@@ -1,6 +1,7 @@
 """Serves and verifies a finished repository."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,8 +18,10 @@ from ..runtime.specs import SERVING_FILE, Serving
 from ..server.foreground import serve_in_foreground
 from ..server.lifetime import Ports, Server, running_server
 from ..validate.answers import check_answers, require_right
-from ..validate.integrity import require_unchanged
+from ..validate.integrity import edited_configs, require_unchanged
 from ..validate.requests_file import read_requests
+
+logger = logging.getLogger(__name__)
 
 
 def serve(repository: Path, tritonserver: Path | None, host: str, ports: Ports, flags: Sequence[str]) -> None:
@@ -42,6 +45,8 @@ def verify(
     """With `requests`, those are sent instead of the stored ones."""
     manifests = [choose_entry(repository, name)] if requests else entries_named(repository, name)
     require_unchanged(repository, manifests)
+    for config in edited_configs(repository, manifests):
+        logger.warning("Warning: %s has been edited since the build.", config)
     own_calls = _answered_by_pytorch(repository, manifests[0], requests) if requests else None
     with contextlib.ExitStack() as stack:
         server = Server(url, url) if url else stack.enter_context(running_server(repository, tritonserver))

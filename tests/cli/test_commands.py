@@ -1,7 +1,9 @@
 import json
+import re
 import signal
 import subprocess
 import sys
+import urllib.request
 
 import numpy as np
 import psutil
@@ -10,7 +12,7 @@ import tritonclient.grpc as triton
 
 from aitune_triton.server.lifetime import free_ports
 from tests.support.clients import connected, infer, is_ready, wait_until
-from tests.support.commands import linear, run, write_model
+from tests.support.commands import linear, run, serving, write_model
 
 
 def test_inspect_prints_a_table_or_clean_json(tmp_path):
@@ -72,6 +74,29 @@ def test_verify_catches_a_server_that_answers_otherwise(doubler, copy_of_doubler
         outcome = run("verify", doubler, "--url", client.server.url)
     assert outcome.code == 1
     assert "not PyTorch's" in outcome.err
+
+
+def test_an_operators_edits_are_named_and_a_dead_python_process_ends_serve(copy_of_doubler):
+    config = copy_of_doubler / "model" / "config.pbtxt"
+    config.write_text(config.read_text().replace("max_queue_size: 1024", "max_queue_size: 64"))
+    with serving(copy_of_doubler) as served:
+        assert "model/config.pbtxt has been edited" in run("verify", copy_of_doubler, "--url", served.url).ok().err
+        children = psutil.Process(served.process.pid).children(recursive=True)
+        next(child for child in children if child.name().startswith("triton_python")).kill()
+        assert served.process.wait(120) == 1
+    assert "does not replace it" in served.log.read_text()
+
+
+def test_the_counters_tell_a_graph_from_pytorch(doubler):
+    def count(route):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(served.metrics_url) as reply:
+            found = re.search(rf'aitune_module_calls_total{{.*route="{route}".*}} (\d+)', reply.read().decode())
+        return found and int(found[1])
+
+    with serving(doubler) as served, triton.InferenceServerClient(served.url) as client:
+        for value in (1, 2, np.nan):
+            infer(client, {"input": np.full((1, 4), value, "f")})
+        wait_until(lambda: (count("graph"), count("pytorch")) == (2, 1), seconds=30)
 
 
 def test_a_newer_format_is_refused(copy_of_doubler):

@@ -1,4 +1,3 @@
-import os
 import shutil
 import site
 import subprocess
@@ -11,6 +10,7 @@ import psutil
 import pytest
 import yaml
 
+from aitune_triton.runtime.serving.supervisor import PYTHON_VARIABLE
 from aitune_triton.server import lifetime as server
 from tests.support.clients import connected
 from tests.support.commands import run
@@ -63,14 +63,17 @@ def test_it_serves_from_an_environment_of_only_its_requirements(deploy, tmp_path
     subprocess.run([*install, "-r", deploy / "requirements.txt"], check=True)
     usual = server.tritonserver
 
-    def in_that_environment(given, scratch):
-        program = usual(given, scratch)
+    def as_in_the_image(given, scratch, table):
+        program = usual(given, scratch, table)
+        # Triton's own Python has nothing but NumPy 1.x, which is the first line.
+        (paths,) = scratch.rglob("user.pth")
+        paths.write_text(paths.read_text().splitlines()[0])
         # The embedded backend stands in for the native one, which brings its own ONNX Runtime.
         for backend in scratch.glob("pytriton/tritonserver/backends/onnxruntime/model.py"):
             backend.write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})\n{backend.read_text()}")
-        return replace(program, environment=program.environment | {"PATH": f"{tmp_path}/env/bin:{os.defpath}"})
+        return replace(program, environment=program.environment | {PYTHON_VARIABLE: f"{tmp_path}/env/bin/python"})
 
-    monkeypatch.setattr(server, "tritonserver", in_that_environment)
+    monkeypatch.setattr(server, "tritonserver", as_in_the_image)
     with connected(deploy / "model_repository") as client:
         run("verify", deploy / "model_repository", "--url", client.server.url).ok()
         children = psutil.Process(client.server.process_id).children(recursive=True)

@@ -12,6 +12,7 @@ import pytest
 
 from aitune_triton.emit import publish as publishing
 from aitune_triton.records.manifest import read_manifests
+from aitune_triton.report.files import file_for_a_failure, report_file
 from aitune_triton.validate.integrity import require_unchanged
 from aitune_triton.workflow import building
 from tests.support.clients import connected, scale_of, wait_until
@@ -55,6 +56,13 @@ def test_a_build_that_fails_validation_is_not_published(copy_of_doubler, tmp_pat
     assert outcome.code == 1
     assert "not PyTorch's" in read_report(tmp_path)["failure"]
     assert contents(copy_of_doubler) == before
+
+
+def test_a_failed_build_leaves_the_report_of_what_is_served(doubler, tmp_path):
+    file = Path(shutil.copy(doubler.parent / "report.json", tmp_path))
+    assert file_for_a_failure(file).name == "report.failed.json"
+    assert report_file(tmp_path, "model", doubler) == file
+    assert report_file(tmp_path, "other", doubler).name == "report-other.json"
 
 
 def test_versions_serve_side_by_side_or_nothing_changes(copy_of_doubler, tmp_path):

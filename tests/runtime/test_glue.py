@@ -14,6 +14,7 @@ from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.pipeline import Pipeline
 from aitune_triton.runtime.serving.glue import Glue
 from aitune_triton.runtime.serving.messages import Request
+from aitune_triton.runtime.serving.tally import Tally
 from aitune_triton.runtime.values.wire import to_wire
 from aitune_triton.tuning.cache import NoCache
 from tests.support.clients import as_request
@@ -46,7 +47,7 @@ class Served:
         self.rows = []
         self.pipeline.model.register_forward_pre_hook(self._note_rows, with_kwargs=True)
         self.warnings = []
-        link = SimpleNamespace(are_cancelled=lambda places: False, log_warning=self.warnings.append)
+        link = SimpleNamespace(are_cancelled=lambda places: False, log_warning=self.warnings.append, tally=Tally())
         self._glue = Glue(lambda _: self.pipeline, self.survey.interface, link)
 
     def _note_rows(self, module, args, kwargs):
@@ -84,6 +85,21 @@ def reads_the_text(model, text):
     return blind(model, text) * (1 if "".join(text).isascii() else 2)
 
 
+def fills_a_template(model, text):
+    prompts = [f"a {line.strip()}" for line in text]
+    return model(model.tokenizer(prompts, padding=True, return_tensors="pt")["input_ids"])
+
+
+def reads_its_templates(model, text):
+    prompts = [f"a {line}" for line in text]
+    return blind(model, text) * (1 if "".join(prompts).isascii() else 2)
+
+
+def reads_tokens_of_templates(model, text):
+    ids = model.tokenizer([f"a {line}" for line in text], padding=True)["input_ids"]
+    return model(torch.tensor(ids) * (2 if max(map(len, ids)) > 5000 else 1))
+
+
 def steers_by_padding(model, text):
     ids = ids_of(model, text)
     blocks = ids.shape[1] // 100
@@ -119,9 +135,12 @@ def pads_to_the_longest_row(model, x, lengths):
         (blind, TEXTS, None),
         (decodes_into_the_result, TEXTS, None),
         (only_checks, TENSORS, None),
+        (fills_a_template, TEXTS, None),
+        (reads_its_templates, TEXTS, "iterates over the rows"),
+        (reads_tokens_of_templates, TEXTS, "rows that a library gave back"),
         (works_on_decoded_text, TEXTS, "rows that a library gave back"),
         (reads_plain_tokens, TEXTS, "rows that a library gave back"),
-        (reads_the_text, TEXTS, "run() reads the rows (test_glue.py, line"),
+        (reads_the_text, TEXTS, "run() iterates over the rows (test_glue.py, line"),
         (steers_by_padding, TEXTS, "a size that merging changes"),
         (reads_values, TENSORS, "values into Python"),
         (reads_through_numpy, TENSORS, "values into Python"),
@@ -134,6 +153,11 @@ def test_only_python_that_cannot_see_rows_is_merged(run, samples, words):
     assert reason is None if words is None else words in reason
 
 
+def test_the_glue_merges_templates():
+    served = Served(TEXTS, run=fills_a_template)
+    assert (served.answers({"text": ["b"]}, {"text": ["c c"]}), served.rows) == ([[3], [7]], [2])
+
+
 def test_a_branch_that_no_sample_took_is_caught_in_the_merged_call():
     def run(model, text, mode):
         return reads_the_text(model, text) if mode == "rare" else blind(model, text)
@@ -142,7 +166,7 @@ def test_a_branch_that_no_sample_took_is_caught_in_the_merged_call():
     assert served.answers({"text": ["b"], "mode": "usual"}, {"text": ["é"], "mode": "usual"}) == [[2], [3]]
     assert served.rows == [2]
     assert served.answers({"text": ["b"], "mode": "rare"}, {"text": ["é"], "mode": "rare"}) == [[2], [6]]
-    assert "reads the rows" in served.warnings[0]
+    assert "iterates over the rows" in served.warnings[0]
 
 
 def lengths(model, text):

@@ -54,7 +54,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(folder):
-    with serving(folder / "repo") as served:
+    # At shutdown, Triton may wait its whole timeout for a stream that a client broke off.
+    with serving(folder / "repo", "--", "--exit-timeout-secs=2") as served:
         (manifest,) = read_manifests(folder / "repo")
         served.entry = Entry(served.url, manifest.name, 1, manifest.interface, manifest.models)
         yield served

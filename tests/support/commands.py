@@ -71,6 +71,7 @@ class Serving:
 
     process: subprocess.Popen
     url: str
+    metrics_url: str
     log: Path
     said: str = ""
 
@@ -87,7 +88,7 @@ def serving(repository, *arguments, entries=1):
     flags = [f"--{service}-port={port}" for service, port in vars(ports).items()]
     command = [sys.executable, "-m", "aitune_triton", "serve", repository, *flags, *arguments]
     with log.open("w") as sink, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=sink, text=True) as process:
-        served = Serving(process, f"127.0.0.1:{ports.grpc}", log)
+        served = Serving(process, f"127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.metrics}/metrics", log)
         try:
             while served.said.count("urlopen") < entries:
                 line = process.stdout.readline()

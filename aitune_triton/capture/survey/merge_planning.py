@@ -1,5 +1,6 @@
 """Finds the steps that may be merged, by making merged calls under the watch that the server keeps too."""
 
+import contextlib
 import dataclasses
 import dis
 import inspect
@@ -7,7 +8,7 @@ import linecache
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from ...runtime.serving.merging import answer_alone
 from ...runtime.serving.row_watch import Rows, RowWatch
 from ...runtime.serving.users_code import is_users, place_of, users_frame
 from ...runtime.specs import Interface, MergePlan, Reads, Step
+from .row_templates import library_given_the_templates
 
 # With these, code can name a value and put it into its result, and do nothing else with it.
 _PASSING_ON = ("LOAD_FAST", "STORE_FAST", "LOAD_CONST", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_TUPLE", "NOP")
@@ -45,7 +47,9 @@ def plan_merging(
                 raise
             plan = MergePlan({**plan.alone, step: str(error)}, reads=_reads_of(model))
         else:
-            return replace(plan, handovers=tuple(sorted(rehearsal.handovers)))
+            return replace(
+                plan, handovers=tuple(sorted(rehearsal.handovers)), templates=tuple(sorted(rehearsal.templates))
+            )
 
 
 def _rehearse(rehearsal: MergedSteps, groups: Sequence[Sequence[EntryCall]], compare: Compare) -> None:
@@ -70,6 +74,7 @@ class _Rehearsal(MergedSteps):
     def __init__(self, pipeline: Pipeline, interface: Interface) -> None:
         super().__init__(pipeline, interface)
         self.handovers: set[str] = set()
+        self.templates: set[str] = set()
 
     def _new_watch(self, rows: int, pads: bool) -> RowWatch:
         return _ReturnWatch(rows, pads)
@@ -77,6 +82,7 @@ class _Rehearsal(MergedSteps):
     def _require_known_handovers(self, step: Step, watch: RowWatch) -> None:
         assert isinstance(watch, _ReturnWatch)
         self.handovers |= watch.handovers
+        self.templates |= watch.templates
         if not watch.returns_rows or step == Step.POSTPROCESS:
             return
         if step == Step.PREPROCESS:
@@ -93,8 +99,25 @@ class _ReturnWatch(RowWatch):
     def __init__(self, rows: int, pads: bool) -> None:
         super().__init__(rows, pads)
         self.returns_rows: str | None = None
+        self.templates: set[str] = set()
+        self._awaited: dict[CodeType, tuple[FrameType, str]] = {}
         self._callers: set[FrameType] = set()
         self._profiler = sys.getprofile()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with super().watching():
+                yield
+        finally:
+            sys.setprofile(self._profiler)
+
+    def fills_templates(self, frame: FrameType) -> bool:
+        if (library := library_given_the_templates(frame)) is None:
+            return False
+        self._awaited[library] = frame, place_of(frame)
+        sys.setprofile(self._on_event)
+        return True
 
     def on_handover(self, caller: FrameType | None) -> None:
         super().on_handover(caller)
@@ -106,7 +129,11 @@ class _ReturnWatch(RowWatch):
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
         caller = frame.f_back
-        if event == "call" and is_users(frame.f_code.co_filename) and any(map(_is_text, frame.f_locals.values())):
+        if event == "call" and frame.f_code in self._awaited and self._awaited[frame.f_code][0] is caller:
+            self.templates.add(self._awaited.pop(frame.f_code)[1])
+            self.on_handover(caller)
+        is_called_back = event == "call" and self._callers and is_users(frame.f_code.co_filename)
+        if is_called_back and any(map(_is_text, frame.f_locals.values())):
             self.seen = self.seen or f"is handed rows by a library ({place_of(frame)})"
         if event != "return" or not self._callers.intersection((caller, frame)):
             return
@@ -116,7 +143,7 @@ class _ReturnWatch(RowWatch):
             if not all(map(_only_passes_on, _users_frames(caller))):
                 self.seen = self.seen or f"works on rows that a library gave back ({place_of(caller)})"
         self._callers -= {caller, frame}
-        if not self._callers:
+        if not self._callers and not self._awaited:
             sys.setprofile(self._profiler)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ..dispatch.guard import Guard, Tensors, UnprovenError, chain
 from ..dispatch.module_state import CHANGED_STATE, FrozenState, count_writes_through_data
-from ..dispatch.run_step import RunStep
+from ..dispatch.run_step import WHOLE_RUN, RunStep
 from ..pipeline import Pipeline
 from ..specs import ANSWERED, ROWS, Serving
 from ..values.calls import FlatCall, flatten_call
@@ -20,6 +20,7 @@ from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wir
 from .merging import answer_alone, in_pieces
 from .messages import Request
 from .remote_graph import receive_ports, remote_graph, send_ports
+from .tally import Metric
 from .triton_link import TritonLink
 
 
@@ -49,6 +50,7 @@ class Preprocess(_Step):
         count_writes_through_data()
         self._state = FrozenState(RunStep(pipeline), self._guard.contract.reads)
         self._graphs = chain([remote_graph(graph, link) for graph in serving.middle_steps])
+        self._tally = link.tally
         self._is_first = True
 
     def _answer(self, request: Request) -> Arrays:
@@ -95,6 +97,7 @@ class Preprocess(_Step):
         return self._pass_on(one_row, 1, np.frombuffer(saved.getbuffer(), np.uint8)[None])
 
     def _pass_on(self, feed: Tensors, rows: int, answered: Any) -> Arrays:
+        self._tally.add(Metric.MODULE_CALLS, module=WHOLE_RUN, route="graph")
         feed = feed | {ROWS.name: torch.zeros(rows, dtype=torch.uint8)}
         ports = (*self._middle.inputs, ROWS)
         return send_ports(ports, feed, self._middle.max_batch_size > 0) | {ANSWERED.name: answered}

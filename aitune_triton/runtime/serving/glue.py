@@ -13,6 +13,7 @@ from .length_groups import LengthGroups
 from .merged_steps import MergedSteps, NotMergeableError
 from .merging import answer_alone, answer_groups, equal_groups, merge
 from .messages import Request
+from .tally import Metric
 from .triton_link import TritonLink
 
 Route = Callable[[Callable[[], None]], Pipeline]
@@ -71,6 +72,8 @@ class Glue:
                 self._link.log_warning(f"requests like these are answered whole, and one by one: {reason}")
             raise
         self._observe(merge(group), start)
+        if len(group) > 1:
+            self._link.tally.add(Metric.MERGED_CALLS, requests=str(1 << (len(group) - 1).bit_length()))
         pairs = zip(answers, group, strict=True)
         return [response_to_wire(answer, count_rows(arrays), self._interface) for answer, arrays in pairs]
 

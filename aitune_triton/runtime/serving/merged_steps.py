@@ -173,7 +173,7 @@ class MergedSteps:
         return result
 
     def _new_watch(self, rows: int, pads: bool) -> RowWatch:
-        return RowWatch(rows, pads)
+        return RowWatch(rows, pads, self._plan.templates)
 
     def _require_known_handovers(self, step: Step, watch: RowWatch) -> None:
         if new := watch.handovers.difference(self._plan.handovers):

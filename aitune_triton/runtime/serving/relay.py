@@ -11,7 +11,9 @@ from ..specs import TIME_LIMIT_PARAMETER
 from ..values.wire import Arrays
 from .exchange import as_error, from_arrays, read_request, respond, to_arrays
 from .messages import Ask, Failure, Fault, Request
+from .metrics import Metrics
 from .supervisor import Services, Worker, WorkerLostError
+from .tally import Metric
 
 
 class Relay:
@@ -23,13 +25,16 @@ class Relay:
         self._seconds = float(config.get("parameters", {}).get(TIME_LIMIT_PARAMETER, {}).get("string_value", "inf"))
         self._requests: Sequence[Any] = ()
         self._senders: Sequence[Any] = ()
+        self._worker = Worker(folder)
+        self._metrics = Metrics(config["name"])
         self._services: Services = {
+            Ask.FINISH: self._metrics.add,
             Ask.CALL_MODEL: _call_model,
             Ask.ARE_CANCELLED: lambda places: all(self._requests[place].is_cancelled() for place in places),
             Ask.SEND_RESPONSE: self._send_response,
             Ask.LOG_WARNING: pb_utils.Logger.log_warn,
         }
-        self._start_worker()
+        self._worker.wait_until_loaded(self._services)
 
     def execute(self, requests: Sequence[Any]) -> list[Any] | None:
         if not self._streams:
@@ -43,22 +48,25 @@ class Relay:
         return None
 
     def stop(self) -> None:
+        self._metrics.stop()
         self._worker.stop()
 
-    def _start_worker(self) -> None:
+    def _replace_worker(self, reason: object) -> None:
+        pb_utils.Logger.log_error(f"{reason}; it is started again")
+        self._metrics.add({(Metric.LOST_WORKERS, ()): 1})
+        self._worker.stop()
         self._worker = Worker(self._folder)
-        self._worker.wait_until_loaded(self._services)
 
     def _outcomes(self, requests: Sequence[Any]) -> list[Arrays | Failure]:
         given = [Request(read_request(request), json.loads(request.parameters() or "{}")) for request in requests]
         self._requests = requests
         try:
             if not self._worker.is_alive:
-                self._worker.stop()
-                self._start_worker()
+                self._replace_worker("the process of the model's code has ended")
+            self._worker.wait_until_loaded(self._services)
             return self._worker.execute(given, self._services, self._seconds)
         except WorkerLostError as error:
-            pb_utils.Logger.log_error(f"{error}; it is started again")
+            self._replace_worker(error)
             if len(requests) == 1:
                 return [Failure.of(error)]
         finally:

@@ -13,6 +13,7 @@ from ..dispatch.run_step import WHOLE_RUN, through_run_step
 from ..pipeline import Pipeline
 from ..specs import GraphModel, Serving
 from .remote_graph import piecewise, remote_graph
+from .tally import Metric
 from .triton_link import TritonLink
 
 
@@ -24,7 +25,16 @@ def route_modules(
         pipeline, modules[WHOLE_RUN] = through_run_step(pipeline)
     logged: set[tuple[str, str]] = set()
 
-    def log_fallback(path: str, reason: str) -> None:
+    def count(path: str, route: str, amount: int) -> None:
+        link.tally.add(Metric.MODULE_CALLS, amount, module=path or "(root)", route=route)
+
+    def on_call(path: str) -> None:
+        before_call()
+        count(path, "graph", 1)
+
+    def on_fallback(path: str, reason: str) -> None:
+        count(path, "graph", -1)
+        count(path, "pytorch", 1)
         if (kind_of_reason := (path, re.sub(r"[-\d.e]+", "", reason))) not in logged:
             logged.add(kind_of_reason)
             link.log_warning(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
@@ -38,5 +48,7 @@ def route_modules(
     count_writes_through_data()
     for path, graphs in serving.modules.items():
         routes = [(graph.contract, chain(list(map(runner, graph.steps)))) for graph in graphs]
-        Proxy(modules[path], routes, pipeline.classes, functools.partial(log_fallback, path), before_call).install()
+        hooks = functools.partial(on_fallback, path), functools.partial(on_call, path)
+        Proxy(modules[path], routes, pipeline.classes, *hooks).install()
+        count(path, "pytorch", 0)  # An alert on a rise needs a series that starts at zero.
     return pipeline

@@ -7,7 +7,7 @@ turn a tensor into Python values, and sizes that merging changes.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any
 
@@ -22,11 +22,13 @@ _VALUE_READS = (
 _VALUE_FUNCTIONS = ("equal", "allclose", "is_nonzero")
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _LIST_READS = (
-    *("__iter__", "__reversed__", "__getitem__", "__len__", "__contains__", "__add__", "__mul__", "__rmul__"),
+    *("__reversed__", "__getitem__", "__len__", "__contains__", "__add__", "__mul__", "__rmul__"),
     *("__repr__", "__reduce_ex__", "__setitem__", "__delitem__", "__iadd__", "__imul__", *_COMPARISONS),
     *("append", "clear", "copy", "count", "extend", "index", "insert", "pop", "remove", "reverse", "sort"),
 )
 _ARITHMETIC = tuple(f"__{side}{name}__" for side in ("", "r") for name in ("add", "sub", "mul", "floordiv", "mod"))
+
+_ITERATES = "iterates over the rows"
 
 _active: list["RowWatch"] = []
 
@@ -34,7 +36,8 @@ _active: list["RowWatch"] = []
 class RowWatch:
     """What one step of a merged call did. With `pads`, merging may have changed any size, not only the rows."""
 
-    def __init__(self, rows: int, pads: bool) -> None:
+    def __init__(self, rows: int, pads: bool, templates: Collection[str] = ()) -> None:
+        self._templates = templates
         self._rows = rows
         self._pads = pads
         self.seen: str | None = None
@@ -59,10 +62,14 @@ class RowWatch:
     def on_read(self, frame: FrameType, what: str, may_check: bool) -> None:
         file = frame.f_code.co_filename
         if is_users(file):
-            if not (may_check and frame.f_lineno in checking_lines(file)):
+            is_a_check = may_check and frame.f_lineno in checking_lines(file)
+            if not is_a_check and not (what == _ITERATES and self.fills_templates(frame)):
                 self.seen = self.seen or f"{what} ({place_of(frame)})"
         elif not is_ours(file):
             self.on_handover(users_frame(frame))
+
+    def fills_templates(self, frame: FrameType) -> bool:
+        return place_of(frame) in self._templates
 
     def on_handover(self, caller: FrameType | None) -> None:
         if caller is not None:
@@ -74,6 +81,10 @@ class RowWatch:
 
 class Rows(list[Any]):
     """A list of rows that tells who reads it."""
+
+    def __iter__(self) -> Iterator[Any]:
+        _note(_ITERATES, may_check=False)
+        return super().__iter__()
 
     def __radd__(self, other: list[Any]) -> list[Any]:
         _note("reads the rows", may_check=False)

@@ -35,6 +35,7 @@ class Worker:
         command = [python, "-X", "utf8", "-B", "-u", "-m", f"{__package__}.worker", *map(str, descriptors)]
         with their_work, their_link:
             self._process = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, pass_fds=descriptors)
+        self._is_loaded = False
         self._arrivals = select.poll()
         self._arrivals.register(self._link, select.POLLIN)
 
@@ -43,10 +44,11 @@ class Worker:
         return self._process.poll() is None
 
     def wait_until_loaded(self, services: Services) -> None:
-        for failure in self._serve(services, float("inf")):
+        for failure in () if self._is_loaded else self._serve(services, float("inf")):
             assert isinstance(failure, Failure)
             self.stop()
             raise WorkerLostError(f"the model did not load: {failure.message}")
+        self._is_loaded = True
 
     def execute(self, requests: Sequence[Request], services: Services, seconds: float) -> list[Arrays | Failure]:
         """`seconds` is the longest wait for an answer, or for the next response of a stream."""
@@ -72,7 +74,9 @@ class Worker:
             try:
                 ask, *arguments = receive(self._link)
                 if ask == Ask.FINISH:
-                    return list(arguments[0])
+                    outcomes, counts = arguments
+                    services[ask](counts)
+                    return list(outcomes)
                 reply = services[ask](*arguments)
                 if ask != Ask.LOG_WARNING:
                     send(self._link, reply)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..values.wire import Arrays
 from .messages import Ask, Failure, receive, send
+from .tally import Tally
 
 
 class TritonLink:
@@ -14,6 +15,7 @@ class TritonLink:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.tally = Tally()
         self._lock = threading.Lock()
 
     def call_model(self, name: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
@@ -35,7 +37,7 @@ class TritonLink:
 
     def finish(self, outcomes: Sequence[Arrays | Failure]) -> None:
         with self._lock:
-            send(self._connection, (Ask.FINISH, outcomes))
+            send(self._connection, (Ask.FINISH, outcomes, self.tally.take()))
 
     def _ask(self, *message: Any) -> Any:
         with self._lock:

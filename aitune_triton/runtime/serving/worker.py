@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..specs import SERVING_FILE, Role, Serving
+from ..values.refusal import RefusedError
 from ..values.storage import read_json
 from ..values.wire import Arrays
 from .messages import Failure, Request, receive
@@ -65,6 +66,8 @@ def main() -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             outcomes = job.execute(receive(work))
+            for refusal in (item for item in outcomes if isinstance(item, RefusedError)):
+                link.tally.add_refusal(refusal)
             link.finish([Failure.of(item) if isinstance(item, BaseException) else item for item in outcomes])
 
 
