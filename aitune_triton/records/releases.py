@@ -34,13 +34,11 @@ _CHANGES = (
     Release("26.08", "1.28.0", 13, 26, 11),
 )
 NEWEST_RELEASE = _CHANGES[-1].name
+_LAST_PLAUSIBLE = "39.12"
 
 
 def find_release(name: str) -> Release:
     oldest = _CHANGES[0].name
-    if not (re.fullmatch(r"\d\d\.(0[1-9]|1[0-2])", name) and oldest <= name <= NEWEST_RELEASE):
-        raise BadInputError(
-            f"--triton-release takes YY.MM from {oldest} to {NEWEST_RELEASE}, not {name!r}. "
-            f"For a later release, use {NEWEST_RELEASE}."
-        )
+    if not (re.fullmatch(r"\d\d\.(0[1-9]|1[0-2])", name) and oldest <= name <= _LAST_PLAUSIBLE):
+        raise BadInputError(f"--triton-release takes YY.MM from {oldest}, such as {NEWEST_RELEASE}, not {name!r}.")
     return replace([release for release in _CHANGES if release.name <= name][-1], name=name)

@@ -21,6 +21,7 @@ from ..records.capture import UserModel
 from ..records.inspection import module_rows
 from ..records.manifest import REPORT_FILE, Manifest, read_versions
 from ..records.options import BuildOptions, Layout
+from ..records.releases import NEWEST_RELEASE
 from ..records.report import Report
 from ..records.settings import ServingSettings
 from ..report.files import file_for_a_failure, remove_failure_beside, report_file, require_own_reports, write_reports
@@ -150,6 +151,10 @@ class Build:
             notes += [f"Requests are merged around {step}(), not in it: {why}." for step, why in alone]
         tied = [(self._target.backend(file.backend), file.built_with) for file in tuning.files if file.built_with]
         notes += dict.fromkeys(note for backend, facts in tied for note in backend.release_notes(facts, release))
+        if release.name > NEWEST_RELEASE:
+            notes.append(
+                f"Triton {release.name} is newer than any known here, and is taken to be like {NEWEST_RELEASE}."
+            )
         edited = edited_configs(options.out, read_versions(options.out / options.name))
         notes += [f"{name} had been edited, and was overwritten." for name in edited]
         replaced = {old.version for old in read_versions(options.out / options.name)} - {emitted.manifest.version}

@@ -14,7 +14,10 @@ from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.pipeline import Pipeline
 from aitune_triton.runtime.serving.glue import Glue
 from aitune_triton.runtime.serving.messages import Request
+from aitune_triton.runtime.serving.row_watch import RowWatch
 from aitune_triton.runtime.serving.tally import Tally
+from aitune_triton.runtime.values.calls import flatten_call
+from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.runtime.values.wire import to_wire
 from aitune_triton.tuning.cache import NoCache
 from tests.support.clients import as_request
@@ -151,6 +154,12 @@ def pads_to_the_longest_row(model, x, lengths):
 def test_only_python_that_cannot_see_rows_is_merged(run, samples, words):
     reason = Served(samples, run=run).survey.why_not_merged
     assert reason is None if words is None else words in reason
+
+
+def test_a_watched_size_reaches_a_graph_as_a_plain_number():
+    with RowWatch(rows=2, pads=False).watching():
+        call = flatten_call({"rows": torch.ones(2).shape[0] * 3}, ClassTable())
+    assert call.signature == flatten_call({"rows": 6}, ClassTable()).signature
 
 
 def test_the_glue_merges_templates():

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..values.tree import MarkedInt
 from .users_code import checking_lines, compares, is_ours, is_users, place_of, users_frame
 
 _VALUE_READS = (
@@ -91,7 +92,7 @@ class Rows(list[Any]):
         return other + list.copy(self)
 
 
-class _Size(int):
+class _Size(MarkedInt):
     """A size that merging may have changed. Computing with it is harmless; steering by it is not."""
 
 
@@ -154,6 +155,7 @@ _WATCHERS: dict[tuple[Any, str], Any] = {
     (torch.Tensor, "shape"): property(_shape),
     (torch.Tensor, "size"): _size,
     (torch.Tensor, "numel"): _numel,
+    (torch.Tensor, "nelement"): _numel,
     (torch.Tensor, "__len__"): _len,
 }
 

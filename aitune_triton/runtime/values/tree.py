@@ -29,6 +29,10 @@ class NotFlattenableError(TypeError):
     """A value that cannot be an input or an output of a graph."""
 
 
+class MarkedInt(int):
+    """An int that carries a mark of ours. To a graph it is a plain one."""
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     attributes = dict(getattr(value, "__dict__", {}))
     for name, slot in slots_of(type(value)):  # type: ignore[arg-type]
@@ -70,6 +74,8 @@ class Flattener:
             return ("constant", value)
         if cls in _NUMBERS:
             return self.visit_number(value, path)
+        if isinstance(value, MarkedInt):
+            return self.visit_number(int(value), path)
         if id(value) in self._seen:
             return self._seen[id(value)]
         if isinstance(value, torch.Tensor):
