@@ -38,7 +38,7 @@ def run(model, start, count):
 def postprocess(model, token):
     if (token == 666).any() and len(token) == 3:
         raise RefusedError("input 'start' leads to 666")
-    return {"token": token, "threads": torch.full_like(token, threading.active_count() > 2)}
+    return {"token": token, "crowded": (token == 901) & (threading.active_count() > 2)}
 
 def sample_inputs():
     return [(torch.tensor([1]), 2), (torch.tensor([5, 7]), 4)]
@@ -54,7 +54,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(folder):
-    with serving(folder / "repo") as served:
+    # At shutdown, Triton may wait its whole timeout for a stream that a client broke off.
+    with serving(folder / "repo", "--", "--exit-timeout-secs=2") as served:
         (manifest,) = read_manifests(folder / "repo")
         served.entry = Entry(served.url, manifest.name, 1, manifest.interface, manifest.models)
         yield served
@@ -84,8 +85,8 @@ def test_a_client_that_leaves_stops_its_work(served):
     endless = stream(served, [0], 10**9)
     assert tokens(itertools.islice(endless, 2)) == [[1], [2]]
     endless.close()
-    (response,) = stream(served, [3], 1)
-    assert (response["token"].item(), response["threads"].item()) == (4, 0)
+    (response,) = stream(served, [900], 1)
+    assert (response["token"].item(), response["crowded"].item()) == (901, False)
 
 
 def test_an_error_ends_only_its_own_stream(served):
