@@ -2,37 +2,18 @@
 
 import collections
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..runtime.dispatch.stand_in import ForwardStandIn
-from ..runtime.values.discovery import Opaque, members
+from ..runtime.values.discovery import data_globals, walk
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _LARGEST_COPY = 1 << 24
 _MISSING = object()
-
-
-def data_globals(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    code = (types.ModuleType, types.FunctionType, type)
-    return {
-        name: value for name, value in namespace.items() if not name.startswith("__") and not isinstance(value, code)
-    }
-
-
-def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object that the roots hold, once, under its shortest path."""
-    seen: dict[int, Any] = {}
-    pending = collections.deque(roots.items())
-    while pending:
-        path, value = pending.popleft()
-        if id(value) not in seen and not isinstance(value, (*_PLAIN, Opaque)):
-            seen[id(value)] = value
-            yield path, value
-            pending += members(value, path)
 
 
 class Snapshot:

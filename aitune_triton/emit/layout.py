@@ -23,6 +23,7 @@ from ..runtime.specs import (
 )
 from ..runtime.values.device_names import gpu_index
 from ..runtime.values.dtypes import DTYPES
+from ..runtime.values.limits import MOST_IN_FLIGHT
 from ..runtime.values.wire import input_shape, wire_shape
 
 GRAPHS_FOLDER = "graphs"
@@ -142,11 +143,15 @@ class Arranger:
             own_graphs[name + file.path.suffix] = file
             return replace(model, name=name, file=f"{GRAPHS_FOLDER}/{name}{file.path.suffix}", runner=backend.runner)
 
-        routes = {
-            module.path: tuple(ServedGraph(g.contract, tuple(place(f, module) for f in g.files)) for g in module.graphs)
-            for module in modules
-        }
-        serving = replace(serving, modules=routes, interface=replace(serving.interface, merges=reason is None))
+        def served(graph: TunedGraph, module: TunedModule) -> ServedGraph:
+            return ServedGraph(graph.contract, tuple(place(file, module) for file in graph.files), graph.joining)
+
+        serving = replace(
+            serving,
+            modules={module.path: tuple(served(graph, module) for graph in module.graphs) for module in modules},
+            interface=replace(serving.interface, merges=reason is None),
+            most_in_flight=MOST_IN_FLIGHT if self._settings.interleaves else int(serving.interface.streams),
+        )
         entry = self._queued(self._entry("python", serving.interface, reason), serving.interface.max_batch_size)
         # Only here: before 26.02, an ensemble hangs when the queue of one of its steps overflows.
         entry = replace(

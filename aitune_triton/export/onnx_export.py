@@ -9,7 +9,6 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from ..backends.onnx_files import save_model
 from ..errors import AttemptFailedError
 from ..runtime.dispatch.guard import CHECKS_HOLD
-from . import exporter_stages
 from .cutting import cut
 from .exporter_settings import exporting
 from .faithful_operators import notes_on_operators
@@ -18,6 +17,7 @@ from .optimiser import optimise
 from .passes.table import LATE_REWRITES, LOWERINGS, REWRITES, TRANSLATIONS
 from .passes.value_checks import ValueChecks
 from .sources import Piece, Source, output_names, tap_names
+from .torch_compat import exporter_stages
 from .trace import Trace
 
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")

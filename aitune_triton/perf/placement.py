@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ..backends.target import Target
+from ..records.capture import Survey
 from ..records.inspection import Inspection
 from ..records.options import Layout, Strategy, TuneOptions
 from ..records.settings import ServingSettings
@@ -35,17 +36,37 @@ class Choices:
     options: TuneOptions
     target: Target
     cores: int
-    merges: bool
+    survey: Survey
     fixed: ServingSettings | None = None
     """Those of another version, with which the entry's config is shared."""
 
     def first(self) -> ServingSettings:
         """Without a hop to another process, which only a measurement can show to pay. So it never varies by chance."""
         settings = replace(self.fixed or ServingSettings(Layout.GLUE), uses_graphs=bool(self.tuning.modules))
+        settings = replace(settings, interleaves=self.may_interleave and self._should_interleave())
         return self._placed(settings, tuple(module.path for module in self._movable()))
 
+    @property
+    def merges(self) -> bool:
+        return self.survey.interface.merges
+
+    @property
+    def may_interleave(self) -> bool:
+        return self.survey.why_not_interleaved is None and any(module.runs_in_a_loop for module in self.tuning.modules)
+
+    def _should_interleave(self) -> bool:
+        """Whole requests merge more cheaply, but only if they agree in their numbers."""
+        if self.survey.interface.streams:
+            return True
+        samples = [call.request for call in self.survey.calls if call.is_sample]
+        counts = {
+            tuple(a.item() for a in request.values() if not a.ndim and a.dtype.kind == "i") for request in samples
+        }
+        can_join = any(graph.joining for module in self.tuning.modules for graph in module.graphs)
+        return can_join and (len(counts) > 1 or not self.merges)
+
     def eager(self, settings: ServingSettings) -> ServingSettings:
-        return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=())
+        return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=(), interleaves=False)
 
     @property
     def pytorch_could_win(self) -> bool:
@@ -57,6 +78,8 @@ class Choices:
         """The likeliest gains first. `latency` is that of one request alone, in seconds."""
         if self.options.strategy == Strategy.FIRST:
             return
+        if self.may_interleave and max(self.options.concurrency) > 1 and not self.survey.interface.streams:
+            yield lambda best: replace(best, interleaves=not best.interleaves)
         yield functools.partial(self._other_placement, latency)
         if self.fixed:
             return
@@ -64,13 +87,14 @@ class Choices:
         if self.merges and clients > 1:
             # Long enough for the clients of the last batch to come back, and a small loss for one that is alone.
             share = 0.02 if min(self.options.concurrency) == 1 else 0.2
-            yield lambda best: replace(best, queue_delay_us=int(min(latency * share, 0.01) * 1e6))
+            delay = int(min(latency * share, 0.01) * 1e6)
+            yield lambda best: None if best.interleaves else replace(best, queue_delay_us=delay)
         on_cpu = self.tuning.device == "cpu"
         most = min(clients, self.cores if on_cpu else _MOST_GPU_INSTANCES)
         for doubling in range(1, most.bit_length()):
             yield self._more_instances(2**doubling)
         if self.merges and clients > 1:
-            yield lambda best: replace(best, most_merged=max(1, clients // best.instances // 2))
+            yield functools.partial(_merging_fewer, clients)
         if on_cpu and self.cores >= 4:
             yield lambda best: replace(best, threads=best.threads // 2) if best.threads > 1 else None
 
@@ -91,6 +115,10 @@ class Choices:
     def _movable(self) -> list[TunedModule]:
         modules = self.tuning.modules if self.options.allows_pytorch else ()
         return [module for module in modules if self.target.backend(module.graphs[0].files[0].backend).runs_in_glue]
+
+
+def _merging_fewer(clients: int, best: ServingSettings) -> ServingSettings | None:
+    return None if best.interleaves else replace(best, most_merged=max(1, clients // best.instances // 2))
 
 
 def _holds_state(module: TunedModule) -> bool:

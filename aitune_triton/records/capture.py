@@ -62,6 +62,7 @@ class Survey:
     notes: tuple[str, ...]
     own_limits: tuple[str, ...] = ()
     """Where the model itself stopped taking larger inputs."""
+    why_not_interleaved: str | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class RecordedCall:
         return RecordedCall(file, shapes, self.numbers, rows, True, False, origin, 0)
 
     def tensors(self) -> list[torch.Tensor]:
-        tensors: list[torch.Tensor] = torch.load(self.file)
+        tensors: list[torch.Tensor] = torch.load(self.file, mmap=True)
         return tensors
 
 

@@ -24,6 +24,8 @@ class ServingSettings:
     """The seconds after which the user's code counts as hung, and its process is replaced."""
     max_queue: int = 1024
     """The requests that may wait for a glue that merges. One more is turned away at once."""
+    interleaves: bool = False
+    """Requests run their own Python in turns, and their calls of graphs are joined."""
 
     def describe(self) -> str:
         where = "graphs in its process" if self.in_process else "graphs as Triton models"
@@ -36,6 +38,8 @@ class ServingSettings:
             f"{self.instances} instance{'s' * (self.instances > 1)}"
             + (f" of {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""),
         ]
+        if self.interleaves:
+            parts.append("requests interleaved")
         if self.queue_delay_us:
             parts.append(f"queue delay {self.queue_delay_us / 1e3:g} ms")
         if self.most_merged:

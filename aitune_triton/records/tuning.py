@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..runtime.specs import Contract, Port
+from ..runtime.specs import Contract, Joining, Port
 from ..runtime.values.named import Named
 from .options import Layout
 from .tolerance import Tolerance
@@ -63,6 +63,7 @@ class TunedGraph:
     sizes: str
     """Those that it takes, in words."""
     notes: tuple[str, ...] = ()
+    joining: Joining | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ class TunedModule:
     speedup: float | None = None
     within_samples: tuple[TunedGraph, ...] = ()
     """While it is being chosen: its graphs held to the samples' sizes, should larger ones go wrong end to end."""
+    runs_in_a_loop: bool = False
+    why_not_joined: tuple[str, ...] = ()
+    """Which of its calls in that loop cannot be joined with those of other requests."""
 
 
 @dataclass(frozen=True)

@@ -198,12 +198,48 @@ class GraphModel:
     """The class that runs that file, as `module:name`."""
 
 
+TensorAxis = tuple[str, int]
+"""An input or output of a graph, and one of its axes."""
+
+
+@dataclass(frozen=True)
+class Length:
+    """Axes that can be padded together, by the same amount, without a change to the rest of any output."""
+
+    inputs: tuple[TensorAxis, ...]
+    outputs: tuple[TensorAxis, ...]
+    is_padded_at_end: bool
+    most: int
+    """The size of the first input's axis up to which that was shown."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An input that a call leaves out when it would be all ones."""
+
+    name: str
+    dtype: str
+    like: TensorAxis
+    longer_by: int
+
+
+@dataclass(frozen=True)
+class Joining:
+    """How the calls of a graph are joined with those of other requests."""
+
+    graph: int
+    """The place, among the module's graphs, of the one that runs them: this one, or its twin that takes the `masks`."""
+    lengths: tuple[Length, ...] = ()
+    masks: tuple[Mask, ...] = ()
+
+
 @dataclass(frozen=True)
 class ServedGraph:
     """A contract, and the models that compute it one after the other."""
 
     contract: Contract
     steps: tuple[GraphModel, ...]
+    joining: Joining | None = None
 
 
 @dataclass(frozen=True)
@@ -229,3 +265,5 @@ class Serving:
     """The models that make it up."""
     load_arguments: dict[str, str] = field(default_factory=dict)
     """For `load_model()`, as the user wrote them."""
+    most_in_flight: int = 0
+    """The requests that a glue works on at once, in turns. 0: it takes a batch, and answers all of it together."""

@@ -19,6 +19,7 @@ from .context import TuningContext
 from .exported_graph import ExportedGraph
 from .goals import Goal
 from .graph_choice import GraphChooser
+from .joining_proof import with_joinings
 from .proof import Proof, compile_and_prove
 from .race import TimedCandidate, busiest_call, race, rank, speedup
 from .replay import Replayer, open_routes
@@ -66,7 +67,8 @@ class ModuleTuner:
             return ModuleResult((), [Attempt(path, "export", Status.FAILED, str(error))], str(error))
         usual = [graph for graph in graphs if graph.is_usual]
         candidates = [candidate for candidate in self._candidates if _could_help(candidate, usual)]
-        ranked = [self._with_backups(tuned, graphs) for tuned in self._compare(candidates, usual)]
+        joined = [with_joinings(tuned, usual, self._context.target) for tuned in self._compare(candidates, usual)]
+        ranked = [self._with_backups(tuned, graphs) for tuned in joined]
         attempts = [self._attempts[candidate] for candidate in candidates]
         lost_race = not ranked and any(attempt.status is Status.PASSED for attempt in attempts)
         reason = None if ranked else "no candidate is clearly faster than PyTorch" if lost_race else attempts[0].reason

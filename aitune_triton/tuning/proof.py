@@ -172,7 +172,9 @@ def _why_not_merged(
         rows_seen |= (rows := set(map(len, inputs_of(call).values())))
         if len(rows) > 1:
             return "its inputs differ in their number of rows"
-    if min(rows_seen) > 1:
+    first = exported.calls[0]
+    one_row = [(1, *shape[1:]) if shape[:1] == (_rows(first),) else shape for shape in first.shapes]
+    if min(rows_seen) > 1 and not Guard(exported.contract).takes([*one_row, first.numbers]):
         return "it is never called with one row"
     run, example = chain(runners), inputs_of(exported.calls[0])
 

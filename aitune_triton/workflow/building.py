@@ -18,7 +18,7 @@ from ..perf.placement import Choices, is_mostly_tuned
 from ..perf.rounds import measure
 from ..perf.serving_search import Found
 from ..records.capture import UserModel
-from ..records.inspection import module_rows
+from ..records.inspection import display_path, module_rows
 from ..records.manifest import REPORT_FILE, Manifest, read_versions
 from ..records.options import BuildOptions, Layout
 from ..records.releases import NEWEST_RELEASE
@@ -99,9 +99,7 @@ class Build:
     def _search(self, tuned: Tuned, emitter: Emitter, judge: Judge, folder: Path) -> Found:
         options = self._options
         fixed = self._kept[-1].settings if self._kept else None
-        choices = Choices(
-            tuned.tuning, options.tuning, self._target, usable_cores(), tuned.survey.interface.merges, fixed
-        )
+        choices = Choices(tuned.tuning, options.tuning, self._target, usable_cores(), tuned.survey, fixed)
         if not options.searches:
             return Found(choices.first())
         with self._stopwatch.stage("search", "Searching for the fastest way to serve it"):
@@ -146,7 +144,8 @@ class Build:
     ) -> Report:
         options, release, tuning, settings = self._options, self._target.release, tuned.tuning, found.settings
         notes = [*model.notes, *tuned.survey.notes, *tuning.notes, *saving_notes, *found.notes]
-        if settings.layout == Layout.GLUE:
+        notes += _notes_on_interleaving(tuned, settings)
+        if settings.layout == Layout.GLUE and not settings.interleaves:
             alone = emitted.manifest.interface.merge_plan.alone.items()
             notes += [f"Requests are merged around {step}(), not in it: {why}." for step, why in alone]
         tied = [(self._target.backend(file.backend), file.built_with) for file in tuning.files if file.built_with]
@@ -191,6 +190,15 @@ class Build:
             usage=describe_usage(options.out, emitted.manifest, tuned.survey.calls),
             load_arguments=dict(model.load_arguments),
         )
+
+
+def _notes_on_interleaving(tuned: Tuned, settings: ServingSettings) -> list[str]:
+    loops = [module for module in tuned.tuning.modules if module.runs_in_a_loop]
+    if settings.interleaves:
+        reasons = [(display_path(module.path), why) for module in loops for why in module.why_not_joined]
+        return [f"Requests are interleaved, but not all calls of {path} are joined: {why}." for path, why in reasons]
+    why_not = tuned.survey.why_not_interleaved
+    return [f"Requests are not interleaved: {why_not}."] if loops and why_not else []
 
 
 def _as_asked(settings: ServingSettings, options: BuildOptions) -> ServingSettings:

@@ -17,7 +17,8 @@ import torch
 from ...host.files import STAGING_PREFIX, cache_folder, is_inside, is_installed_code
 from ...records.capture import Source
 from ...runtime.serving.user_source import MODULE_NAME
-from ..snapshot import Snapshot, data_globals, walk
+from ...runtime.values.discovery import data_globals, walk
+from ..snapshot import Snapshot
 from .samples import each_sample
 from .set_up import SetUpWatch
 
@@ -194,4 +195,5 @@ def _module_files() -> set[Path]:
 
 def _hub_folder(path: Path) -> Path | None:
     """The folder of a model in Hugging Face's cache."""
-    return next((parent for parent in path.parents if parent.name.startswith("models--")), None)
+    end = next((place for place, part in enumerate(path.parts[:-1], 1) if part.startswith("models--")), None)
+    return None if end is None else Path(*path.parts[:end])

@@ -14,10 +14,10 @@ from ...errors import BadInputError
 from ...records.stored_calls import SEED
 from ...runtime.dispatch.stand_in import ForwardStandIn
 from ...runtime.pipeline import seed_everything
-from ...runtime.values.discovery import FoundModule
+from ...runtime.values.discovery import FoundModule, walk
 from ...runtime.values.wire import Arrays
 from ..observing import observe
-from ..snapshot import Snapshot, walk
+from ..snapshot import Snapshot
 
 SeededAnswer = Callable[[Arrays, int], Arrays]
 _MOST_REPEATS, _REPEAT_SECONDS = 200, 2

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import pickle
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -35,6 +36,7 @@ from ..snapshot import Snapshot
 from .batch_axis import find_batch_axes, largest_useful_batch
 from .batch_wide_reads import find_batch_wide_read, watch_loop_exits
 from .growth import grow
+from .interleaving import why_not_interleaved
 from .merge_planning import plan_merging
 from .probes import Axes, Probe, ProbeMaker, one_of_each_form, resize, sizes_of
 from .statelessness import depends_on_seed, require_stateless
@@ -42,6 +44,7 @@ from .statelessness import depends_on_seed, require_stateless
 logger = logging.getLogger(__name__)
 
 LEAST_DEFAULT_BATCH = 8
+_SLOW_SECONDS_A_ROW = 0.15
 _ENDED = object()
 BatchSearch = Callable[[Sequence[Arrays], Callable[[], int]], int]
 
@@ -109,17 +112,17 @@ class _Surveyor:
             self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
             why_not_merged = "it draws random numbers, and each request has its own seed"
         if self._streams:
-            why_not_merged = "run() yields, and each stream runs on its own"
+            why_not_merged = "run() yields, and each stream runs its own Python"
         usual = [call for call in calls if not call.is_beyond]
         why_not_merged = why_not_merged or self._why_rows_depend(usual, max_rows)
         most_rows = 0 if why_not_merged or self._has_a_row_limit(axes) else USUAL_ACCEPTED_ROWS
         self._complete_interface(axes, max_batch_size)
         why_not_merged = why_not_merged or self._why_python_sees_rows(usual)
+        why_no_turns = why_not_interleaved(self._model, self._answer, usual, self._compare)
         fresh.restore()
         interface = replace(self._interface, merges=why_not_merged is None, seeded=seeded, most_rows=most_rows)
-        return Survey(
-            interface, calls, why_not_merged, tuple(self._kept_values), tuple(self._notes), tuple(self._own_limits)
-        )
+        kept_values, notes, own_limits = map(tuple, (self._kept_values, self._notes, self._own_limits))
+        return Survey(interface, calls, why_not_merged, kept_values, notes, own_limits, why_no_turns)
 
     def _has_a_row_limit(self, axes: Axes) -> bool:
         is_declared = any((bound.input, bound.axis) in axes for bound in self._interface.bounds)
@@ -216,13 +219,19 @@ class _Surveyor:
         for sample in self._samples.kept:
             too_long = {axis: max_rows for axis in axes if (sizes_of(axis, [sample.request])[0] or 0) > max_rows}
             yield Probe(resize(sample.request, too_long), f"sample {sample.number}", typical=True, must_run=True)
-        maker = ProbeMaker(self._interface, self._requests, axes, max_rows)
+        maker = ProbeMaker(self._interface, self._requests, axes, max_rows, self._is_slow(axes))
         yield from maker.probes()
         directions = list(maker.directions())
         for direction, growth in zip(directions, grow(directions, self._answer_if_taken), strict=True):
             self._own_limits += [growth.limit] if growth.limit else []
             for size, request in growth.requests:
                 yield Probe(request, f"{direction.description} at {size}", must_answer=False, is_beyond=True)
+
+    def _is_slow(self, axes: Axes) -> bool:
+        """By its own time on a core, which other work on the machine does not lengthen."""
+        request, start = resize(self._requests[0], dict.fromkeys(axes, 1)), time.thread_time()
+        self._answer_if_taken(request)
+        return time.thread_time() - start > _SLOW_SECONDS_A_ROW
 
     def _answer_if_taken(self, request: Arrays) -> Arrays | None:
         try:

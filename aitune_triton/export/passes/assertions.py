@@ -6,7 +6,7 @@ They are the model's own, PyTorch's, and those by which a lowering says where it
 import torch
 from torch.fx import Graph, Node
 
-from ..exporter_stages import ASSERTION
+from ..torch_compat.exporter_stages import ASSERTION
 from .graph_edits import caller
 from .value_checks import ValueChecks
 from .value_sources import all_sources, value_sources

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..exporter_stages import FOURIER_TRANSFORMS
+from ..torch_compat.exporter_stages import FOURIER_TRANSFORMS
 from .operands import Lowerings
 
 

@@ -9,11 +9,11 @@ from ..specs import Interface, Kind
 from ..values.refusal import RefusedError
 from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire
 from .cancellation import Cancellation, Cancelled
+from .interleaving.tasks import keep_turn
 from .length_groups import LengthGroups
 from .merged_steps import MergedSteps, NotMergeableError
 from .merging import answer_alone, answer_groups, equal_groups, merge
 from .messages import Request
-from .tally import Metric
 from .triton_link import TritonLink
 
 Route = Callable[[Callable[[], None]], Pipeline]
@@ -62,6 +62,7 @@ class Glue:
             yield from ([places[group[n]] for n in part] for part in parts)
 
     def _together(self, places: Sequence[int], group: Sequence[Arrays]) -> list[Arrays]:
+        keep_turn()  # The watch on rows is kept for the whole process.
         self._cancellation.watch(places)
         start = time.perf_counter()
         try:
@@ -73,7 +74,7 @@ class Glue:
             raise
         self._observe(merge(group), start)
         if len(group) > 1:
-            self._link.tally.add(Metric.MERGED_CALLS, requests=str(1 << (len(group) - 1).bit_length()))
+            self._link.tally.add_merged_call(len(group))
         pairs = zip(answers, group, strict=True)
         return [response_to_wire(answer, count_rows(arrays), self._interface) for answer, arrays in pairs]
 

@@ -24,7 +24,8 @@ class Ask(Named):
     ARE_CANCELLED = "are they cancelled"
     SEND_RESPONSE = "send a response of a stream"
     LOG_WARNING = "log a warning"
-    FINISH = "finish"
+    FINISH = "finish a batch"
+    ANSWER = "answer one of the requests in flight"
 
 
 class Fault(Named):

@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb_utils
 
 from ..specs import TIME_LIMIT_PARAMETER
 from ..values.wire import Arrays
-from .exchange import as_error, from_arrays, read_request, respond, to_arrays
+from .exchange import from_arrays, read_request, respond, to_arrays
 from .messages import Ask, Failure, Fault, Request
 from .metrics import Metrics
 from .supervisor import Services, Worker, WorkerLostError
@@ -21,31 +21,20 @@ class Relay:
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self._folder = folder
-        self._streams = config.get("model_transaction_policy", {}).get("decoupled", False)
         self._seconds = float(config.get("parameters", {}).get(TIME_LIMIT_PARAMETER, {}).get("string_value", "inf"))
         self._requests: Sequence[Any] = ()
-        self._senders: Sequence[Any] = ()
         self._worker = Worker(folder)
         self._metrics = Metrics(config["name"])
         self._services: Services = {
             Ask.FINISH: self._metrics.add,
             Ask.CALL_MODEL: _call_model,
             Ask.ARE_CANCELLED: lambda places: all(self._requests[place].is_cancelled() for place in places),
-            Ask.SEND_RESPONSE: self._send_response,
             Ask.LOG_WARNING: pb_utils.Logger.log_warn,
         }
         self._worker.wait_until_loaded(self._services)
 
     def execute(self, requests: Sequence[Any]) -> list[Any] | None:
-        if not self._streams:
-            return list(map(respond, self._outcomes(requests)))
-        for request in requests:
-            self._senders = [sender := request.get_response_sender()]
-            (outcome,) = self._outcomes([request])
-            last = pb_utils.InferenceResponse(error=as_error(outcome)) if isinstance(outcome, Failure) else None
-            sender.send(last, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-        self._senders = ()
-        return None
+        return list(map(respond, self._outcomes(requests)))
 
     def stop(self) -> None:
         self._metrics.stop()
@@ -58,7 +47,7 @@ class Relay:
         self._worker = Worker(self._folder)
 
     def _outcomes(self, requests: Sequence[Any]) -> list[Arrays | Failure]:
-        given = [Request(read_request(request), json.loads(request.parameters() or "{}")) for request in requests]
+        given = list(map(as_request, requests))
         self._requests = requests
         try:
             if not self._worker.is_alive:
@@ -74,9 +63,9 @@ class Relay:
         # Alone, each shows whether it was the cause.
         return [self._outcomes([request])[0] for request in requests]
 
-    def _send_response(self, place: int, response: Arrays) -> bool:
-        self._senders[place].send(respond(response))
-        return not self._senders[place].is_cancelled()
+
+def as_request(request: Any) -> Request:
+    return Request(read_request(request), json.loads(request.parameters() or "{}"))
 
 
 def _call_model(name: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays | Failure:

@@ -3,22 +3,31 @@
 import functools
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..dispatch.guard import Runner, chain
-from ..dispatch.module_state import count_writes_through_data
+import torch
+
+from ..dispatch.guard import Runner, Tensors, chain
+from ..dispatch.module_state import FrozenState, count_writes_through_data
 from ..dispatch.proxy import Proxy
 from ..dispatch.run_step import WHOLE_RUN, through_run_step
 from ..pipeline import Pipeline
-from ..specs import GraphModel, Serving
+from ..specs import GraphModel, Joining, ServedGraph, Serving
+from .interleaving.joining import Call, Joiner, with_masks
+from .interleaving.scheduler import Scheduler
 from .remote_graph import piecewise, remote_graph
 from .tally import Metric
 from .triton_link import TritonLink
 
 
 def route_modules(
-    pipeline: Pipeline, serving: Serving, folder: Path, link: TritonLink, before_call: Callable[[], None]
+    pipeline: Pipeline,
+    serving: Serving,
+    folder: Path,
+    link: TritonLink,
+    before_call: Callable[[], None],
+    scheduler: Scheduler | None = None,
 ) -> Pipeline:
     modules = {path: found.module for path, found in pipeline.modules.items()}
     if WHOLE_RUN in serving.modules:
@@ -47,8 +56,38 @@ def route_modules(
 
     count_writes_through_data()
     for path, graphs in serving.modules.items():
-        routes = [(graph.contract, chain(list(map(runner, graph.steps)))) for graph in graphs]
+        runners = [chain(list(map(runner, graph.steps))) for graph in graphs]
+        runners = _through(scheduler, modules[path], graphs, runners) if scheduler else runners
+        routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
         hooks = functools.partial(on_fallback, path), functools.partial(on_call, path)
         Proxy(modules[path], routes, pipeline.classes, *hooks).install()
         count(path, "pytorch", 0)  # An alert on a rise needs a series that starts at zero.
     return pipeline
+
+
+def _through(
+    scheduler: Scheduler, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
+) -> list[Runner]:
+    """Runners whose calls wait for those of other requests."""
+    joiners = {}
+    for place, graph in enumerate(graphs):
+        if graph.joining and graph.joining.graph == place:
+            names, rows = [port.name for port in graph.steps[0].inputs], graph.steps[0].max_batch_size
+            joiners[place] = Joiner(runners[place], graph.contract, names, rows, graph.joining.lengths)
+
+    def waiting(place: int, joining: Joining | None) -> Runner:
+        # The proxy has looked at what this graph froze, and the one that joins may have frozen more.
+        state = FrozenState(module, graphs[joining.graph].contract.reads) if joining and joining.masks else None
+
+        def make_call(feed: Tensors, alone: Callable[[], Tensors]) -> Call:
+            if joining is None or (state and state.has_changed()):
+                return Call(alone, None, feed)
+            return Call(alone, joiners[joining.graph], with_masks(feed, joining.masks))
+
+        def run(feed: Tensors) -> Tensors:
+            alone = functools.partial(runners[place], feed)
+            return scheduler.call(functools.partial(make_call, feed, alone), alone)
+
+        return run
+
+    return [waiting(place, graph.joining) for place, graph in enumerate(graphs)]

@@ -5,7 +5,7 @@ import select
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from .messages import Ask, Failure, Request, receive, send
 PYTHON_VARIABLE = "AITUNE_TRITON_PYTHON"
 """Names the interpreter that has the model's packages. Without it, Triton's own has to have them."""
 
-Services = Mapping[Ask, Callable[..., Any]]
+Services = dict[Ask, Callable[..., Any]]
 _SECONDS_BETWEEN_LOOKS = 1
 
 
@@ -51,12 +51,19 @@ class Worker:
         self._is_loaded = True
 
     def execute(self, requests: Sequence[Request], services: Services, seconds: float) -> list[Arrays | Failure]:
-        """`seconds` is the longest wait for an answer, or for the next response of a stream."""
         try:
             send(self._work, requests)
         except ConnectionError:
             raise self._lost() from None
         return self._serve(services, seconds)
+
+    def hand_on(self, number: int, request: Request) -> None:
+        """To a worker that interleaves. It answers by that number."""
+        send(self._work, (number, request))
+
+    def end_as_hung(self, seconds: float) -> WorkerLostError:
+        self.stop()
+        return WorkerLostError(f"the model's code ran past its time limit of {seconds:g} s")
 
     def stop(self) -> None:
         self._process.kill()
@@ -64,28 +71,31 @@ class Worker:
         self._work.close()
         self._link.close()
 
+    def serve_next(self, services: Services) -> list[Arrays | Failure] | None:
+        """Does what the worker asks next, if it does so soon. Returns the outcomes of a batch that it has finished."""
+        if not self._arrivals.poll(_SECONDS_BETWEEN_LOOKS * 1000):
+            if self.is_alive:  # A child that it forked may keep the connection open after its death.
+                return None
+            raise self._lost()
+        try:
+            ask, *arguments = receive(self._link)
+            if ask == Ask.FINISH:
+                outcomes, counts = arguments
+                services[ask](counts)
+                return list(outcomes)
+            reply = services[ask](*arguments)
+            if ask not in (Ask.LOG_WARNING, Ask.ANSWER):
+                send(self._link, reply)
+        except (EOFError, ConnectionError):
+            raise self._lost() from None
+        return None
+
     def _serve(self, services: Services, seconds: float) -> list[Arrays | Failure]:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            if not self._arrivals.poll(_SECONDS_BETWEEN_LOOKS * 1000):
-                if self.is_alive:  # A child that it forked may keep the connection open after its death.
-                    continue
-                raise self._lost()
-            try:
-                ask, *arguments = receive(self._link)
-                if ask == Ask.FINISH:
-                    outcomes, counts = arguments
-                    services[ask](counts)
-                    return list(outcomes)
-                reply = services[ask](*arguments)
-                if ask != Ask.LOG_WARNING:
-                    send(self._link, reply)
-            except (EOFError, ConnectionError):
-                raise self._lost() from None
-            if ask == Ask.SEND_RESPONSE:
-                deadline = time.monotonic() + seconds
-        self.stop()
-        raise WorkerLostError(f"the model's code ran past its time limit of {seconds:g} s")
+            if (outcomes := self.serve_next(services)) is not None:
+                return outcomes
+        raise self.end_as_hung(seconds)
 
     def _lost(self) -> WorkerLostError:
         self.stop()

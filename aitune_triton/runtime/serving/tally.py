@@ -36,6 +36,9 @@ class Tally:
     def add(self, metric: Metric, amount: int = 1, **labels: str) -> None:
         self._counts[metric, tuple(labels.items())] += amount
 
+    def add_merged_call(self, requests: int) -> None:
+        self.add(Metric.MERGED_CALLS, requests=str(1 << (requests - 1).bit_length()))
+
     def add_refusal(self, error: RefusedError) -> None:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         is_unproven = type(error) is not RefusedError

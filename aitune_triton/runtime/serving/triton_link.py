@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..values.refusal import RefusedError
 from ..values.wire import Arrays
 from .messages import Ask, Failure, receive, send
 from .tally import Tally
 
 
 class TritonLink:
-    """Any thread of the user's code may use it. Requests are named by their place in the present batch."""
+    """Any thread of the user's code may use it. Requests are named by their place in the batch, or by number."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -35,9 +36,20 @@ class TritonLink:
         with self._lock:
             send(self._connection, (Ask.LOG_WARNING, text))
 
-    def finish(self, outcomes: Sequence[Arrays | Failure]) -> None:
+    def finish(self, outcomes: Sequence[Arrays | BaseException]) -> None:
+        sendable = list(map(self._counted, outcomes))
         with self._lock:
-            send(self._connection, (Ask.FINISH, outcomes, self.tally.take()))
+            send(self._connection, (Ask.FINISH, sendable, self.tally.take()))
+
+    def answer(self, number: int, outcome: Arrays | BaseException) -> None:
+        sendable = self._counted(outcome)
+        with self._lock:
+            send(self._connection, (Ask.ANSWER, number, sendable, self.tally.take()))
+
+    def _counted(self, outcome: Arrays | BaseException) -> Arrays | Failure:
+        if isinstance(outcome, RefusedError):
+            self.tally.add_refusal(outcome)
+        return Failure.of(outcome) if isinstance(outcome, BaseException) else outcome
 
     def _ask(self, *message: Any) -> Any:
         with self._lock:

@@ -4,20 +4,20 @@ It starts in the model's folder, and ends when Triton's process closes the conne
 """
 
 import contextlib
+import functools
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Protocol
 
 from ..specs import SERVING_FILE, Role, Serving
-from ..values.refusal import RefusedError
 from ..values.storage import read_json
 from ..values.wire import Arrays
-from .messages import Failure, Request, receive
+from .messages import Request, receive
 from .triton_link import TritonLink
 
 
@@ -27,7 +27,8 @@ class Job(Protocol):
     def execute(self, requests: Sequence[Request]) -> Sequence[Arrays | BaseException]: ...
 
 
-def _load(folder: Path, link: TritonLink) -> Job:
+def _load(folder: Path, link: TritonLink) -> Callable[[Connection], None]:
+    """The function that serves the work which comes through a connection."""
     serving = read_json(folder / SERVING_FILE, Serving)
     if serving.python not in (None, python := "{}.{}".format(*sys.version_info)):
         raise RuntimeError(f"this model holds code compiled by Python {serving.python}; build it with {python}")
@@ -38,15 +39,23 @@ def _load(folder: Path, link: TritonLink) -> Job:
     from .bundle import load_pipeline
     from .ensemble_steps import Postprocess, Preprocess
     from .glue import Glue
+    from .interleaving.glue import InterleavingGlue
     from .routing import route_modules
-    from .streaming import Streamer
 
     pipeline = load_pipeline(folder, serving)
-    if serving.role != Role.GLUE:
-        return (Preprocess if serving.role == Role.PREPROCESS else Postprocess)(pipeline, serving, link)
-    return (Streamer if serving.interface.streams else Glue)(
-        lambda before_call: route_modules(pipeline, serving, folder, link, before_call), serving.interface, link
-    )
+    if serving.most_in_flight:
+        return InterleavingGlue(pipeline, serving, folder, link).serve
+    if serving.role == Role.GLUE:
+        job: Job = Glue(functools.partial(route_modules, pipeline, serving, folder, link), serving.interface, link)
+    else:
+        job = (Preprocess if serving.role == Role.PREPROCESS else Postprocess)(pipeline, serving, link)
+    return functools.partial(_serve_batches, job, link)
+
+
+def _serve_batches(job: Job, link: TritonLink, work: Connection) -> None:
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            link.finish(job.execute(receive(work)))
 
 
 def main() -> None:
@@ -57,20 +66,19 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     work, link = Connection(descriptors[0]), TritonLink(Connection(descriptors[1]))
     try:
-        job = _load(Path.cwd(), link)
+        serve = _load(Path.cwd(), link)
     except Exception as error:
         traceback.print_exc()
-        link.finish([Failure.of(error)])
+        link.finish([error])
         return
     link.finish([])
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            outcomes = job.execute(receive(work))
-            for refusal in (item for item in outcomes if isinstance(item, RefusedError)):
-                link.tally.add_refusal(refusal)
-            link.finish([Failure.of(item) if isinstance(item, BaseException) else item for item in outcomes])
+    serve(work)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
     os._exit(0)  # A thread of the user's code must not keep the model in memory.

@@ -19,7 +19,8 @@ class Opaque:
     """Base of our own objects that sit inside a model without being part of it."""
 
 
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.Tensor)
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_ATOMS = (*_PLAIN, torch.Tensor)
 # These lead to the whole process, not to parts of the model.
 _BORDERS = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, logging.Handler, Opaque)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -67,6 +68,25 @@ def _named_members(value: Any) -> list[tuple[Any, Any]]:
     elif isinstance(value, list | tuple | collections.deque):
         pairs += zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     return pairs + list(attributes.items())
+
+
+def data_globals(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    code = (types.ModuleType, types.FunctionType, type)
+    return {
+        name: value for name, value in namespace.items() if not name.startswith("__") and not isinstance(value, code)
+    }
+
+
+def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each object that the roots hold, once, under its shortest path."""
+    seen: dict[int, Any] = {}
+    pending = collections.deque(roots.items())
+    while pending:
+        path, value = pending.popleft()
+        if id(value) not in seen and not isinstance(value, (*_PLAIN, Opaque)):
+            seen[id(value)] = value
+            yield path, value
+            pending += members(value, path)
 
 
 def find_modules(root: Any) -> Mapping[str, FoundModule]:

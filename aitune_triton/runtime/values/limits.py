@@ -16,3 +16,7 @@ USUAL_ACCEPTED_ROWS = 1024
 MOST_RESPONSES = 100_000
 MOST_STREAM_BYTES = 512 << 20
 """Of one stream. Triton holds all that a slow client has not read yet."""
+
+MOST_IN_FLIGHT = 32
+MOST_HELD_BYTES = 1 << 30
+"""Of the requests that a glue interleaves, and of the tensors that they hand to graphs. Further requests queue."""

@@ -1,7 +1,4 @@
-"""The stages of PyTorch's ONNX exporter, one at a time, so that our own work can go between them.
-
-They are private to PyTorch. A new version of it should need changes only here and in `torch_compat`.
-"""
+"""The stages of PyTorch's ONNX exporter, one at a time, so that our own work can go between them."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The private names of PyTorch that tracing needs. A new version of it should need changes only here."""
+"""The private names of PyTorch that exporting needs. A new version of it should need changes only in this folder."""
 
 import contextlib
 import importlib
