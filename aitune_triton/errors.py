@@ -1,11 +1,22 @@
 """The failures that a user can act on. Each carries the exit code of the command line."""
 
+import errno
+import os
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 _PACKAGE = f"{Path(__file__).parent}/"
+
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE)
+# The last three are how `torch.save` and NumPy report any failed write.
+_STORAGE_FAULT = re.compile(
+    "|".join(map(os.strerror, _STORAGE_ERRORS))
+    + r"|PytorchStreamWriter failed|unexpected pos \d+ vs \d+|\d+ requested and \d+ written"
+)
+_PASSING_SHORTAGE = re.compile(r"out of memory|MemoryError|bad_alloc|(t|ed to) allocate|was stopped after", re.I)
 
 
 class AituneError(Exception):
@@ -69,7 +80,27 @@ def user_code(doing: str) -> Iterator[None]:
     except AituneError:
         raise
     except (Exception, SystemExit) as error:
+        require_sound_storage(error)
         raise UserCodeError(doing, error) from error
+
+
+def storage_fault(failure: BaseException | str) -> MissingError | None:
+    """By its words, as libraries wrap a failed write in errors of their own."""
+    texts = [failure] if isinstance(failure, str) else traceback.format_exception(failure, limit=0)
+    line = next(filter(_STORAGE_FAULT.search, "".join(texts).splitlines()), None)
+    advice = "Check the free space of --out, TMPDIR and the cache."
+    return MissingError(f"A file could not be written or read ({line.strip()[:400]}). {advice}") if line else None
+
+
+def require_sound_storage(failure: BaseException | str) -> None:
+    """A fault of the machine says nothing of the model, so it ends the job and never becomes a result."""
+    if fault := storage_fault(failure):
+        raise fault
+
+
+def may_pass(reason: str) -> bool:
+    """Whether an attempt failed for want of memory or time, which the next build may have."""
+    return bool(_PASSING_SHORTAGE.search(reason))
 
 
 def is_our_fault(error: BaseException) -> bool:

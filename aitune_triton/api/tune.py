@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..backends.table import BACKENDS
-from ..backends.target import choose_target
+from ..backends.target import Target, choose_target
 from ..capture.loading.model_file import make_pipeline
 from ..capture.loading.samples import each_sample
 from ..capture.recording.module_bounds import with_other_batch_sizes
@@ -17,6 +17,8 @@ from ..errors import BadInputError
 from ..records.inspection import display_path
 from ..records.options import Strategy, TuneOptions
 from ..records.tuning import Attempt, TunedModule
+from ..runtime.dispatch.gpu_settings import working_on
+from ..runtime.dispatch.index_guard import guarding_probes
 from ..runtime.dispatch.proxy import Proxy
 from ..runtime.values.discovery import find_modules
 from ..tuning.context import TuningContext
@@ -78,6 +80,13 @@ def tune(
         as_tuple(backends), as_tuple(precisions), device, rtol=rtol, atol=atol, max_batch_size=max_batch_size
     )
     target = choose_target(options, BACKENDS)
+    with working_on(target.device):
+        return _tune(obj, dataset, inference_function, options, target)
+
+
+def _tune(
+    obj: Any, dataset: Iterable[Any] | None, inference_function: Function | None, options: TuneOptions, target: Target
+) -> TuneResult:
     wrappers = [f.module.forward for f in find_modules(obj).values() if isinstance(f.module.forward, RecordingModule)]
     if not wrappers:
         raise BadInputError("No module of the object is recording. Call wrap(obj, modules) first.")
@@ -93,8 +102,9 @@ def tune(
     for wrapper in wrappers:
         own_options = replace(options, strategy=Strategy(wrapper.strategy or options.strategy))
         context = TuningContext(own_options, target, wrapper._classes, wrapper._folder, _LARGEST_BATCH, is_served=False)
-        largest = max_batch_size or _LARGEST_BATCH
-        starts.append((with_other_batch_sizes(wrapper._recorder.recording(), largest, context.classes), context))
+        largest = options.max_batch_size or _LARGEST_BATCH
+        with guarding_probes():
+            starts.append((with_other_batch_sizes(wrapper._recorder.recording(), largest, context.classes), context))
     search = ModuleSearch(subject, options, (), Goal())
     search.run(starts)
     for path, reason in search.left_in_pytorch.items():

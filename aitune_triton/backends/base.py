@@ -89,7 +89,7 @@ class Backend(abc.ABC):
     def conversions(self, precision: str, device: str, release: Release) -> Sequence[Conversion]:
         """The ways from full precision to `precision` that compete."""
         known = PRECISIONS[precision].conversions if self.source is SourceFormat.ONNX else ()
-        return [conversion for conversion in known if device == "cpu" or not conversion.cpu_only]
+        return [conversion for conversion in known if conversion.fits(self.name, device)]
 
     def open_runner(self, path: Path, device: str) -> "Runner":
         runner: Runner = pkgutil.resolve_name(self.runner)(path, device, 0)
@@ -97,6 +97,14 @@ class Backend(abc.ABC):
 
     def config_parameters(self, threads: int) -> dict[str, str]:
         return {}
+
+    def cuda_options(self) -> dict[str, str]:
+        """For the `cuda` accelerator of a config."""
+        return {}
+
+    def early_advice(self, device: str, release: Release) -> Iterable[str]:
+        """What the user should know of this installation before waiting for a build."""
+        return ()
 
     def release_problems(self, path: Path, release: Release) -> Iterable[str]:
         """Why that release of Triton would not load a compiled file."""
@@ -106,7 +114,7 @@ class Backend(abc.ABC):
         """What the user must know of a file that is tied to the machine that built it."""
         return ()
 
-    def host_problems(self, model: str, built_with: Mapping[str, str], is_native: bool) -> Iterable[str]:
+    def host_problems(self, model: str, built_with: Mapping[str, str], device: str, is_native: bool) -> Iterable[str]:
         """Why such a file will not load on this machine."""
         return ()
 

@@ -40,6 +40,11 @@ class Conversion:
     """A function that tells whether an exported file could gain from it."""
     mixes_rows: bool = False
     cpu_only: bool = False
+    only_for: str | None = None
+    """The one backend that has it."""
+
+    def fits(self, backend: str, device: str) -> bool:
+        return self.only_for in (None, backend) and (device == "cpu" or not self.cpu_only)
 
     def apply(self, job: ConversionJob) -> Path:
         convert: Callable[[ConversionJob], Path] = pkgutil.resolve_name(self.function)

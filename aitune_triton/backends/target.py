@@ -9,7 +9,7 @@ from ..records.options import PYTORCH, TuneOptions, require_known
 from ..records.releases import Release, find_release
 from .base import Backend
 from .conversion import Conversion
-from .precisions import FULL_PRECISION, PRECISIONS
+from .precisions import FULL_PRECISION, PRECISIONS, TF32
 
 
 @dataclass(frozen=True)
@@ -78,4 +78,6 @@ def choose_target(options: TuneOptions, table: Sequence[Backend]) -> Target:
     precisions = tuple(name for name in PRECISIONS if name in (FULL_PRECISION, *(options.precisions or usual)))
     races_pytorch = not options.backends or PYTORCH in options.backends
     release = find_release(options.triton_release)
+    if TF32 in precisions and not any(backend.conversions(TF32, device, release) for backend in backends):
+        raise MissingError(f"--precision {TF32} needs TensorRT on a GPU.")
     return Target(device, release, tuple(backends), precisions, races_pytorch, tuple(notes))

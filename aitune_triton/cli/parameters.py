@@ -27,7 +27,7 @@ def fraction(_: object, __: object, text: str) -> float:
     return number / 100 if text.endswith("%") or number >= 1 else number
 
 
-def _assignments(_: object, __: object, texts: tuple[str, ...]) -> dict[str, str]:
+def assignments(_: object, __: object, texts: tuple[str, ...]) -> dict[str, str]:
     pairs = [text.partition("=") for text in texts]
     if not all(name.isidentifier() and sign for name, sign, _ in pairs):
         raise click.BadParameter("give NAME=VALUE, such as checkpoint=prod.pt")
@@ -54,7 +54,7 @@ set_option = click.option(
     "load_arguments",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_assignments,
+    callback=assignments,
     help="An argument of load_model(); repeatable.",
 )
 min_depth_option = click.option(

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ..errors import AituneError, MissingError, summarize
+from ..errors import AituneError, MissingError, storage_fault, summarize
 
 
 class _Terminated(KeyboardInterrupt):
@@ -50,6 +50,8 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
                 message, code = str(error), error.exit_code
             elif isinstance(error, OSError):
                 message, code = f"{error}. Check the path, its permissions and the free space.", MissingError.exit_code
+            elif fault := storage_fault(error):
+                message, code = str(fault), fault.exit_code
             else:
                 message, code = f"{summarize(error)}\nThis is a fault in aitune-triton; --debug shows where.", 1
             click.echo(f"Error: {message}", err=True)

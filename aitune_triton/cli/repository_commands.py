@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from ..errors import CheckFailedError
-from ..records.options import GateOptions, PerfOptions, Programs, require_outside
+from ..records.options import GateOptions, PackageOptions, PerfOptions, Programs, require_outside
 from .parameters import (
     PATH,
     PORT,
+    assignments,
     client_counts,
     entry_option,
     fraction,
@@ -130,12 +131,24 @@ def perf(
 @repository_argument
 @click.option("--out", type=PATH, required=True, help="The folder for the deployment files.")
 @entry_option
+@click.option("--image", help="What the built image is called.  [default: NAME-triton:VERSION]")
+@click.option("--namespace", help="For the Kubernetes and KServe files.")
+@click.option(
+    "--env",
+    "environment",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=assignments,
+    help="A variable of the container; repeatable.",
+)
+@click.option("--extra-index-url", metavar="URL", help="Where pip finds builds such as torch's +cu128.")
 @reported
-def package(repository: Path, out: Path, name: str | None) -> None:
+def package(repository: Path, out: Path, **given: Any) -> None:
     """Write a Dockerfile, pinned requirements, Compose, Kubernetes and KServe files, and a client."""
+    options = PackageOptions(out, **given)
     from ..workflow import packaging
 
-    deployment = packaging.package(repository, out, name)
+    deployment = packaging.package(repository, options)
     for warning in deployment.warnings:
         click.echo(f"Warning: {warning}", err=True)
     click.echo(f"Start it: docker compose --file {shlex.quote(str(out / 'compose.yaml'))} up --build")

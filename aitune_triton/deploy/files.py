@@ -5,7 +5,7 @@ import re
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,20 +13,23 @@ import numpy as np
 
 from ..errors import BadInputError
 from ..records.manifest import CALLS_FILE, Manifest
+from ..records.options import PackageOptions
 from ..records.releases import find_release
 from ..records.stored_calls import read_calls
-from ..runtime.specs import SERVING_FILE, Serving
-from ..runtime.values.device_names import gpu_index
-from ..runtime.values.limits import MOST_REQUEST_BYTES
-from ..runtime.values.storage import read_json
+from ..server import upkeep
+from ..server.drain_plan import drain_plan
+from ..server.upkeep.draining import PATIENCE_SECONDS, DrainPlan
 from ..templating import render
 from .client import client_tensors, example_arrays
+from .image_fit import image_warnings, tensorrt_versions
+from .requirements import Requirements
+from .resources import resources_for
 
 _TEXT_FILES = ("Dockerfile", "requirements.txt", "compose.yaml", "kubernetes.yaml", "kserve.yaml")
 _SIGN = "# Written by aitune-triton package, which replaces it."
-_MODELS_FOLDER = "model_repository"
+_MODELS_FOLDER, _UPKEEP_FOLDER = "model_repository", "upkeep"
 _COPY_SIGN = "copied-by-aitune-triton"
-_PYTHON_PROCESS_BYTES = 1 << 30
+_LINGER_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -48,62 +51,58 @@ def require_replaceable(out: Path, repository: Path, manifests: Sequence[Manifes
     clients = {example: client for _, client, example in _client_files(out, manifests)}
 
     def is_ours(path: Path) -> bool:
-        if path.name == _MODELS_FOLDER:
-            return path.resolve() == repository or (path / _COPY_SIGN).exists()
+        if path.name in (_MODELS_FOLDER, _UPKEEP_FOLDER):
+            return (path.name == _MODELS_FOLDER and path.resolve() == repository) or (path / _COPY_SIGN).exists()
         if path in clients:
             return zipfile.is_zipfile(path) and clients[path].exists()
         return path.is_file() and path.read_bytes().startswith(_SIGN.encode())
 
-    for path in (*(out / name for name in (*_TEXT_FILES, _MODELS_FOLDER)), *clients, *clients.values()):
+    for path in (*(out / name for name in (*_TEXT_FILES, _MODELS_FOLDER, _UPKEEP_FOLDER)), *clients, *clients.values()):
         if path.exists() and not is_ours(path):
             raise BadInputError(f"{path} was not written by `package`, and would be lost. Choose another --out.")
 
 
-def write_deployment(out: Path, repository: Path, manifests: Sequence[Manifest], pins: Mapping[str, str]) -> Deployment:
-    models = sorted({model for manifest in manifests for model in manifest.models})
+def write_deployment(
+    repository: Path, manifests: Sequence[Manifest], requirements: Requirements, options: PackageOptions
+) -> Deployment:
+    out, models = options.out, sorted({model for manifest in manifests for model in manifest.models})
     clients = _client_files(out, manifests)
     newest = [manifest for manifest, _, _ in clients]
+    leading = max(newest, key=lambda manifest: manifest.triton_release)
+    name = _resource_name("-".join(manifest.name for manifest in newest))
+    resources, plan = resources_for(repository, manifests, requirements.worker_bytes), drain_plan(repository, manifests)
     values = {
         "sign": _SIGN,
-        "pins": pins,
-        "manifest": max(newest, key=lambda manifest: manifest.triton_release),
-        "resource": _resource_name("-".join(manifest.name for manifest in newest)),
+        "pins": requirements.pins,
+        "extra_index_url": options.extra_index_url,
+        "release": leading.triton_release,
+        "tensorrt_versions": tensorrt_versions(manifests),
+        "name": name,
+        "image": options.image or f"{name}-triton:{leading.version}",
+        "namespace": options.namespace,
+        # Compose and Kubernetes both expand a single `$`.
+        "environment": {key: value.replace("$", "$$") for key, value in options.environment.items()},
+        "linger": {upkeep.LINGER_VARIABLE: str(_LINGER_SECONDS)},
+        "grace_seconds": _LINGER_SECONDS + math.ceil(plan.seconds) + 2 * PATIENCE_SECONDS,
         "has_workers": all(manifest.has_workers for manifest in manifests),
-        **_needs(repository, manifests, newest, models),
+        "resources": resources,
     }
     out.mkdir(parents=True, exist_ok=True)
-    for name in _TEXT_FILES:
-        (out / name).write_text(render(f"deploy/{name}.j2", **values), encoding="utf-8")
+    for file in _TEXT_FILES:
+        (out / file).write_text(render(f"deploy/{file}.j2", **values), encoding="utf-8")
     for manifest, client, example in clients:
         _write_client(repository, manifest, client, example)
+    _copy_upkeep(plan, out / _UPKEEP_FOLDER)
     if (out / _MODELS_FOLDER).resolve() != repository:
         _copy_models(repository, models, out / _MODELS_FOLDER)
-    return Deployment([client for _, client, _ in clients], _python_warnings(repository, manifests))
+    warnings = [*requirements.warnings, *image_warnings(repository, manifests, find_release(leading.triton_release))]
+    return Deployment([client for _, client, _ in clients], warnings)
 
 
 def _resource_name(name: str) -> str:
     """As Kubernetes allows."""
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
     return (plain if plain[:1].isalpha() else f"model-{plain}")[:40].rstrip("-")
-
-
-def _needs(
-    repository: Path, manifests: Sequence[Manifest], newest: Sequence[Manifest], models: Sequence[str]
-) -> dict[str, object]:
-    shared_memory = sum(manifest.shared_memory_bytes for manifest in manifests)
-    on_disk = sum(path.stat().st_size for model in models for path in (repository / model).rglob("*"))
-    processes = sum(len(manifest.python_folders) * manifest.settings.instances for manifest in manifests)
-    indices = [index for manifest in newest if (index := gpu_index(manifest.device)) is not None]
-    gpu = next((built_with["gpu"] for manifest in newest for built_with in manifest.plans.values()), None)
-    return {
-        # A limit costs nothing until it is used, so it has room for the largest request and its answer.
-        "shared_mib": math.ceil((shared_memory + 2 * MOST_REQUEST_BYTES * processes) / 2**20),
-        "memory_mib": math.ceil((shared_memory + on_disk + processes * _PYTHON_PROCESS_BYTES) / 2**20),
-        "cores": max(manifest.settings.instances * (manifest.settings.threads or 2) for manifest in newest),
-        "gpus": max(indices, default=-1) + 1,
-        # As NVIDIA's GPU Feature Discovery labels a node.
-        "gpu_product": gpu and re.sub(r"[^A-Za-z0-9_.-]", "", gpu.rpartition(" (")[0].replace(" ", "-")),
-    }
 
 
 def _write_client(repository: Path, manifest: Manifest, client: Path, example: Path) -> None:
@@ -126,11 +125,11 @@ def _copy_models(repository: Path, models: Sequence[str], target: Path) -> None:
         Path(scratch, "new").rename(target)
 
 
-def _python_warnings(repository: Path, versions: Sequence[Manifest]) -> list[str]:
-    release = find_release(max(version.triton_release for version in versions))
-    needed = {read_json(repository / v.python_folders[0] / SERVING_FILE, Serving).python for v in versions}
-    return [
-        f"The saved model holds code compiled by Python {python}, and Triton {release.name} has Python "
-        f"{release.python}, which will refuse it. Build with that Python, or inside the image."
-        for python in sorted(filter(None, needed - {release.python}))
-    ]
+def _copy_upkeep(plan: DrainPlan, target: Path) -> None:
+    if target.exists():
+        shutil.rmtree(target)
+    target.mkdir()
+    (target / _COPY_SIGN).touch()
+    for source in Path(upkeep.__file__).parent.glob("*.py"):
+        shutil.copyfile(source, target / source.name)
+    (target / upkeep.PLAN_FILE).write_text(plan.as_json())

@@ -2,9 +2,11 @@
 
 import json
 import pickle
+import resource
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import MissingError
@@ -17,16 +19,45 @@ _NUMPY = "1.26.4"
 _TRIED_SAMPLES = 4
 
 
-def pinned_requirements(repository: Path, manifests: Sequence[Manifest]) -> dict[str, str]:
+@dataclass(frozen=True)
+class Requirements:
+    """What the Python models took to answer their samples."""
+
+    pins: dict[str, str]
+    warnings: list[str]
+    worker_bytes: int
+
+
+def find_requirements(repository: Path, manifests: Sequence[Manifest], has_extra_index: bool) -> Requirements:
     """At the versions of the build; of the last one, where versions of the model differ."""
-    pins = {}
-    for manifest in manifests:
-        for name, version in distributions_of(_imported_packages(repository, manifest)).items():
-            pins[name] = manifest.libraries.get(name, version).partition("+")[0]
-    pins.pop("aitune-triton", None)  # The model carries its own copy of what it needs.
+    versions = {
+        name: manifest.libraries.get(name, version)
+        for manifest in manifests
+        for name, version in distributions_of(_imported_packages(repository, manifest)).items()
+    }
     if not all(manifest.has_workers for manifest in manifests):
-        pins["numpy"] = _NUMPY
-    return dict(sorted(pins.items(), key=lambda pin: pin[0].lower()))
+        versions["numpy"] = _NUMPY
+    pins, warnings = installable(versions, any(manifest.device != "cpu" for manifest in manifests), has_extra_index)
+    return Requirements(pins, warnings, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)
+
+
+def installable(versions: Mapping[str, str], on_gpu: bool, has_extra_index: bool) -> tuple[dict[str, str], list[str]]:
+    """The pins, and what has to be said of them."""
+    left_out = {"aitune-triton"}  # The model carries its own copy of what it needs.
+    if {"onnxruntime", "onnxruntime-gpu"} <= versions.keys():  # They overwrite each other's files.
+        left_out.add("onnxruntime" if on_gpu else "onnxruntime-gpu")
+    pins, warnings = {name: versions[name] for name in sorted(versions.keys() - left_out, key=str.lower)}, []
+    for name, version in pins.items():
+        public, _, build = version.partition("+")
+        if not build or has_extra_index:
+            continue
+        advice = f"Give --extra-index-url the index that {name} {version} came from"
+        if build == "cpu":  # The usual build runs on a CPU too. Another CUDA build may not fit the driver.
+            pins[name] = public
+            warnings.append(f"The image gets the usual, larger build of {name} {public}. {advice}, to keep that one.")
+        else:
+            warnings.append(f"pip's own index has no {name} {version}, so the image will not build. {advice}.")
+    return pins, warnings
 
 
 def _imported_packages(repository: Path, manifest: Manifest) -> list[str]:

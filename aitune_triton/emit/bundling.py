@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ..errors import BadInputError, summarize
+from ..errors import BadInputError, require_sound_storage, summarize
 from ..host.files import PACKAGE_FOLDER, users_modules
 from ..records.capture import Source, UserModel
 from ..runtime.serving.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
@@ -87,6 +87,7 @@ def _try_save(folder: Path, content: dict[str, Any]) -> str | None:
     except OSError:
         raise
     except Exception as error:
+        require_sound_storage(error)
         return summarize(error)
     return None
 

@@ -28,7 +28,8 @@ def write_config(folder: Path, model: TritonModel, entry: str, calls: Sequence[E
         (folder / "warmup").mkdir(exist_ok=True)
         (folder / "warmup" / f"input-{len(warmup)}").write_bytes(_warmup_bytes(arrays, tensor))
         warmup.append(replace(tensor, dims=arrays[tensor.name].shape[model.max_batch_size > 0 :]))
-    text = render("config.pbtxt.j2", header=header(model.name, entry), model=model, warmup=warmup)
+    cuda = target.backend(model.graph.backend).cuda_options() if model.graph and model.gpu is not None else {}
+    text = render("config.pbtxt.j2", header=header(model.name, entry), model=model, warmup=warmup, cuda_options=cuda)
     config = json_format.MessageToDict(text_format.Parse(text, ModelConfig()), preserving_proto_field_name=True)
     if graph := model.graph:
         backend, release = target.backend(graph.backend), target.release

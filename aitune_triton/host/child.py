@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import AttemptFailedError, summarize
+from ..errors import AttemptFailedError, require_sound_storage, summarize
 from .files import import_root
 
 T = TypeVar("T")
@@ -35,9 +35,11 @@ def run_in_child(function: Callable[..., T], *args: Any, seconds: float) -> T:
             raise AttemptFailedError(f"its process was ended by {name}" + " (out of memory?)" * (name == "SIGKILL"))
         if done.returncode:
             last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            require_sound_storage(last_words)
             raise AttemptFailedError(f"its process exited with {done.returncode}: {last_words}")
         outcome: T | Exception = pickle.loads(exchange.read_bytes())
     if isinstance(outcome, Exception):
+        require_sound_storage(outcome)
         raise outcome
     return outcome
 

@@ -6,11 +6,18 @@ from ..errors import MissingError
 from ..runtime.values.device_names import gpu_index
 
 
-def gpu_name(device: str = "cuda") -> str | None:
+def gpu_count() -> int:
+    """`device_count()` may ask only the driver's management library, and so count GPUs that CUDA cannot start."""
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def gpu_name(device: str) -> str | None:
     """With its compute capability, which is what ties a TensorRT plan to it."""
     import torch
 
-    if not torch.cuda.is_available():
+    if (gpu_index(device) or 0) >= gpu_count():
         return None
     major, minor = torch.cuda.get_device_capability(device)
     return f"{torch.cuda.get_device_name(device)} (compute capability {major}.{minor})"
@@ -35,9 +42,7 @@ def cuda_seconds(work: Callable[[], object]) -> float:
 
 
 def choose_device(asked: str) -> str:
-    import torch
-
-    count = torch.cuda.device_count()
+    count = gpu_count()
     if asked == "cpu" or (asked == "auto" and not count):
         return "cpu"
     index = 0 if asked == "auto" else gpu_index(asked) or 0

@@ -9,13 +9,14 @@ import re
 import sys
 from pathlib import Path
 
-from .devices import gpu_name
+from .devices import gpu_count, gpu_name
 
 
 def hardware() -> dict[str, str]:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else None
     facts = {"cpu": model[1] if model else platform.machine(), "cores": str(usable_cores())}
-    return facts | ({"gpu": gpu} if (gpu := gpu_name()) else {})
+    gpus = dict.fromkeys(str(gpu_name(f"cuda:{index}")) for index in range(gpu_count()))
+    return facts | ({"gpu": ", ".join(gpus)} if gpus else {})
 
 
 def release_memory() -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import BadInputError
@@ -11,6 +11,9 @@ from .releases import NEWEST_RELEASE, find_release
 
 PYTORCH = "torch"
 """As a value of `--backend`: leaving a module as it is."""
+
+_IMAGE = r"([A-Za-z0-9][A-Za-z0-9.-]*(:\d+)?/)?[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]{0,127})?"
+_RESERVED_VARIABLES = ("PROTOCOL", "PYTHONPATH", "PORT", "K_SERVICE", "K_CONFIGURATION", "K_REVISION", "STORAGE_URI")
 
 
 class Strategy(Named):
@@ -177,3 +180,33 @@ class PerfOptions:
         _require(self.max_time > 0, "--max-time must be above 0.")
         if self.concurrency is not None:
             _require_client_counts(self.concurrency)
+
+
+@dataclass(frozen=True)
+class PackageOptions:
+    """All that `package` is asked."""
+
+    out: Path
+    name: str | None = None
+    image: str | None = None
+    namespace: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    extra_index_url: str | None = None
+
+    def __post_init__(self) -> None:
+        _require(
+            self.image is None or re.fullmatch(_IMAGE, self.image, re.ASCII),
+            f"--image takes [REGISTRY/]NAME[:TAG] with the name in lower case, not {self.image!r}.",
+        )
+        _require(
+            self.namespace is None or re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", self.namespace),
+            f"--namespace takes up to 63 lower-case letters, digits and inner '-', not {self.namespace!r}.",
+        )
+        _require(
+            self.extra_index_url is None or re.fullmatch(r"https?://[\w.:/%+~-]+", self.extra_index_url, re.ASCII),
+            "--extra-index-url takes an http or https address, without a password: it is written into the image.",
+        )
+        for name, value in self.environment.items():
+            _require(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII), f"--env takes ASCII names, not {name!r}.")
+            _require(name not in _RESERVED_VARIABLES, f"--env cannot set {name}, which KServe keeps for itself.")
+            _require(re.sub(r"[\n\t]", "", value).isprintable(), f"--env {name} holds a control character.")

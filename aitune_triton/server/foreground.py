@@ -1,11 +1,11 @@
 """Triton for as long as the user wants it."""
 
 import contextlib
-import http.client
+import logging
 import os
 import re
+import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -14,9 +14,15 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import BadInputError, CheckFailedError
-from .lifetime import HARMLESS, LOOPBACK, REAPING_SECONDS, Ports, has_dead_child, launched
+from ..records.manifest import read_manifests
+from .drain_plan import drain_plan
+from .lifetime import HARMLESS, LOOPBACK, Ports, has_other_models, launched, watched_id
+from .upkeep.draining import TRITON_FLAG, DrainPlan, Triton, drain_and_stop
+from .upkeep.processes import PythonProcesses
 
-# Triton itself gives the requests that it has accepted 30 seconds.
+logger = logging.getLogger(__name__)
+
+# What Triton gets to stop by itself, should this process be killed.
 _GRACE_SECONDS = 35
 _OUR_FLAGS = re.compile(r"--(model-repository|model-store|(http|grpc|metrics)-(port|address))\b")
 
@@ -30,14 +36,22 @@ def serve_in_foreground(
     _require_free(host, ports)
     reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host.strip("[]"), host.strip("[]"))
     address = f"[{reachable}]:{ports.http}" if ":" in reachable else f"{reachable}:{ports.http}"
+    models_are_fixed = not any(flag.startswith("--model-control-mode") for flag in flags)
     with (
         _filtered_log() as log,
-        launched(repository, given, host, ports, log, {}, _GRACE_SECONDS, flags) as (process, _),
+        launched(repository, given, host, ports, log, {}, _GRACE_SECONDS, [TRITON_FLAG, *flags]) as (process, _),
     ):
-        is_announced = False
-        for _ in _while_well(process):
-            if not is_announced and (is_announced := _is_ready(address)):
+        triton = Triton(watched_id(process), reachable, ports.http, ports.grpc, lambda: process.poll() is None)
+        plan = DrainPlan()
+        try:
+            for _ in _watch(triton, models_are_fixed):
+                plan = drain_plan(repository, read_manifests(repository), has_other_models(repository))
                 on_ready(address)
+        except KeyboardInterrupt:
+            _stop(triton, plan)
+        else:
+            if process.returncode:
+                raise CheckFailedError("Triton stopped with an error. Its log is above.")
 
 
 def _require_free(host: str, ports: Ports) -> None:
@@ -53,25 +67,26 @@ def _require_free(host: str, ports: Ports) -> None:
             ) from None
 
 
-def _while_well(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    """Triton neither replaces a Python process of its own that died, nor stops saying that it is ready."""
-    last_seen_well = time.monotonic()
-    while process.poll() is None:
-        if not has_dead_child(process.pid):
-            last_seen_well = time.monotonic()
-        elif time.monotonic() > last_seen_well + REAPING_SECONDS:
+def _watch(triton: Triton, models_are_fixed: bool) -> Iterator[None]:
+    """Yields once, when it is ready, and ends when it does."""
+    python_processes, is_loaded = PythonProcesses(triton.process_id), False
+    while triton.is_running():
+        if python_processes.one_has_died():
+            triton.send(signal.SIGKILL)  # It would wait for the requests of that process.
             raise CheckFailedError("One of Triton's Python processes has died, and Triton does not replace it.")
-        yield
+        if not is_loaded and (is_loaded := triton.is_ready()):
+            if models_are_fixed:
+                python_processes.expect_the_present_ones()
+            yield
         time.sleep(0.5)
-    if process.returncode:
-        raise CheckFailedError("Triton stopped with an error. Its log is above.")
 
 
-def _is_ready(address: str) -> bool:
-    with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection(address, timeout=5)) as connection:
-        connection.request("GET", "/v2/health/ready")
-        return connection.getresponse().status == http.client.OK
-    return False
+def _stop(triton: Triton, plan: DrainPlan) -> None:
+    logger.info("Answering the requests that were accepted. Another signal stops at once.")
+    with contextlib.suppress(KeyboardInterrupt):
+        if drain_and_stop(triton, plan):
+            return
+    raise CheckFailedError("Triton was stopped before it had answered every request.")
 
 
 @contextlib.contextmanager

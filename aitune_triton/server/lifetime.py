@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import psutil
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
 
@@ -25,10 +24,10 @@ from ..errors import CheckFailedError, MissingError
 from ..records.manifest import Manifest, read_manifests
 from .entry import Entry
 from .programs import Program, installed_program, tritonserver
+from .upkeep.processes import PythonProcesses, children_of
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 900
-REAPING_SECONDS = 10
 HARMLESS = re.compile(r"CUDA driver|[Pp]inned|NVML|DCGM|CudaDriverHelper|number of CUDA devices|CUDA memory pool")
 
 
@@ -103,8 +102,7 @@ def launched(
         ]
         for service, port in vars(ports).items():
             arguments += [f"--{service}-address={host}", f"--{service}-port={port}"]
-        ours = {model for manifest in read_manifests(repository) for model in manifest.models}
-        if program.is_embedded and all(path.name in ours for path in repository.iterdir() if path.is_dir()):
+        if program.is_embedded and not has_other_models(repository):
             arguments.append("--disable-auto-complete-config")  # It would start each Python process twice.
         # Bytecode in the repository would count as a change to it.
         variables = {**program.environment, **environment, "PYTHONDONTWRITEBYTECODE": "1", "TMPDIR": folder}
@@ -126,11 +124,11 @@ def running_server(
         offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": no_hub, "HF_HUB_CACHE": no_hub, **(environment or {})}
         with launched(repository, given, LOOPBACK, ports, log, offline, 0, flags, table) as (process, program):
             url, start = f"{LOOPBACK}:{ports.grpc}", time.monotonic()
-            last_seen_well = start
+            # Triton waits for ever on a Python model whose process died while it loaded.
+            python_processes = PythonProcesses(watched_id(process))
             while not (version := _version_if_ready(url)):
-                now = time.monotonic()
-                last_seen_well = last_seen_well if has_dead_child(process.pid) else now
-                if process.poll() is not None or now > min(start + _START_SECONDS, last_seen_well + REAPING_SECONDS):
+                is_late = time.monotonic() > start + _START_SECONDS
+                if process.poll() is not None or is_late or python_processes.one_has_died():
                     log.seek(0)
                     raise CheckFailedError(f"Triton did not start. From its log:\n{relevant_lines(log.read())}")
                 time.sleep(0.1)
@@ -141,10 +139,10 @@ def running_server(
 def _require_fitting_host(repository: Path, given: Path | None, table: Sequence[Backend]) -> None:
     """Explains why a graph will not load here, before Triton fails on it."""
     is_native = installed_program("tritonserver", given) is not None
-    tied = [item for manifest in read_manifests(repository) for item in manifest.plans.items()]
-    for model, built_with in tied:
+    tied = [(*item, manifest.device) for manifest in read_manifests(repository) for item in manifest.plans.items()]
+    for model, built_with, device in tied:
         for backend in (backend for backend in table if backend.name in built_with):
-            for problem in backend.host_problems(model, built_with, is_native):
+            for problem in backend.host_problems(model, built_with, device, is_native):
                 raise MissingError(f"{problem} Build again where it will be served, inside the same Triton image.")
 
 
@@ -157,12 +155,18 @@ def _plain_temporary_folder() -> str | None:
     return None if _is_plain(Path(tempfile.gettempdir())) else "/tmp"
 
 
-def has_dead_child(watchdog_id: int) -> bool:
-    """Triton waits for ever on a Python model whose process died while it loaded."""
-    with contextlib.suppress(psutil.Error):
-        servers = psutil.Process(watchdog_id).children()
-        return any(child.status() == psutil.STATUS_ZOMBIE for server in servers for child in server.children())
-    return False
+def has_other_models(repository: Path) -> bool:
+    ours = {model for manifest in read_manifests(repository) for model in manifest.models}
+    return any(path.name not in ours for path in repository.iterdir() if path.is_dir())
+
+
+def watched_id(watchdog: "subprocess.Popen[bytes]") -> int:
+    """The process of the program itself; the watchdog's own, if that has already ended."""
+    while watchdog.poll() is None:
+        for child in children_of(watchdog.pid):
+            return child.id
+        time.sleep(0.02)
+    return watchdog.pid
 
 
 def _version_if_ready(url: str) -> str | None:

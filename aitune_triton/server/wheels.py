@@ -4,6 +4,7 @@ They are unpacked, not installed: their pins on NumPy and protobuf would break t
 """
 
 import compileall
+import importlib.util
 import logging
 import platform
 import re
@@ -131,13 +132,11 @@ def _download(wheel: Wheel, folder: Path) -> Path:
 
 
 def _pip() -> list[str]:
-    """An environment made by uv has no pip of its own."""
-    import ensurepip
-    import importlib.util
-
+    """An environment made by uv has no pip of its own, and Ubuntu's Python, as in NVIDIA's image, no ensurepip."""
     if importlib.util.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
-    bundled = next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"), None)
+    spec = importlib.util.find_spec("ensurepip")
+    bundled = spec and next(Path(str(spec.origin)).parent.glob("_bundled/pip-*.whl"), None)
     return [sys.executable, str(bundled / "pip")] if bundled else [shutil.which("pip3") or "pip"]
 
 

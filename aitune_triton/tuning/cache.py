@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
+from ..errors import may_pass
 from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
 from ..records.capture import Source, Survey, UserModel
@@ -89,7 +90,10 @@ class BuildCache(NoCache):
                 return tuning
         tuning = tune()
         stored = _with_files(tuning, functools.partial(_as_stored, tuning))
-        self._write(entry, (self._survey_key, stored), functools.partial(_copy_files, tuning, stored))
+        if any(map(may_pass, (*(attempt.reason for attempt in tuning.attempts), *tuning.notes))):
+            self.notes.append("An attempt ran out of memory or time, so the graphs were not cached.")
+        else:
+            self._write(entry, (self._survey_key, stored), functools.partial(_copy_files, tuning, stored))
         self._graphs_key = repr(stored.attempts)
         return tuning
 

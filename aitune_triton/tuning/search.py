@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ..backends.precisions import FULL_PRECISION, roughness, tolerance_for
+from ..errors import require_sound_storage
 from ..host.machine import release_memory
 from ..records.capture import Recording
 from ..records.inspection import display_path
 from ..records.options import TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
+from ..runtime.dispatch.index_guard import guarding_probes
 from ..runtime.dispatch.module_state import CHANGED_STATE
 from ..runtime.dispatch.proxy import Proxy
 from ..runtime.dispatch.stand_in import installed
@@ -108,6 +110,8 @@ class ModuleSearch:
     def _tune(self, recording: Recording, context: TuningContext) -> bool:
         """Whether that settles it. Where the whole is not worth a graph, its parts are worth one even less."""
         path, result = recording.path, ModuleTuner(recording, context, self._goal).tune()
+        for reason in (*(attempt.reason for attempt in result.attempts), *result.gaps):
+            require_sound_storage(reason)
         self._tried[path] = (recording, context)
         self._attempts |= {(path, attempt.candidate): attempt for attempt in result.attempts}
         if result.reason:
@@ -179,7 +183,7 @@ class ModuleSearch:
 
             return Proxy(recording.module, open_routes(tuned, context.target), context.classes, on_fallback)
 
-        with installed(list(map(proxy, chosen))):
+        with installed(list(map(proxy, chosen))), guarding_probes():
             return self._subject.first_problem(self._tolerance(chosen), take_fallbacks)
 
     def _tolerance(self, chosen: Sequence[TunedModule]) -> Tolerance:

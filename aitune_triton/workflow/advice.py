@@ -21,8 +21,12 @@ def early_advice(pipeline: Pipeline, target: Target) -> Iterator[str]:
             f"The weights are in {precision}, which a CPU runs slowly or, in a graph, not at all. "
             "In load_model(), write from_pretrained(..., dtype=torch.float32), or call .float() on the model."
         )
-    if target.device != "cpu" and not any(weight.is_cuda for module in tops for weight in module.parameters()):
-        yield f"The graphs will run on {target.device}, but the model is on the CPU. Move it in load_model()."
+    places = {str(weight.device) for module in tops for weight in module.parameters()}
+    if target.device != "cpu" and places and target.device not in places:
+        where = "the CPU" if places == {"cpu"} else ", ".join(sorted(places))
+        yield f"The graphs will run on {target.device}, but the model is on {where}. Move it in load_model()."
+    for backend in target.backends:
+        yield from backend.early_advice(target.device, target.release)
     if tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED:
         tested = "{}.{}".format(*NEWEST_TESTED)
         yield f"PyTorch {torch.__version__} is newer than {tested}, the newest tested. Answers are still checked."

@@ -9,6 +9,7 @@ from ..errors import MissingError
 from ..host.files import cache_folder
 from ..host.machine import hardware
 from ..records.options import Programs
+from ..records.releases import NEWEST_RELEASE, find_release
 from ..server import wheels
 from ..server.programs import installed_program, python_library
 
@@ -36,6 +37,8 @@ def examine(programs: Programs) -> Iterator[Finding]:
     for backend in BACKENDS:
         reason = backend.why_unavailable(device)
         yield Finding(backend.name, reason is None, reason or f"can tune on {device}")
+        for advice in backend.early_advice(device, find_release(NEWEST_RELEASE)):
+            yield Finding(backend.name, False, advice)
     for name, given, wheel in (
         ("tritonserver", programs.tritonserver, wheels.SERVER),
         ("perf_analyzer", programs.perf_analyzer, wheels.PERF_ANALYZER),

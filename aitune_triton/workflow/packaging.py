@@ -3,18 +3,19 @@
 from pathlib import Path
 
 from ..deploy.files import Deployment, require_replaceable, write_deployment
-from ..deploy.requirements import pinned_requirements
+from ..deploy.requirements import find_requirements
 from ..emit.staging import require_writable
-from ..records.options import require_outside
+from ..records.options import PackageOptions, require_outside
 from ..validate.integrity import require_unchanged
 from .verifying import entries_named
 
 
-def package(repository: Path, out: Path, name: str | None) -> Deployment:
+def package(repository: Path, options: PackageOptions) -> Deployment:
     """Packages every version of one entry, or of all."""
-    require_outside(out, repository, "--out")
-    require_writable(out, "--out")
-    manifests = entries_named(repository, name)
-    require_replaceable(out, repository, manifests)
+    require_outside(options.out, repository, "--out")
+    require_writable(options.out, "--out")
+    manifests = entries_named(repository, options.name)
+    require_replaceable(options.out, repository, manifests)
     require_unchanged(repository, manifests)
-    return write_deployment(out, repository, manifests, pinned_requirements(repository, manifests))
+    requirements = find_requirements(repository, manifests, has_extra_index=options.extra_index_url is not None)
+    return write_deployment(repository, manifests, requirements, options)

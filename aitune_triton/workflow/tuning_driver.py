@@ -20,7 +20,8 @@ from ..records.capture import Recording, Survey, UserModel
 from ..records.inspection import Inspection
 from ..records.options import BuildOptions
 from ..records.tuning import Tuning
-from ..runtime.dispatch.index_guard import guarding_indices
+from ..runtime.dispatch.gpu_settings import working_on
+from ..runtime.dispatch.index_guard import guarding_probes
 from ..runtime.pipeline import Pipeline
 from ..tuning.cache import BuildCache, NoCache
 from ..tuning.context import TuningContext
@@ -59,11 +60,16 @@ class Tuned:
 
 
 def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
+    with working_on(target.device):
+        return _tune(model, options, target, scratch, stopwatch)
+
+
+def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
     scratch.mkdir()
     cache = BuildCache(model, options.tuning) if options.cache else NoCache()
     for advice in (all_advice := list(early_advice(model.pipeline, target))):
         logger.warning(advice)
-    with stopwatch.stage("record", "Running the samples, and probing around them"), guarding_indices(target.device):
+    with stopwatch.stage("record", "Running the samples, and probing around them"), guarding_probes():
         survey, declared = survey_model(model, options.tuning, cache, options.perf)
     interface = survey.interface
     with stopwatch.stage("inspect", "Timing the modules"):
@@ -73,7 +79,8 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
 
     def record(pipeline: Pipeline, modules: Mapping[str, torch.nn.Module]) -> list[Recording]:
         recordings = record_modules(pipeline, modules, interface, survey.calls, scratch)
-        return [apply_declared(recording, declared, pipeline.classes) for recording in recordings]
+        with guarding_probes():
+            return [apply_declared(recording, declared, pipeline.classes) for recording in recordings]
 
     merged_rows, has_accept = interface.max_batch_size if interface.merges else 1, model.accept is not None
     context = TuningContext(

@@ -60,6 +60,7 @@ def verify(
 def _answered_by_pytorch(repository: Path, manifest: Manifest, file: Path) -> list[EntryCall]:
     """By the model and the code that the repository holds, with no graph in them."""
     requests, folder = read_requests(file, manifest.interface), repository / manifest.python_folders[0]
+    from ..runtime.dispatch.gpu_settings import working_on
     from ..runtime.serving.bundle import load_pipeline
 
     sys.dont_write_bytecode = True
@@ -67,7 +68,7 @@ def _answered_by_pytorch(repository: Path, manifest: Manifest, file: Path) -> li
     with user_code("while the model was loaded"):
         pipeline = load_pipeline(folder, serving)
     for number, request in enumerate(requests, 1):
-        with user_code(f"on request {number} of {file.name}, in PyTorch"):
+        with user_code(f"on request {number} of {file.name}, in PyTorch"), working_on(serving.device):
             answer = pipeline.answer(request, manifest.interface, SEED)
         calls.append(EntryCall(request, answer, f"request {number}", must_answer=False))
     return calls

@@ -74,6 +74,7 @@ class Serving:
     metrics_url: str
     log: Path
     said: str = ""
+    http_port: int = 0
 
     def pasted(self):
         """The output of each `curl` line and each Python call that it printed."""
@@ -89,6 +90,7 @@ def serving(repository, *arguments, entries=1):
     command = [sys.executable, "-m", "aitune_triton", "serve", repository, *flags, *arguments]
     with log.open("w") as sink, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=sink, text=True) as process:
         served = Serving(process, f"127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.metrics}/metrics", log)
+        served.http_port = ports.http
         try:
             while served.said.count("urlopen") < entries:
                 line = process.stdout.readline()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...host.libraries import library_versions
 from ...records.releases import Release
 from ..base import Backend, Compiled, Job, SourceFormat
 from ..conversion import Conversion
@@ -47,6 +48,19 @@ class OnnxRuntime(Backend):
 
     def config_parameters(self, threads: int) -> dict[str, str]:
         return {"intra_op_thread_count": str(threads)} if threads else {}
+
+    def cuda_options(self) -> dict[str, str]:
+        from ...runtime.dispatch.onnx_session import CUDA_OPTIONS
+
+        return CUDA_OPTIONS
+
+    def early_advice(self, device: str, release: Release) -> Iterator[str]:
+        if set(self.distributions) <= library_versions(self.distributions).keys():
+            kept = "onnxruntime" if device == "cpu" else "onnxruntime-gpu"
+            yield (
+                "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. "
+                f"Keep one: pip uninstall onnxruntime onnxruntime-gpu; pip install {kept}"
+            )
 
     def release_problems(self, path: Path, release: Release) -> Iterator[str]:
         from ..onnx_files import opset_of, read_structure

@@ -8,9 +8,10 @@ from typing import Any
 import onnxruntime
 import triton_python_backend_utils as pb_utils
 
-from ...runtime.dispatch.onnx_session import open_session, session_ports
+from ...runtime.dispatch.onnx_session import open_session, run_with_bfloat16, session_ports
 from ...runtime.serving.exchange import read_request, respond
 from ...runtime.serving.merging import answer_alone, answer_together
+from ...runtime.serving.messages import BFLOAT16
 from ...runtime.values.dtypes import DTYPES
 from ...runtime.values.wire import Arrays
 from ..native_rules import Config
@@ -62,6 +63,7 @@ class TritonPythonModel:
         OnnxRuntimeRules().require_loadable(config, inputs, outputs)
         self._scalars = {port.name for port in inputs if not port.shape}
         self._texts = {port.name for port in inputs if port.dtype == "bytes"}
+        self._has_bfloat16 = any(port.dtype == "bfloat16" for port in (*inputs, *outputs))
         self._outputs = [tensor["name"] for tensor in config["output"]]
         self._batches = config["max_batch_size"] > 0
 
@@ -77,4 +79,8 @@ class TritonPythonModel:
         for name in self._texts:
             feed[name] = feed[name].copy()
             feed[name].flat[:] = [item.decode() for item in feed[name].flat]
+        if self._has_bfloat16:
+            return dict(
+                zip(self._outputs, run_with_bfloat16(self._session, self._outputs, feed, BFLOAT16), strict=True)
+            )
         return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))

@@ -23,4 +23,4 @@ def fuse(job: ConversionJob) -> Path:
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
     model, _ = optimize_for_ort(ir.from_proto(onnx.load(job.source)))
-    return save_model(ir.to_proto(model), job.folder)
+    return save_model(model, job.folder)

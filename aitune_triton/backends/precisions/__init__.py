@@ -17,11 +17,15 @@ class Precision:
     is_default_on_gpu: bool = False
 
 
-FULL_PRECISION = "fp32"
+FULL_PRECISION, TF32 = "fp32", "tf32"
 
 # From the most exact to the roughest. The rounding of a low precision grows with the whole tensor's magnitude.
 PRECISIONS = {
     FULL_PRECISION: Precision(Tolerance(1e-3, 1e-4)),
+    # It multiplies with the ten bits of fp16.
+    TF32: Precision(
+        Tolerance(1e-2, 1e-2, scaled=True), (Conversion(TF32, TF32, f"{__name__}.tf32:convert", only_for="tensorrt"),)
+    ),
     "fp16": Precision(
         Tolerance(1e-2, 1e-2, scaled=True),
         (Conversion("fp16", "fp16", f"{__name__}.fp16:convert"),),

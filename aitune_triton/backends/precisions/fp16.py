@@ -9,7 +9,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from ...runtime.dispatch.onnx_session import open_session
 from ..conversion import ConversionJob
-from ..onnx_files import save_model
+from ..onnx_files import read_structure, save_model
 
 # Half of float16's largest value, as later requests may run hotter than the recorded ones.
 _FLOAT16_LIMIT = 32_000
@@ -18,9 +18,10 @@ _FLOAT16_LIMIT = 32_000
 def convert(job: ConversionJob) -> Path:
     with tempfile.TemporaryDirectory() as scratch:
         large = _large_tensors(job, Path(scratch))
-    model = onnx.load(job.source)
-    kept = [node.name for node in model.graph.node if large.intersection((*node.input, *node.output))]
-    converted: onnx.ModelProto = convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
+    nodes = read_structure(job.source).graph.node
+    kept = [node.name for node in nodes if large.intersection((*node.input, *node.output))]
+    # By path: given a model, it infers shapes through one message of protobuf, which ends at 2 GB.
+    converted: onnx.ModelProto = convert_float_to_float16(str(job.source), keep_io_types=True, node_block_list=kept)
     _join_float32_nodes(converted.graph, large)
     OnnxModel(converted).topological_sort()
     return save_model(converted, job.folder)

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import re
 from collections.abc import Iterator, Mapping
 
 from ...host.devices import gpu_name
@@ -11,6 +12,7 @@ from ..base import Backend, Compiled, Job, SourceFormat
 from .rules import TensorRTRules
 
 _OLDEST = (10, 12)
+_IMAGE_VERSION = "TRT_VERSION"
 _INSTALL = "pip install 'aitune-triton[tensorrt]'"
 
 
@@ -38,7 +40,19 @@ class TensorRT(Backend):
             return f"it is not installed ({_INSTALL})"
         if tuple(map(int, version.split(".")[:2])) < _OLDEST:
             return f"version {version} is older than 10.12 ({_INSTALL})"
+        if _numbers(served := os.environ.get(_IMAGE_VERSION) or version) != _numbers(version):
+            wanted = ".".join(_numbers(served))
+            return (
+                f"version {version} makes plans that this image's {served} will not load (install tensorrt=={wanted})"
+            )
         return None
+
+    def early_advice(self, device: str, release: Release) -> Iterator[str]:
+        if (version := _installed_version()) and int(version.partition(".")[0]) != release.tensorrt_major:
+            yield (
+                f"TensorRT is {version} here, and Triton {release.name} has a TensorRT {release.tensorrt_major}, which "
+                "will not load its plans. Build inside the image that will serve them, or change --triton-release."
+            )
 
     def release_notes(self, built_with: Mapping[str, str], release: Release) -> Iterator[str]:
         yield (
@@ -46,17 +60,21 @@ class TensorRT(Backend):
             f"{release.tensorrt_major}. Build inside the image that will serve them."
         )
 
-    def host_problems(self, model: str, built_with: Mapping[str, str], is_native: bool) -> Iterator[str]:
-        version = os.environ.get("TRT_VERSION") if is_native else _installed_version() or "none"
-        return plan_mismatches(model, built_with, version, gpu_name())
+    def host_problems(self, model: str, built_with: Mapping[str, str], device: str, is_native: bool) -> Iterator[str]:
+        version = os.environ.get(_IMAGE_VERSION) if is_native else _installed_version() or "none"
+        return plan_mismatches(model, built_with, version, gpu_name(device))
 
 
 def plan_mismatches(model: str, built_with: Mapping[str, str], version: str | None, gpu: str | None) -> Iterator[str]:
     """`version` is None where the server's is not known."""
     if gpu is None or _capability(gpu) != _capability(built_with["gpu"]):
         yield f"The plan of {model} was built for {built_with['gpu']}, but this machine has {gpu or 'no GPU'}."
-    if version is not None and version.split(".")[:4] != built_with["tensorrt"].split(".")[:4]:
+    if version is not None and _numbers(version) != _numbers(built_with["tensorrt"]):
         yield f"The plan of {model} needs TensorRT {built_with['tensorrt']}, but this server has {version}."
+
+
+def _numbers(version: str) -> list[str]:
+    return re.findall(r"\d+", version)[:4]
 
 
 def _capability(gpu: str) -> str:

@@ -16,6 +16,7 @@ from ...host.devices import cuda_seconds, gpu_name
 from ...host.files import cache_folder
 from ..base import Compiled, Job
 from ..conversion import ConversionJob
+from ..precisions import TF32
 from . import TensorRT
 from .profiles import Profile, choose_profiles
 
@@ -34,7 +35,7 @@ def compile_and_try(job: Job) -> Compiled:
     path, profiles = compile_job(trt, job, timing_cache)
     runner = TensorRTRunner(path, job.device)
     with np.load(job.feeds[0]) as arrays:
-        feed = {port.name: torch.from_numpy(arrays[port.name]).to(getattr(torch, port.dtype)) for port in runner.inputs}
+        feed = {port.name: torch.from_numpy(arrays[port.name]) for port in runner.inputs}
     cuda_graphs = runner.cuda_graph_speedup(feed, cuda_seconds) > _CUDA_GRAPH_GAIN
     return Compiled(path, runner.inputs, runner.outputs, profiles, cuda_graphs, built_with)
 
@@ -45,13 +46,14 @@ def compile_job(trt: ModuleType, job: Job, timing_cache: Path) -> tuple[Path, in
     if job.conversion:
         source = job.conversion.apply(ConversionJob(source, job.folder / "converted", job.feeds, symmetric=True))
     profiles = choose_profiles(job.shapes)
+    allows_tf32 = job.conversion is not None and job.conversion.precision == TF32
     path = job.folder / "plan" / TensorRT.file_name
     path.parent.mkdir(parents=True)
-    path.write_bytes(_compile(trt, source, profiles, timing_cache))
+    path.write_bytes(_compile(trt, source, profiles, timing_cache, allows_tf32))
     return path, len(profiles)
 
 
-def _compile(trt: Any, source: Path, profiles: Sequence[Profile], timing_cache: Path) -> Any:
+def _compile(trt: Any, source: Path, profiles: Sequence[Profile], timing_cache: Path, allows_tf32: bool) -> Any:
     errors: list[str] = []
 
     class Logger(trt.ILogger):  # type: ignore[misc]
@@ -62,6 +64,7 @@ def _compile(trt: Any, source: Path, profiles: Sequence[Profile], timing_cache: 
                 errors.append(message)
 
     logger = Logger()
+    trt.init_libnvinfer_plugins(logger, "")  # The parser maps some operators to plugins.
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
@@ -72,8 +75,8 @@ def _compile(trt: Any, source: Path, profiles: Sequence[Profile], timing_cache: 
     if shape_input := next((tensor.name for tensor in inputs if tensor.is_shape_tensor), None):
         raise AttemptFailedError(f"the value of {shape_input!r} sets a size, which these plans do not support")
     config = builder.create_builder_config()
-    # fp32 has to mean fp32; the lower precisions compete under their own tolerances.
-    config.clear_flag(trt.BuilderFlag.TF32)
+    if not allows_tf32:  # It is on by default. fp32 has to mean fp32, and TF32 competes under its own tolerance.
+        config.clear_flag(trt.BuilderFlag.TF32)
     for profile in profiles:
         optimization = builder.create_optimization_profile()
         for tensor in inputs:

@@ -1,7 +1,8 @@
 """Runs a TensorRT plan on torch tensors that stay on the GPU."""
 
 import importlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...runtime.dispatch.guard import Tensors
 from ...runtime.specs import Port
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+_ALIGNMENT = 256
 
 
 class TensorRTRunner:
@@ -21,6 +23,7 @@ class TensorRTRunner:
         self._device = torch.device(device)
         self._logger = trt.Logger(trt.Logger.ERROR)
         with torch.cuda.device(self._device):
+            trt.init_libnvinfer_plugins(self._logger, "")
             self._runtime = trt.Runtime(self._logger)
             engine = self._engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
             self._stream = torch.cuda.Stream()
@@ -73,7 +76,7 @@ class TensorRTRunner:
 
     def _bind(self, feed: Tensors) -> tuple[Any, Tensors, Tensors]:
         """The caller keeps the inputs alive until the launch is over."""
-        inputs = {port.name: feed[port.name].detach().to(self._device).contiguous() for port in self.inputs}
+        inputs = {port.name: self._as_input(feed[port.name], port) for port in self.inputs}
         context = self._context_for(inputs)
         for name, tensor in inputs.items():
             if not context.set_input_shape(name, tuple(tensor.shape)):
@@ -83,10 +86,24 @@ class TensorRTRunner:
             shape = tuple(context.get_tensor_shape(port.name))
             if -1 in shape:
                 raise RuntimeError(f"the size of {port.name!r} depends on values, which these plans do not support")
-            outputs[port.name] = torch.empty(shape, dtype=getattr(torch, port.dtype), device=self._device)
+            outputs[port.name] = self._allocate(shape, port)
         for name, tensor in (inputs | outputs).items():
-            context.set_tensor_address(name, tensor.data_ptr())
+            if not context.set_tensor_address(name, _address(tensor)):
+                raise RuntimeError(f"TensorRT refuses the memory of {name!r}")
         return context, inputs, outputs
+
+    def _as_input(self, tensor: torch.Tensor, port: Port) -> torch.Tensor:
+        """TensorRT reads it as its own dtype, whatever it holds. A slice may be contiguous and still not aligned."""
+        tensor = tensor.detach().to(self._device, getattr(torch, port.dtype))
+        is_usable = tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() % _ALIGNMENT == 0
+        return tensor if is_usable else self._allocate(tensor.shape, port).copy_(tensor)
+
+    def _allocate(self, shape: Sequence[int], port: Port) -> torch.Tensor:
+        """Aligned, and with an address even if it is empty."""
+        dtype, count = getattr(torch, port.dtype), math.prod(shape)
+        memory = torch.empty(count + _ALIGNMENT, dtype=dtype, device=self._device)
+        start = -memory.data_ptr() % _ALIGNMENT // dtype.itemsize
+        return memory[start : start + count].view(shape)
 
     def _context_for(self, inputs: Tensors) -> Any:
         for index, profile in enumerate(self.profiles):
@@ -99,7 +116,8 @@ class TensorRTRunner:
                     context = self._engine.create_execution_context()
                     if context is None:
                         raise RuntimeError("TensorRT could not create a context; the GPU may be out of memory")
-                    context.set_optimization_profile_async(index, self._stream.cuda_stream)
+                    if not context.set_optimization_profile_async(index, self._stream.cuda_stream):
+                        raise RuntimeError(f"TensorRT could not select profile {index}")
                     self._contexts[index] = context
                 return self._contexts[index]
         raise RuntimeError(f"no profile of the plan takes the shapes { {n: list(t.shape) for n, t in inputs.items()} }")
@@ -107,3 +125,8 @@ class TensorRTRunner:
     def _launch(self, context: Any) -> None:
         if not context.execute_async_v3(self._stream.cuda_stream):
             raise RuntimeError("TensorRT failed to run the plan")
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """`data_ptr()` of an empty tensor is 0, which TensorRT takes for no address at all."""
+    return int(tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize)

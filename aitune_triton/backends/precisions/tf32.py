@@ -1,0 +1,9 @@
+"""TF32, which is a setting of the builder and leaves the graph as it is."""
+
+from pathlib import Path
+
+from ..conversion import ConversionJob
+
+
+def convert(job: ConversionJob) -> Path:
+    return job.source

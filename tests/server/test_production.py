@@ -1,0 +1,238 @@
+"""Faults, overload and stopping, for both layouts. The glue's graph is a Triton model too, which is its harder case."""
+
+import contextlib
+import http.client
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import tritonclient.grpc as triton
+import yaml
+from tritonclient.utils import InferenceServerException
+
+from aitune_triton.backends.table import BACKENDS
+from aitune_triton.deploy.resources import resources_for
+from aitune_triton.records.manifest import read_manifests
+from aitune_triton.server.drain_plan import drain_plan
+from aitune_triton.server.lifetime import free_ports
+from aitune_triton.server.programs import tritonserver
+from tests.support import slow
+from tests.support.clients import is_ready, wait_until
+from tests.support.commands import Serving, build, read_report, run, serving
+
+pytestmark = pytest.mark.xdist_group("production")
+
+MAX_QUEUE, TIME_LIMIT = 48, 8
+
+
+@pytest.fixture(scope="module", params=["ensemble", "glue"])
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    flags = [f"--layout={request.param}", f"--max-queue={MAX_QUEUE}", f"--time-limit={TIME_LIMIT}"]
+    build(folder, slow.SOURCE, *flags, "--max-batch-size=4").ok()
+    assert read_report(folder)["layout"] == request.param
+    run("package", folder / "repo", "--out", folder / "deploy").ok()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IS_SERVED", "1")
+        yield folder
+
+
+@contextlib.contextmanager
+def as_in_the_image(folder):
+    """The Dockerfile's own command, in a Python that has no packages, with the embedded Triton."""
+    (scratch := folder / f"image-{time.monotonic_ns()}").mkdir()
+    program, ports = tritonserver(None, scratch, BACKENDS), free_ports()
+    command = yaml.safe_load((folder / "deploy" / "Dockerfile").read_text().rpartition("CMD ")[2])
+    assert command[:4] == ["python3", "-m", "upkeep", "tritonserver"]
+    flags = [flag.replace("/models", str(folder / "deploy" / "model_repository")) for flag in command[4:]]
+    for service, port in vars(ports).items():
+        flags += [f"--{service}-address=127.0.0.1", f"--{service}-port={port}"]
+    with (
+        (scratch / "log").open("w") as log,
+        subprocess.Popen(
+            [sys.executable, "-S", "-E", "-B", *command[1:3], *program.command, *flags],
+            cwd=folder / "deploy",
+            env=os.environ | program.environment,
+            stdout=log,
+            stderr=log,
+        ) as process,
+    ):
+        metrics_url = f"http://127.0.0.1:{ports.metrics}/metrics"
+        try:
+            with triton.InferenceServerClient(f"127.0.0.1:{ports.grpc}") as client:
+                wait_until(lambda: process.poll() is not None or is_ready(client))
+            yield Serving(process, f"127.0.0.1:{ports.grpc}", metrics_url, Path(log.name), http_port=ports.http)
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def image(folder):
+    with as_in_the_image(folder) as served:
+        yield served
+
+
+@pytest.fixture
+def client(image):
+    with triton.InferenceServerClient(image.url) as client:
+        yield client
+
+
+def outcome(client, *arguments, **options):
+    try:
+        return slow.ask(client, *arguments, **options)
+    except InferenceServerException as error:
+        return f"{error.status()} {error.message()}"
+
+
+def waiting(served):
+    return slow.metric(served.metrics_url, "nv_inference_pending_request_count")
+
+
+def http_connection(served):
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", served.http_port))
+
+
+def test_the_counters_move_for_a_request_inside_a_contract_and_one_outside(folder, image, client):
+    def counts():
+        calls = (slow.metric(image.metrics_url, "aitune_module_calls_total", f'"{r}"') for r in ("graph", "pytorch"))
+        return *calls, slow.metric(image.metrics_url, "aitune_refusals_total", "no_graph")
+
+    time.sleep(0.5)  # The warm-up is counted too.
+    graph, pytorch, refused = counts()
+    assert outcome(client, token=3) == 6
+    assert isinstance(outcome(client, token=10), str)
+    is_glue = read_report(folder)["layout"] == "glue"
+    wait_until(lambda: counts() == (graph + 1, pytorch + is_glue, refused + (not is_glue)), seconds=20)
+
+
+def test_code_that_exits_fails_only_its_own_request(folder, client):
+    with ThreadPoolExecutor(5) as pool:
+        answers = list(pool.map(lambda seconds: outcome(client, seconds), [0.1, 0, slow.EXIT, 0, 0]))
+    failure = answers.pop(2)
+    assert "sys.exit(3)" in failure
+    assert str(folder) not in failure
+    assert answers == [2] * 4
+
+
+def test_the_work_of_clients_that_gave_up_is_dropped(image, client):
+    with ThreadPoolExecutor(40) as pool:
+        answers = list(pool.map(lambda _: outcome(client, 0.2, client_timeout=0.5), range(40)))
+    assert sum("DEADLINE" in str(answer) for answer in answers) > 30
+    start = time.monotonic()
+    assert outcome(client) == 2
+    assert time.monotonic() - start < 40 * 0.2 / 2
+
+
+def test_a_full_queue_answers_at_once(folder, image, client):
+    if read_report(folder)["layout"] == "ensemble":
+        pytest.skip("before Triton 26.02, an ensemble hangs when the queue of a step overflows")
+    with ThreadPoolExecutor(200) as pool:
+        answers = list(pool.map(lambda _: outcome(client, 0.02), range(200)))
+    refusals = [answer for answer in answers if answer != 2]
+    assert 0 < len(refusals) <= 200 - MAX_QUEUE
+    assert all("UNAVAILABLE Exceeds maximum queue size" in refusal for refusal in refusals)
+
+
+def test_large_requests_fit_the_memory_that_the_files_grant(folder, image, client):
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda _: outcome(client, width=10_000_000), range(2))) == [2, 2]
+    family = psutil.Process(image.process.pid).children(recursive=True)
+    regions = {m.path for member in family for m in member.memory_maps() if m.path.startswith("/dev/shm/aitune_")}
+    shared_mib = sum(Path(region).stat().st_size for region in regions) / 2**20
+    granted = yaml.safe_load((folder / "deploy" / "compose.yaml").read_text())["services"]["triton"]["shm_size"]
+    assert 38 < shared_mib < int(granted[:-1])
+    deployment = next(yaml.safe_load_all((folder / "deploy" / "kubernetes.yaml").read_text()))
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    used_mib = sum(member.memory_full_info().pss for member in family) / 2**20
+    assert used_mib / 2 < int(container["resources"]["requests"]["memory"][:-2]) < used_mib * 8
+    assert used_mib < int(container["resources"]["limits"]["memory"][:-2])
+
+
+def test_an_ensemble_outlives_a_step_that_hangs(folder, client):
+    if read_report(folder)["layout"] == "glue":
+        pytest.skip("tests/runtime/test_worker.py does this to a glue")
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda seconds: outcome(client, seconds), [slow.HANG, 0, 0]))
+    assert f"time limit of {TIME_LIMIT} s" in answers[0]
+    assert answers[1:] == [2, 2]
+
+
+def assert_drains(served):
+    """With requests waiting over both protocols, an idle connection, and a client that never lets up."""
+    is_over = threading.Event()
+
+    def over_http(seconds):
+        with http_connection(served) as connection:
+            return slow.ask_over_http(connection, seconds)
+
+    def never_letting_up():
+        with http_connection(served) as connection, contextlib.suppress(OSError, http.client.HTTPException):
+            while not is_over.is_set():
+                slow.ask_over_http(connection)
+
+    with (
+        http_connection(served) as idle,
+        triton.InferenceServerClient(served.url) as client,
+        ThreadPoolExecutor(42) as pool,
+    ):
+        assert slow.ask_over_http(idle) == 2
+        accepted = [pool.submit(over_http, 0.9)]
+        accepted += [pool.submit(over_http, 0.05) if n % 2 else pool.submit(outcome, client, 0.05) for n in range(40)]
+        pool.submit(never_letting_up)
+        try:
+            wait_until(lambda: waiting(served) >= 30, seconds=20)
+            time.sleep(0.3)
+            served.process.terminate()
+            wait_until(lambda: not answers_probes(served), seconds=20)
+            assert not all(request.done() for request in accepted)
+            assert [request.result() for request in accepted] == [2] * 41
+            assert served.process.wait(20) == 0, served.log.read_text()
+        finally:
+            is_over.set()
+
+
+def answers_probes(served):
+    with http_connection(served) as connection, contextlib.suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/v2/health/ready")
+        return connection.getresponse().status == http.client.OK
+    return False
+
+
+def test_the_image_drains_on_sigterm_and_ends_when_a_python_process_dies(folder, image):
+    """It is the last to use that server, which can only end once. Each layout ends it in one of the two ways."""
+    family = psutil.Process(image.process.pid).children(recursive=True)
+    if read_report(folder)["layout"] == "glue":
+        assert_drains(image)
+    else:
+        next(member for member in family if member.name().startswith("triton_python")).kill()
+        assert image.process.wait(30) == 1
+        assert not answers_probes(image)
+    wait_until(lambda: not any(member.is_running() and member.status() != "zombie" for member in family), seconds=20)
+
+
+def test_serve_drains_on_sigterm(folder):
+    if read_report(folder)["layout"] == "glue":
+        pytest.skip("the image drains a glue with the same code")
+    with serving(folder / "repo") as served:
+        assert_drains(served)
+
+
+def test_sizes_follow_the_instances_that_an_operator_sets(folder, tmp_path):
+    repository, manifests = shutil.copytree(folder / "repo", tmp_path / "repo"), read_manifests(folder / "repo")
+    before = resources_for(repository, manifests, 1 << 30)
+    assert drain_plan(repository, manifests).answers_in_order
+    for config in repository.glob("*/config.pbtxt"):
+        config.write_text(config.read_text().replace("count: 1", "count: 32"))
+    after = resources_for(repository, manifests, 1 << 30)
+    assert after.shared_mib > 30 * before.shared_mib
+    assert after.requested_mib > 16 * before.requested_mib
+    assert (before.requested_cores, before.most_cores, after.requested_cores, after.most_cores) == (1, 2, 8, 64)
+    assert not drain_plan(repository, manifests).answers_in_order
