@@ -27,6 +27,8 @@ from ..runtime.values.limits import MOST_IN_FLIGHT
 from ..runtime.values.wire import input_shape, wire_shape
 
 GRAPHS_FOLDER = "graphs"
+# A request must outlast one that hangs before it: merged with others, and then alone.
+_TURNS_OF_A_HANG, _SECONDS_TO_LOAD_AGAIN = 2, 60
 
 
 @dataclass(frozen=True)
@@ -154,9 +156,8 @@ class Arranger:
         )
         entry = self._queued(self._entry("python", serving.interface, reason), serving.interface.max_batch_size)
         # Only here: before 26.02, an ensemble hangs when the queue of one of its steps overflows.
-        entry = replace(
-            entry, max_queue=self._settings.max_queue, queue_timeout_us=int(self._settings.time_limit * 1e6)
-        )
+        longest_wait = _TURNS_OF_A_HANG * self._settings.time_limit + _SECONDS_TO_LOAD_AGAIN
+        entry = replace(entry, max_queue=self._settings.max_queue, queue_timeout_us=int(longest_wait * 1e6))
         return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
 
     def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[TritonModel]:

@@ -43,11 +43,16 @@ def why_steps_share_state(pipeline: Pipeline, survey: Survey, run: torch.nn.Modu
     arguments = pipeline.arguments(survey.calls[0].request, survey.interface)
     with torch.no_grad(), observation.watching_everything():
         pipeline.preprocess(arguments)
-    codes = [code for code in observation.codes if not is_installed_code(code.co_filename)]
+    codes = [code for code in observation.codes if _is_users(code)]
     read = ReadState(run, reads.names, reads.homes).data_names
     if shared := {name for code in codes if _writes(code) for name in names_in(code)} & read:
         return f"preprocess() may set {min(shared)!r}, which run() reads, and the steps of an ensemble share no memory"
     return None
+
+
+def _is_users(code: CodeType) -> bool:
+    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # As a dataclass's methods are.
+    return not (is_generated or is_installed_code(code.co_filename))
 
 
 def _writes(code: CodeType) -> bool:

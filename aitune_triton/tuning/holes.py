@@ -24,7 +24,8 @@ def call_in_a_hole(group: CallGroup, graphs: Sequence[ExportedGraph], replayer: 
     guards = [Guard(graph.contract) for graph in graphs]
     for base in (graph.calls[0] for graph in graphs):
         for family in families(axes, seen):
-            sizes = range(family.low, family.high + 1)[:_MOST_SIZES_TRIED]
+            low = max(family.low, 2) if family.leader[1] else family.low  # A length of 1 alone is not worth a graph.
+            sizes = range(low, family.high + 1)[:_MOST_SIZES_TRIED]
             hole = next((n for n in sizes if not any(guard.takes(family.at(n, base.sizes)) for guard in guards)), None)
             if hole is None:
                 continue

@@ -118,8 +118,8 @@ def test_a_full_disk_changes_nothing(copy_of_doubler, tmp_path):
 def test_a_build_stopped_while_it_validates_leaves_the_old_model_and_no_server(stop, copy_of_doubler, tmp_path):
     before, started = contents(copy_of_doubler), tmp_path / "started"
     hang = f"""
-import sys, time
-if "triton_python_backend_utils" in sys.modules:
+import os, time
+if "AITUNE_TRITON_PYTHON" in os.environ:
     open({str(started)!r}, "w").close()
     time.sleep(600)
 def run(model, input): return model(input)

@@ -11,6 +11,7 @@ from aitune_triton.records.options import BuildOptions, TuneOptions
 from aitune_triton.runtime.dispatch.proxy import Proxy
 from aitune_triton.runtime.dispatch.stand_in import installed
 from aitune_triton.runtime.values.class_names import ClassTable
+from aitune_triton.runtime.values.discovery import find_modules
 from aitune_triton.tuning.replay import open_routes
 from aitune_triton.workflow.tuning_driver import Stopwatch, tune_model
 
@@ -20,7 +21,9 @@ ONNX = (OnnxRuntime(),)
 def tuned(module, samples, folder, table=ONNX, steps=None, **options):
     tuning = TuneOptions(tuple(backend.name for backend in table), device="cpu", min_share=0, **options)
     build = BuildOptions("model", folder / "repo", folder, tuning, perf=False, cache=False)
-    with as_user_model(module.eval(), samples, steps or {}) as model:
+    for found in find_modules(module).values():
+        found.module.eval()
+    with as_user_model(module, samples, steps or {}) as model:
         return tune_model(model, build, choose_target(tuning, table), folder / "tuning", Stopwatch()).tuning
 
 

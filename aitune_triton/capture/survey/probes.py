@@ -145,6 +145,8 @@ class ProbeMaker:
         in_between = () if self._is_slow else (5,)
         for rows in (1, 2, *in_between, self._max_batch_size) if self._batch_axes else ():
             yield Probe(self._with_rows(pool, rows), f"batch size {min(rows, self._max_batch_size)}", typical=True)
+        if self._batch_axes:  # Libraries take another path where no row is padded.
+            yield Probe(self._with_rows(self._with_rows(base, 1), 2), "two rows of the same size")
         if self._batch_axes and not self._is_slow:
             yield from (Probe(self._with_rows(r, 1), "one row of a sample", typical=True) for r in self._samples[:4])
 

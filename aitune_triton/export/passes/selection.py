@@ -24,6 +24,11 @@ def _stable_sort(x: torch.Tensor, *, stable: Any, dim: int = -1, descending: boo
     return aten.sort.default(x, dim, descending)
 
 
+def _topk(x: torch.Tensor, k: int, *options: Any) -> Any:
+    """ONNX needs an axis."""
+    return NotImplemented if x.ndim or k != 1 else (x.clone(), x.new_zeros((), dtype=torch.int64))
+
+
 def _split(x: torch.Tensor, size: Any, dim: int = 0) -> Any:
     """Into pieces whose size is open, as by `chunk`. How many there are is already a condition of the trace."""
     if isinstance(size, int):
@@ -55,6 +60,7 @@ def _masked_fill(x: torch.Tensor, mask: torch.Tensor, value: Any) -> Any:
 LOWERINGS: Lowerings = {
     **dict.fromkeys((aten.diagonal.default, aten.diagonal_copy.default), _diagonal),
     aten.trace.default: lambda x: x.diagonal().sum(),
+    aten.topk.default: _topk,
     aten.sort.stable: _stable_sort,
     **dict.fromkeys((aten.split.Tensor, aten.unsafe_split.Tensor), _split),
     aten.copy.default: _copy,

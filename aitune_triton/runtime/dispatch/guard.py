@@ -60,7 +60,14 @@ def describe_condition(condition: str, tensor_names: Sequence[str], number_names
 @functools.cache
 def compile_condition(condition: str) -> Callable[[Sizes], bool]:
     check: Callable[[Sizes], bool] = eval(f"lambda shape: {condition}", {"math": math, "torch": torch})
-    return check
+
+    def holds(sizes: Sizes) -> bool:
+        try:
+            return check(sizes)
+        except ZeroDivisionError:  # The traced code divided by a size that is 0 here.
+            return False
+
+    return holds
 
 
 class Guard:

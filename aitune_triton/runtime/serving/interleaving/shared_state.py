@@ -84,9 +84,8 @@ class SharedState:
 
     def take_changes(self) -> Changes:
         """Leaves the usual state."""
-        if list(map(len, self._sized)) == self._sizes and all(
-            map(operator.is_, self._current_objects(), self._objects)
-        ):
+        has_same_sizes = list(map(len, self._sized)) == self._sizes
+        if has_same_sizes and all(map(operator.is_, self._current_objects(), self._objects)):
             return []
         changes = [(holder, content) for holder in self._holders if (content := holder.change()) is not None]
         for holder, _ in changes:

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from .joining import Call
 
@@ -178,10 +177,4 @@ def follow_threads() -> None:
         with task.waiting() if task else contextlib.nullcontext():
             _usual_join(self, timeout)
 
-    replaced: list[tuple[type, Any]] = [
-        (threading.Condition, wait),
-        (threading.Thread, start),
-        (threading.Thread, join),
-    ]
-    for cls, method in replaced:
-        setattr(cls, method.__name__, method)
+    threading.Condition.wait, threading.Thread.start, threading.Thread.join = wait, start, join  # type: ignore[method-assign]
