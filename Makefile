@@ -8,7 +8,7 @@ export PATH := $(BIN):$(PATH)
 PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transformers==5.27.1 diffusers==0.43.0 \
 	tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
 
-.PHONY: demo test test-gpu test-models lint example bench sweep
+.PHONY: demo test test-gpu gpu-check test-models lint example bench sweep
 
 $(READY): pyproject.toml Makefile
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
@@ -23,6 +23,10 @@ test: $(READY)
 
 test-gpu: $(READY)
 	"$(BIN)/pytest" -m gpu -rs
+
+# It installs nothing: it takes .venv's Python if there is one, or else yours. `make gpu-check PYTHON=...` names another.
+gpu-check:
+	$(PYTHON) -m tests.gpu
 
 test-models: $(READY)
 	"$(BIN)/pytest" -m models

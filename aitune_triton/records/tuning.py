@@ -16,6 +16,7 @@ class Status(Named):
     PASSED = "passed"
     FAILED = "failed"
     NOT_RUN = "not run"
+    FOR_COMPARISON = "for comparison"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..records.inspection import display_path
 from ..records.report import Load, Report
+from ..records.tuning import Status
 
 _MOST_NAMED = 3
 
@@ -48,4 +49,13 @@ def notes(report: Report) -> list[str]:
     loading = [f"load_model() was given {given}."] if given else []
     # `speed` says whether the gain was measured.
     rest = [note for note in report.notes if not note.startswith("The gain over eager")]
-    return list(dict.fromkeys([*report.warnings, *merging, *loading, *rest]))
+    return list(dict.fromkeys([*report.warnings, *merging, *loading, *_baselines(report), *rest]))
+
+
+def _baselines(report: Report) -> Iterator[str]:
+    chosen = {attempt.module: attempt for attempt in report.attempts if attempt.status == Status.CHOSEN}
+    for other in (attempt for attempt in report.attempts if attempt.status == Status.FOR_COMPARISON):
+        ours = chosen.get(other.module)
+        beside = f", and {ours.candidate} {ours.speedup:.2f} times" if ours and ours.speedup else ""
+        gain = f"{other.speedup:.2f} times as fast as PyTorch in fp32{beside}"
+        yield f"In one process, {other.candidate} runs {display_path(other.module)} {gain}."

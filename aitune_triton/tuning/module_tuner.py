@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..backends.precisions import tolerance_for
+from ..backends.precisions import FULL_PRECISION, tolerance_for
 from ..backends.target import Candidate
 from ..errors import AttemptFailedError, NotRunError
 from ..export.sources import Source
@@ -19,6 +19,7 @@ from .context import TuningContext
 from .exported_graph import ExportedGraph
 from .goals import Goal
 from .graph_choice import GraphChooser
+from .half_baseline import half_baseline
 from .joining_proof import with_joinings
 from .proof import Proof, compile_and_prove
 from .race import TimedCandidate, busiest_call, race, rank, speedup
@@ -72,6 +73,8 @@ class ModuleTuner:
         attempts = [self._attempts[candidate] for candidate in candidates]
         lost_race = not ranked and any(attempt.status is Status.PASSED for attempt in attempts)
         reason = None if ranked else "no candidate is clearly faster than PyTorch" if lost_race else attempts[0].reason
+        if (device := self._context.target.device) != "cpu" and own_precision(self._recording.module) == FULL_PRECISION:
+            attempts += [half_baseline(path, usual, self._replayer, self._rows(merges=True), device)] if usual else []
         return ModuleResult(ranked, attempts, reason, lost_race, tuple(dict.fromkeys(chooser.gaps)))
 
     def _compare(self, candidates: Sequence[Candidate], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
@@ -163,7 +166,7 @@ class ModuleTuner:
         races_pytorch = target.races_pytorch and self._goal.is_optional
         if races_pytorch or len(right) > 1:
             logger.info("Racing the candidates for %s", display_path(self._recording.path))
-            timed = {PYTORCH: TimedCandidate([self._replayer.in_pytorch] * len(graphs), self._rows(merges=True))}
+            timed = {PYTORCH: TimedCandidate([self._replayer.at_full_speed] * len(graphs), self._rows(merges=True))}
             timed |= {tuned.candidate: self._timed(tuned) for tuned in right.values()}
             costs = race(timed, graphs, self._replayer, target.device)
         field = {name: cost for name, cost in costs.items() if name != PYTORCH or races_pytorch}

@@ -15,6 +15,7 @@ from ..records.capture import CallGroup, RecordedCall
 from ..records.tolerance import Tolerance
 from ..records.tuning import GraphFile, TunedModule
 from ..runtime.dispatch.guard import Guard, Runner, chain
+from ..runtime.dispatch.index_guard import guarding_probes
 from ..runtime.dispatch.proxy import Route
 from ..runtime.specs import Node
 from ..runtime.values.calls import Binder, flatten_call, rebuild_call
@@ -61,6 +62,11 @@ class Replayer:
         return rebuild_call(group.signature, call.tensors(), call.numbers, self._classes)
 
     def in_pytorch(self, arguments: Mapping[str, Any]) -> Any:
+        with guarding_probes():
+            return self.at_full_speed(arguments)
+
+    def at_full_speed(self, arguments: Mapping[str, Any]) -> Any:
+        """In PyTorch, for a call that it has answered before."""
         with torch.no_grad():
             return self._binder.call(self._module.forward, arguments)
 

@@ -13,7 +13,7 @@ from ..errors import require_sound_storage
 from ..host.machine import release_memory
 from ..records.capture import Recording
 from ..records.inspection import display_path
-from ..records.options import TuneOptions
+from ..records.options import PYTORCH, TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
 from ..runtime.dispatch.index_guard import guarding_probes
@@ -98,7 +98,8 @@ class ModuleSearch:
             notes += self._notes[tuned.path]
             notes += [f"In {name}, {note}." for graph in tuned.graphs for note in graph.notes]
             for precision in sorted(set(self._options.precisions) - {tuned.precision, FULL_PRECISION}):
-                lost = [a for a in self._attempts.values() if a.module == tuned.path and precision in a.candidate]
+                own = [a for a in self._attempts.values() if a.module == tuned.path]
+                lost = [a for a in own if precision in a.candidate and not a.candidate.startswith(PYTORCH)]
                 if tuned.precision in self._own_precisions:
                     why = "; ".join(f"{a.candidate}: {a.reason}" for a in lost) or "only fp32 weights are converted"
                     notes.append(f"{name} stays in {tuned.precision}, not {precision} ({why}).")

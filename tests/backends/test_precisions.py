@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from aitune_triton.backends.conversion import ConversionJob
+from aitune_triton.backends.onnx_files import save_model
 from aitune_triton.backends.precisions import PRECISIONS
 from aitune_triton.runtime.dispatch.onnx_session import open_session
 from tests.support import networks
@@ -59,3 +60,19 @@ def test_accept_judges_the_lower_precisions(tmp_path):
     build(tmp_path, MLP + accept, "--precision=int8").ok()
     assert read_report(tmp_path)["uses_accept"]
     assert {attempt["status"] for attempt in int8_attempts(tmp_path)} & {"passed", "chosen"}
+
+
+@pytest.mark.models
+def test_a_graph_over_2_gb_is_converted(tmp_path):
+    width, layers = 8192, 9
+    values = [onnx.helper.make_tensor_value_info(f"x{n}", onnx.TensorProto.FLOAT, [1, width]) for n in (0, layers)]
+    nodes = [onnx.helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"], f"layer{n}") for n in range(layers)]
+    graph = onnx.helper.make_graph(nodes, "large", values[:1], values[1:])
+    model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 20)])
+    for n in range(layers):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(width, dtype="f"), f"w{n}"))
+    np.savez(feed := tmp_path / "feed.npz", x0=np.ones((1, width), "f"))
+    job = ConversionJob(save_model(model, tmp_path / "source"), tmp_path / "converted", [feed])
+    del model
+    assert sum(file.stat().st_size for file in job.source.parent.iterdir()) > 2**31
+    np.testing.assert_array_equal(run_graph(convert(job, job.folder, "fp16"), job), np.ones((1, width), "f"))

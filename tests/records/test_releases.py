@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from aitune_triton.errors import BadInputError
-from aitune_triton.records.releases import find_release
+from aitune_triton.records.releases import NEWEST_RELEASE, find_release
 
 
 def test_a_release_between_two_rows_has_the_limits_of_the_earlier():
@@ -13,3 +15,7 @@ def test_a_release_between_two_rows_has_the_limits_of_the_earlier():
 def test_an_unknown_release_is_refused(name):
     with pytest.raises(BadInputError, match=r"YY\.MM from 24\.10"):
         find_release(name)
+
+
+def test_a_newer_release_has_the_limits_of_the_newest():
+    assert replace(find_release("27.03"), name=NEWEST_RELEASE) == find_release(NEWEST_RELEASE)

@@ -29,7 +29,7 @@ from tests.support.commands import Serving, build, read_report, run, serving
 
 pytestmark = pytest.mark.xdist_group("production")
 
-MAX_QUEUE, TIME_LIMIT = 48, 8
+MAX_QUEUE, TIME_LIMIT = 48, 6
 
 
 @pytest.fixture(scope="module", params=["ensemble", "glue"])
@@ -122,7 +122,9 @@ def test_code_that_exits_fails_only_its_own_request(folder, client):
     assert answers == [2] * 4
 
 
-def test_the_work_of_clients_that_gave_up_is_dropped(image, client):
+def test_the_work_of_clients_that_gave_up_is_dropped(folder, client):
+    if read_report(folder)["layout"] == "ensemble":
+        pytest.skip("Triton does not pass a cancellation on to the queue of a step")
     with ThreadPoolExecutor(40) as pool:
         answers = list(pool.map(lambda _: outcome(client, 0.2, client_timeout=0.5), range(40)))
     assert sum("DEADLINE" in str(answer) for answer in answers) > 30
@@ -138,7 +140,7 @@ def test_a_full_queue_answers_at_once(folder, image, client):
         answers = list(pool.map(lambda _: outcome(client, 0.02), range(200)))
     refusals = [answer for answer in answers if answer != 2]
     assert 0 < len(refusals) <= 200 - MAX_QUEUE
-    assert all("UNAVAILABLE Exceeds maximum queue size" in refusal for refusal in refusals)
+    assert all("UNAVAILABLE" in refusal and "Exceeds maximum queue size" in refusal for refusal in refusals)
 
 
 def test_large_requests_fit_the_memory_that_the_files_grant(folder, image, client):

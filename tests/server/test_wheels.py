@@ -1,4 +1,5 @@
 import hashlib
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,3 +49,9 @@ def test_another_file_of_that_name_is_refused(published):
     with pytest.raises(MissingError):
         unpacked(wheel)
     assert not wheel.folder.exists()
+
+
+def test_a_python_without_ensurepip_fetches(published, monkeypatch):
+    """As Ubuntu's, and so that of NVIDIA's image."""
+    monkeypatch.setitem(sys.modules, "ensurepip", None)
+    assert (unpacked(published[1]) / "tool" / "data.txt").read_text() == "whole"

@@ -42,9 +42,7 @@ class TensorRT(Backend):
             return f"version {version} is older than 10.12 ({_INSTALL})"
         if _numbers(served := os.environ.get(_IMAGE_VERSION) or version) != _numbers(version):
             wanted = ".".join(_numbers(served))
-            return (
-                f"version {version} makes plans that this image's {served} will not load (install tensorrt=={wanted})"
-            )
+            return f"this image's {served} will not load the plans of {version} (install tensorrt=={wanted})"
         return None
 
     def early_advice(self, device: str, release: Release) -> Iterator[str]:

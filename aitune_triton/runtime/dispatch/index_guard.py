@@ -4,6 +4,7 @@ On the CPU, PyTorch raises by itself. On CUDA the kernel asserts, and every late
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ _INTO_A_TABLE = {"embedding", "embedding_bag", "embedding_bag_forward_only"}
 _BY_SUBSCRIPT = {"index", "index_put", "index_put_impl"}
 _BY_CLASS = {"nll_loss_forward", "nll_loss2d_forward"}
 # Under `inference_mode` these arrive whole.
-_MADE_OF_LOOKUPS = {"one_hot", "take_along_dim", "cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"}
+_MADE_OF_LOOKUPS = {"take_along_dim", "cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"}
 
 
 class IndexGuard(TorchDispatchMode):
@@ -66,6 +67,8 @@ def _lookups(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, int
         yield args[2], -length if name == "index_fill" else 0, length
     elif name in ("take", "put"):
         yield args[1], -args[0].numel(), args[0].numel()
+    elif name == "one_hot":
+        yield args[0], 0, args[1] if args[1:] and args[1] > 0 else sys.maxsize
     elif name in _BY_CLASS:
         yield args[1][args[1] != args[4]], 0, args[0].shape[min(args[0].ndim - 1, 1)]
     elif name in _BY_SUBSCRIPT:

@@ -42,7 +42,7 @@ class DrainPlan:
 
     last_requests: tuple[LastRequest, ...] = ()
     answers_in_order: bool = False
-    """No request can outlast a later one, as a stream can, or one on another instance."""
+    """No request can outlast a later one, as one can that streams, is interleaved, or is on another instance."""
     seconds: float = 0
     """The longest wait for the last requests."""
 

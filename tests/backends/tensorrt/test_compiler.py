@@ -9,6 +9,7 @@ from aitune_triton.backends.precisions import PRECISIONS
 from aitune_triton.backends.tensorrt.compiler import compile_job
 from aitune_triton.errors import AttemptFailedError
 from tests.support import networks
+from tests.support import tensorrt_bindings as bindings
 
 trt = pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX is published for x86-64 only")
 pytestmark = [pytest.mark.tensorrt, pytest.mark.xdist_group("tensorrt")]
@@ -21,11 +22,16 @@ def exported(request, tmp_path_factory):
         return networks.backend_job(*network(), tmp_path_factory.mktemp("job"), patch), profiles
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16", "int8"])
 def test_our_exports_compile(exported, precision, tmp_path):
     job, expected_profiles = exported
+    if precision == "bf16":
+        pytest.importorskip("modelopt.onnx.autocast", reason="the modelopt extra is not installed")
     conversion = next(iter(PRECISIONS[precision].conversions), None)
-    plan, profiles = compile_job(trt, replace(job, folder=tmp_path, conversion=conversion), tmp_path / "timings")
+    watched, job = bindings.Watched(trt), replace(job, folder=tmp_path, conversion=conversion)
+    plan, profiles = compile_job(watched, job, tmp_path / "timings")
+    assert (("IBuilderConfig", "clear_flag") in watched.used) == (precision != "tf32")
+    assert ("module", "init_libnvinfer_plugins") in watched.used
     assert plan.name == "model.plan"
     assert plan.stat().st_size > 1000
     assert profiles == expected_profiles

@@ -1,0 +1,54 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from aitune_triton.runtime.dispatch import onnx_session
+from aitune_triton.runtime.dispatch.onnx_runner import OnnxRunner
+from aitune_triton.runtime.serving.messages import BFLOAT16
+
+GRAPH = """
+<ir_version: 10, opset_import: ["" : 20]>
+doubling (bfloat16[N] x, bool[N] flag) => (bfloat16[N] y, bool[N] other) {
+    wide = Cast <to = 1> (x)
+    twice = Add (wide, wide)
+    y = Cast <to = 16> (twice)
+    other = Not (flag)
+}
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    onnx.save(onnx.parser.parse_model(GRAPH), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx"
+
+
+@pytest.mark.parametrize("length", [3, 0])
+def test_bfloat16_goes_through_bound_memory_as_tensors_on_a_gpu_do(length, path):
+    x = torch.tensor([1.5, 0, -3e30, 0, 7, 0]).bfloat16()[: 2 * length : 2]
+    torch.testing.assert_close(OnnxRunner(path)({"x": x, "flag": x > 0}), {"y": 2 * x, "other": x <= 0})
+    with pytest.raises(TypeError, match="'x' must be bfloat16"):
+        OnnxRunner(path)({"x": x.half(), "flag": x > 0})
+
+
+def test_the_embedded_backend_passes_bfloat16_as_two_bytes(path):
+    def two_bytes(*values):
+        return torch.tensor(values).bfloat16().view(torch.int16).numpy().view(BFLOAT16)
+
+    feed = {"x": two_bytes(1.5, -3e30), "flag": np.array([True, False])}
+    y, other = onnx_session.run_with_bfloat16(onnx_session.open_session(path), ["y", "other"], feed, BFLOAT16)
+    assert (y.tobytes(), other.tolist()) == (two_bytes(3, -6e30).tobytes(), [False, True])
+
+
+@pytest.mark.skipif(onnx_session.has_cuda_provider(), reason="it needs a CUDA provider that cannot start")
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_cuda_session_preloads_its_libraries_has_no_tf32_and_never_runs_on_the_cpu(path, monkeypatch):
+    steps, session = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(onnx_session, "has_cuda_provider", lambda: True)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: steps.append("preload"))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **k: steps.append(k) or session(*a, **k))
+    with pytest.raises(RuntimeError, match="could not start its CUDA provider"):
+        onnx_session.open_session(path, gpu=1)
+    assert steps == ["preload", {"providers": [("CUDAExecutionProvider", {"device_id": "1", "use_tf32": "0"})]}]
