@@ -1,27 +1,35 @@
 """Each file in `kinds/` is a kind of user code: built, moved away from its source, served, and compared with PyTorch.
 
 Its `EXPECT` gives the least number of ONNX models that must run, and may give the layout, whether the entry merges
-requests, and words that the build must say.
+requests, and words that the build must say. Each is served both ways: with its graphs as Triton models, and with the
+same graphs in the glue's own process.
 """
 
 import pytest
 
-from tests.support.clients import assert_serves, connected, eager_pipeline, import_file
-from tests.support.commands import KINDS, build, read_report
+from aitune_triton.server.lifetime import free_ports
+from tests.support.clients import assert_serves, connected, counted, eager_pipeline, import_file, wait_until
+from tests.support.commands import KINDS, build, keep_graphs_in_the_glue, read_report
 
 
 @pytest.mark.parametrize("path", sorted(KINDS.glob("*.py")), ids=lambda path: path.stem)
 def test_the_repository_answers_as_pytorch_does(path, tmp_path):
     outcome = build(tmp_path / "source", path).ok()
     report = read_report(tmp_path / "source")
+    build(tmp_path / "source", path, "--name=inside", prepare=keep_graphs_in_the_glue).ok()
     repository = (tmp_path / "source" / "repo").rename(tmp_path / "moved")
     (tmp_path / "source" / "model.py").unlink()
     kind = import_file(path)
     pipeline = eager_pipeline(kind)
 
-    with connected(repository) as client:
-        ran = assert_serves(client, repository, pipeline, kind.requests(), getattr(kind, "beyond", list)())
+    metrics_port = free_ports().metrics
+    with connected(repository, [f"--metrics-port={metrics_port}"]) as client:
+        requests = kind.requests(), getattr(kind, "beyond", list)()
+        ran = assert_serves(client, repository, pipeline, *requests)
         configs = [client.get_model_config(name).config for name in ran]
+        assert assert_serves(client, repository, pipeline, *requests, name="inside") == ["inside"]
+        in_graphs = 'aitune_module_calls_total.*model="inside".*route="graph"'
+        wait_until(lambda: counted(f"http://127.0.0.1:{metrics_port}/metrics", in_graphs) >= kind.EXPECT["graphs"], 10)
 
     assert sum(config.backend == "onnxruntime" for config in configs) >= kind.EXPECT["graphs"], outcome.said
     assert report["layout"] == kind.EXPECT.get("layout", report["layout"]), outcome.said

@@ -1,6 +1,7 @@
 """Progress, errors and exit codes, the same for every command."""
 
 import functools
+import gc
 import logging
 import signal
 import sys
@@ -36,6 +37,7 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(debug: bool, **arguments: Any) -> None:
         _show_progress(debug)
+        gc.set_threshold(50_000)  # At Python's default, a tenth of a build goes into looking over imported code.
         signal.signal(signal.SIGTERM, _terminate)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits "ignore".
         try:

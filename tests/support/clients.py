@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib.util
+import re
 import sys
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,6 +53,12 @@ def is_ready(client):
     return False
 
 
+def counted(metrics_url, pattern):
+    """The sum of the series that start so."""
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(metrics_url) as reply:
+        return sum(map(float, re.findall(rf"^{pattern}.* (\S+)$", reply.read().decode(), re.MULTILINE)))
+
+
 def scale_of(client, model="model", **options):
     """What a `linear` model multiplies by."""
     return infer(client, {"input": np.ones((1, 4), "f")}, model, **options)["output"][0, 0]
@@ -83,9 +91,9 @@ def as_request(call):
     return {name: to_array(leaf, kind_of(leaf), name) for name, leaf in leaves.items()}
 
 
-def assert_serves(client, repository, pipeline, requests, beyond=()):
+def assert_serves(client, repository, pipeline, requests, beyond=(), name="model"):
     """`requests` get PyTorch's answers, alone and in a crowd. Those `beyond` the samples may be refused instead."""
-    (manifest,) = read_versions(repository / "model")
+    (manifest,) = read_versions(repository / name)
     entry = client.server.entry(manifest)
 
     def expect(call):
@@ -121,6 +129,5 @@ def assert_serves(client, repository, pipeline, requests, beyond=()):
         check(pair)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(check, pairs * 3))
-    return [
-        name for name, now in entry.statistics(client).items() if now.inference_count > before[name].inference_count
-    ]
+    after = entry.statistics(client)
+    return [model for model in after if after[model].inference_count > before[model].inference_count]

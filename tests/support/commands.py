@@ -40,9 +40,18 @@ class Outcome:
         return self
 
 
-def _child(arguments, cwd, environment, out, err):
+def keep_graphs_in_the_glue():
+    """As a default build does where they win the race, which those of a tiny model never do."""
+    from aitune_triton.perf.placement import Choices
+
+    Choices._movable = lambda choices: list(choices.tuning.modules)
+
+
+def _child(arguments, cwd, environment, prepare, out, err):
     from aitune_triton.cli import main
 
+    if prepare:
+        prepare()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
@@ -52,10 +61,10 @@ def _child(arguments, cwd, environment, out, err):
     main(arguments, prog_name="aitune-triton")
 
 
-def run(*arguments, cwd=ROOT, **environment):
+def run(*arguments, cwd=ROOT, prepare=None, **environment):
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
-        given = (list(map(str, arguments)), cwd, dict(os.environ) | environment, out, err)
+        given = (list(map(str, arguments)), cwd, dict(os.environ) | environment, prepare, out, err)
         process = _context.Process(target=_child, args=given)
         process.start()
         try:
@@ -109,10 +118,10 @@ def write_model(folder, source):
         (folder / "model.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
 
 
-def build(folder, source, *flags, base=QUICK):
+def build(folder, source, *flags, base=QUICK, prepare=None):
     """Builds `folder/repo`, whose entry is `model`."""
     write_model(folder, source)
-    return run("build", "model.py", "--out", "repo", *base, *flags, cwd=folder)
+    return run("build", "model.py", "--out", "repo", *base, *flags, cwd=folder, prepare=prepare)
 
 
 def read_report(folder):

@@ -5,6 +5,7 @@ It starts in the model's folder, and ends when Triton's process closes the conne
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import sys
@@ -65,12 +66,16 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     work, link = Connection(descriptors[0]), TritonLink(Connection(descriptors[1]))
+    gc.disable()
     try:
         serve = _load(Path.cwd(), link)
     except Exception as error:
         traceback.print_exc()
         link.finish([error])
         return
+    gc.collect()
+    gc.freeze()  # Or a request would now and then wait while all of PyTorch is looked over.
+    gc.enable()
     link.finish([])
     serve(work)
 

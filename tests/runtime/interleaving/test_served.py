@@ -1,8 +1,6 @@
 """One served `generate()`, whose requests differ in length, share state on the model, and set their own seeds."""
 
-import re
 import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from aitune_triton.runtime.specs import SERVING_FILE, Serving
 from aitune_triton.runtime.values.storage import read_json
-from tests.support.clients import import_file, infer, texts, wait_until
+from tests.support.clients import counted, import_file, infer, texts, wait_until
 from tests.support.commands import build, read_report, serving
 
 pytestmark = pytest.mark.xdist_group("interleaving")
@@ -67,11 +65,6 @@ def ask(served, prompt, count):
         return error.message()
 
 
-def counted(served, pattern):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(served.metrics_url) as reply:
-        return sum(map(float, re.findall(rf"^{pattern}.* (\S+)$", reply.read().decode(), re.MULTILINE)))
-
-
 def test_the_build_finds_the_mask_that_lets_caches_be_padded(folder):
     assert read_report(folder)["settings"]["interleaves"]
     graphs = read_json(folder / "repo" / "model" / "1" / SERVING_FILE, Serving).modules["gpt"]
@@ -88,8 +81,8 @@ def test_requests_of_all_lengths_are_joined_and_do_not_see_each_other(served, fo
         expected = [source.run(model, [prompt], count)[0] for prompt, count in calls]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda call: ask(served, *call), calls)) == expected
-    wait_until(lambda: counted(served, 'aitune_merged_calls_total.*requests="[48]"') > 10)
-    assert counted(served, 'aitune_module_calls_total.*route="pytorch"') == 0
+    wait_until(lambda: counted(served.metrics_url, 'aitune_merged_calls_total.*requests="[48]"') > 10)
+    assert counted(served.metrics_url, 'aitune_module_calls_total.*route="pytorch"') == 0
 
 
 def test_a_short_request_does_not_wait_for_a_long_one_and_a_cancelled_one_stops(served):
@@ -98,13 +91,14 @@ def test_a_short_request_does_not_wait_for_a_long_one_and_a_cancelled_one_stops(
         triton.InferInput("prompt", [1, 1], "BYTES").set_data_from_numpy(texts("abc")),
         triton.InferInput("count", [1, 1], "INT64").set_data_from_numpy(np.array([[1000]])),
     ]
-    calls_before = counted(served, "aitune_module_calls_total")
+    calls_before = counted(served.metrics_url, "aitune_module_calls_total")
     long = served.client.async_infer("model", inputs, lambda result, error: is_answered.set())
     assert [ask(served, "abc", 2).split()[-3] for _ in range(3)] == ["2"] * 3
     assert not is_answered.is_set()
     long.cancel()
-    wait_until(lambda: ask(served, "abc", 100) and counted(served, "aitune_module_calls_total") > calls_before + 300)
-    assert counted(served, "aitune_module_calls_total") < calls_before + 1000
+    ask(served, "abc", 300)
+    wait_until(lambda: counted(served.metrics_url, "aitune_module_calls_total") > calls_before + 300)
+    assert counted(served.metrics_url, "aitune_module_calls_total") < calls_before + 580
 
 
 def test_a_request_that_ends_the_process_fails_alone(served):
