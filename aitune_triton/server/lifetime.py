@@ -28,6 +28,8 @@ from .upkeep.processes import PythonProcesses, children_of
 
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 900
+# Where the Python backend says that an error passed through the relay, which tells a user nothing.
+_OUR_FRAMES = re.compile(r"^At:$(\n +\S.*\(\d+\): .*$)+", re.MULTILINE)
 HARMLESS = re.compile(r"CUDA driver|[Pp]inned|NVML|DCGM|CudaDriverHelper|number of CUDA devices|CUDA memory pool")
 
 
@@ -183,5 +185,5 @@ def relevant_lines(log: bytes) -> str:
     errors = [
         e.partition("] ")[2].strip().strip('"').replace("\\n", "\n") for e in entries if re.match(r"[EF]\d{4}", e)
     ]
-    lines = "\n".join(dict.fromkeys(e for e in errors if not HARMLESS.search(e))).splitlines()[:20]
+    lines = _OUR_FRAMES.sub("", "\n".join(dict.fromkeys(e for e in errors if not HARMLESS.search(e)))).splitlines()[:20]
     return "\n".join(f"  {line[:600]}" for line in lines or text.splitlines()[-12:] if line.strip())

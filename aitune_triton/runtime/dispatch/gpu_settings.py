@@ -5,6 +5,27 @@ from collections.abc import Iterator
 
 import torch
 
+from .index_guard import guard_kernels
+
+_LARGE_BYTES = 1 << 20
+_for_good = contextlib.ExitStack()
+
+
+def set_up_worker(device: str) -> None:
+    """Once the model is loaded, which may have put it on a GPU wherever its graphs run."""
+    _for_good.enter_context(working_on(device))
+    if device != "cpu" or torch.cuda.is_initialized():
+        _for_good.callback(guard_kernels()._destroy)
+
+
+def is_large(storage: torch.UntypedStorage) -> bool:
+    return storage.nbytes() >= _LARGE_BYTES
+
+
+def large_ones_on_host(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    """A `map_location` for a step that reads no weights. They stay mapped from the file, and so take no memory."""
+    return storage if is_large(storage) else None
+
 
 @contextlib.contextmanager
 def working_on(device: str) -> Iterator[None]:

@@ -4,7 +4,9 @@ On the CPU, PyTorch raises by itself. On CUDA the kernel asserts, and every late
 """
 
 import contextlib
+import functools
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +26,7 @@ _ALONG_AN_AXIS = {
 _INTO_A_TABLE = {"embedding", "embedding_bag", "embedding_bag_forward_only"}
 _BY_SUBSCRIPT = {"index", "index_put", "index_put_impl"}
 _BY_CLASS = {"nll_loss_forward", "nll_loss2d_forward"}
+_LOOKUPS = {*_ALONG_AN_AXIS, *_INTO_A_TABLE, *_BY_SUBSCRIPT, *_BY_CLASS, "index_fill", "take", "put"}
 # Under `inference_mode` these arrive whole.
 _MADE_OF_LOOKUPS = {"take_along_dim", "cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"}
 
@@ -39,9 +42,7 @@ class IndexGuard(TorchDispatchMode):
             with self:
                 if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
                     return result
-        for index, least, length in _lookups(name, args):
-            if index.numel() and not least <= index.min() <= index.max() < length:
-                raise IndexError(f"an index is out of range: it must be from {least} to {length - 1}")
+        _require_in_range(name, args)
         return func(*args, **(kwargs or {}))
 
 
@@ -55,7 +56,33 @@ def guarding_probes() -> contextlib.AbstractContextManager[Any]:
 
 
 def _gpu_is_in_use() -> bool:
-    return torch.cuda.is_initialized()
+    return bool(torch.cuda.is_initialized())
+
+
+def guard_kernels(dispatch_key: str = "CUDA") -> torch.library.Library:
+    """The same for a process of our own: in every thread, and at no cost to other operators. Keep the result."""
+    library = torch.library.Library("aten", "IMPL")
+
+    def checked(name: str, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _require_in_range(name, args)
+        return kernel.call_boxed(keys, *args, **kwargs)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns of a kernel that is replaced.
+        for operator in torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key):
+            space, _, overload = operator.partition("::")
+            if space == "aten" and (name := overload.partition(".")[0].strip("_")) in _LOOKUPS:
+                kernel = functools.partial(checked, name, torch.library.get_kernel(operator, dispatch_key))
+                library.impl(overload, kernel, dispatch_key, with_keyset=True)
+    return library
+
+
+def _require_in_range(name: str, args: Sequence[Any]) -> None:
+    for index, least, length in _lookups(name, args):
+        if index.numel():
+            lowest, highest = torch.stack(index.aminmax()).tolist()
+            if lowest < least or highest >= length:
+                raise IndexError(f"an index is out of range: it must be from {least} to {length - 1}")
 
 
 def _lookups(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, int, int]]:

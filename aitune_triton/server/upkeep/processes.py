@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_REAPING_SECONDS = 10
+_REAPING_SECONDS, _SECONDS_BETWEEN_LOOKS = 10, 1
 _PYTHON_BACKEND = "triton_python"
 _ESTABLISHED = "01"
 
@@ -54,13 +54,16 @@ class PythonProcesses:
     def __init__(self, server: int) -> None:
         self._server = server
         self._expected: set[int] = set()
-        self._last_seen_well = time.monotonic()
+        self._last_seen_well = self._next_look = time.monotonic()
 
     def expect_the_present_ones(self) -> None:
         """For when the models are loaded for good. From 25.12 Triton reaps a dead one, which then leaves no trace."""
         self._expected = {child.id for child in children_of(self._server) if child.name.startswith(_PYTHON_BACKEND)}
 
     def one_has_died(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         children = children_of(self._server)
         if not any(child.is_dead for child in children):
             self._last_seen_well = time.monotonic()

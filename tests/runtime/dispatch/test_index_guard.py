@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -40,6 +42,18 @@ def test_a_bad_index_reaches_no_kernel(lookup, mode):
             # On the CPU, `one_hot` looks at its values before it calls any kernel.
             with pytest.raises((IndexError, RuntimeError), match=r"to 3|Class values"):
                 lookup(torch.tensor([0, bad]))
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
+def test_guarded_kernels_check_first_in_every_thread(lookup):
+    expected, library = lookup(torch.tensor([0, 3])), index_guard.guard_kernels("CPU")
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            torch.testing.assert_close(pool.submit(lookup, torch.tensor([0, 3])).result(), expected)
+            with pytest.raises((IndexError, RuntimeError), match=r"it must be from -?\d to 3|Class values"):
+                pool.submit(lookup, torch.tensor([0, 4])).result()
+    finally:
+        library._destroy()
 
 
 class Tokens(torch.nn.Module):
