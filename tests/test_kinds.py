@@ -7,7 +7,6 @@ same graphs in the glue's own process.
 
 import pytest
 
-from aitune_triton.server.lifetime import free_ports
 from tests.support.clients import assert_serves, connected, counted, eager_pipeline, import_file, wait_until
 from tests.support.commands import KINDS, build, keep_graphs_in_the_glue, read_report
 
@@ -22,14 +21,13 @@ def test_the_repository_answers_as_pytorch_does(path, tmp_path):
     kind = import_file(path)
     pipeline = eager_pipeline(kind)
 
-    metrics_port = free_ports().metrics
-    with connected(repository, [f"--metrics-port={metrics_port}"]) as client:
+    with connected(repository) as client:
         requests = kind.requests(), getattr(kind, "beyond", list)()
         ran = assert_serves(client, repository, pipeline, *requests)
         configs = [client.get_model_config(name).config for name in ran]
         assert assert_serves(client, repository, pipeline, *requests, name="inside") == ["inside"]
         in_graphs = 'aitune_module_calls_total.*model="inside".*route="graph"'
-        wait_until(lambda: counted(f"http://127.0.0.1:{metrics_port}/metrics", in_graphs) >= kind.EXPECT["graphs"], 10)
+        wait_until(lambda: counted(client.server.metrics_url, in_graphs) >= kind.EXPECT["graphs"], 10)
 
     assert sum(config.backend == "onnxruntime" for config in configs) >= kind.EXPECT["graphs"], outcome.said
     assert report["layout"] == kind.EXPECT.get("layout", report["layout"]), outcome.said

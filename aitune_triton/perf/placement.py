@@ -55,15 +55,9 @@ class Choices:
         return self.survey.why_not_interleaved is None and any(module.runs_in_a_loop for module in self.tuning.modules)
 
     def _should_interleave(self) -> bool:
-        """Whole requests merge more cheaply, but only if they agree in their numbers."""
-        if self.survey.interface.streams:
-            return True
-        samples = [call.request for call in self.survey.calls if call.is_sample]
-        counts = {
-            tuple(a.item() for a in request.values() if not a.ndim and a.dtype.kind == "i") for request in samples
-        }
+        """A stream should not wait for another to end, even if none of their calls can be joined."""
         can_join = any(graph.joining for module in self.tuning.modules for graph in module.graphs)
-        return can_join and (len(counts) > 1 or not self.merges)
+        return self.survey.favours_interleaving and (can_join or self.survey.interface.streams)
 
     def eager(self, settings: ServingSettings) -> ServingSettings:
         return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=(), interleaves=False)

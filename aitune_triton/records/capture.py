@@ -64,6 +64,13 @@ class Survey:
     """Where the model itself stopped taking larger inputs."""
     why_not_interleaved: str | None = None
 
+    @property
+    def favours_interleaving(self) -> bool:
+        """Whole requests merge more cheaply, but only where they may, and agree in their whole numbers."""
+        samples = [call.request.values() for call in self.calls if call.is_sample]
+        counts = {tuple(a.item() for a in arrays if not a.ndim and a.dtype.kind == "i") for arrays in samples}
+        return self.why_not_interleaved is None and (len(counts) > 1 or not self.interface.merges)
+
 
 @dataclass(frozen=True)
 class RecordedCall:

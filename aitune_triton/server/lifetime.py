@@ -47,6 +47,7 @@ class Server:
     url: str
     description: str
     process_id: int | None = None
+    metrics_url: str | None = None
 
     def entry(self, manifest: Manifest) -> Entry:
         return Entry(self.url, manifest.name, manifest.version, manifest.interface, manifest.models)
@@ -133,7 +134,9 @@ def running_server(
                     raise CheckFailedError(f"Triton did not start. From its log:\n{relevant_lines(log.read())}")
                 time.sleep(0.1)
             backends = "embedded, with Python-based backends" if program.is_embedded else "with its native backends"
-            yield Server(url, f"tritonserver {version}, {backends}", process.pid)
+            yield Server(
+                url, f"tritonserver {version}, {backends}", process.pid, f"http://{LOOPBACK}:{ports.metrics}/metrics"
+            )
 
 
 def _require_fitting_host(repository: Path, given: Path | None, table: Sequence[Backend]) -> None:

@@ -22,3 +22,5 @@ class TuningContext:
     is_served: bool = True
     is_raced_again: bool = False
     """A search on the live server follows, and is the better judge of a near tie with PyTorch."""
+    joins_calls: bool = False
+    """Requests will be interleaved, if a module runs in a loop."""

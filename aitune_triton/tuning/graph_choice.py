@@ -21,6 +21,7 @@ from .context import TuningContext
 from .exported_graph import ExportedGraph, open_contract
 from .goals import Goal
 from .holes import call_in_a_hole
+from .made_up_batches import joined_calls
 from .replay import Replayer
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
 
@@ -95,6 +96,8 @@ class GraphChooser:
             raise AttemptFailedError(self.gaps[-1] if self.gaps else "only probes beyond the samples call it")
         for group in groups if self._goal.most_graphs > 1 else ():
             self._take_other_sizes(group)
+        if self._context.joins_calls and self._goal.most_graphs > 1:
+            self._take_joined_calls()
         return self._graphs
 
     def _left(self, group: CallGroup) -> list[RecordedCall]:
@@ -111,6 +114,14 @@ class GraphChooser:
         while call := call_in_a_hole(group, [graph for graph in self._graphs if graph.group is group], self._replayer):
             if not self._take_all(group, [call]):
                 return
+
+    def _take_joined_calls(self) -> None:
+        """A failure leaves no call in PyTorch. The report then says that the calls are not joined."""
+        is_exported = any(call.weight > 1 for graph in self._graphs for call in graph.calls)
+        if is_exported and (group := joined_calls(self._recording, self._replayer, self._context.classes)):
+            gaps = list(self.gaps)
+            self._take_all(group, [call for call in group.calls if call.must_answer])
+            self.gaps = gaps
 
     def _take_all(self, group: CallGroup, needed: list[RecordedCall]) -> bool:
         """Whether that went without a failure."""

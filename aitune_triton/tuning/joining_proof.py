@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -15,12 +16,13 @@ from ..records.capture import RecordedCall
 from ..records.tuning import TunedGraph, TunedModule
 from ..runtime.dispatch.guard import Guard, Runner, Tensors, graph_inputs, input_name
 from ..runtime.serving.interleaving.joining import Joiner, with_masks
-from ..runtime.specs import Joining, Length, Mask, TensorAxis
+from ..runtime.specs import Contract, Joining, Length, Mask, TensorAxis
 from .exported_graph import ExportedGraph
 from .replay import as_array, open_file
 from .sizes import Family, families, varying_axes
 
 _GAPS = (1, 6)
+_LONGEST_CACHE = 2048
 _NOISE = 10
 """The scale of the floats that stand in the padding during a proof, so that any leak shows."""
 
@@ -35,7 +37,8 @@ def with_joinings(tuned: TunedModule, exported: Sequence[ExportedGraph], target:
         for graph, source in zip(tuned.graphs, exported, strict=True)
     ]
     own = [graph.own_joining(place) for place, graph in enumerate(graphs)]
-    joinings = [_through_a_twin(graph, graphs, own) or joining for graph, joining in zip(graphs, own, strict=True)]
+    pairs = list(zip(graphs, own, strict=True))
+    joinings = [_through_a_twin(graph, joining, pairs) for graph, joining in pairs]
     reasons = [
         reason
         for graph, joining, loops in zip(graphs, joinings, looping, strict=True)
@@ -112,40 +115,45 @@ class _Graph:
             return False
 
     def _padded(self, family: Family, at_end: bool) -> Length | None:
-        axes = tuple(map(self.axis_name, family.offsets))
-        outputs: set[tuple[TensorAxis, ...]] = set()
-        for call, gap in self._trials(family):
-            feed = self.feed(call)
-            padded = dict(feed)
-            for name, axis in axes:
-                padded[name] = _pad(padded[name], axis, gap, at_end)
-            if not self.joiner(()).takes(padded):
-                continue
-            try:
-                expected, actual = self.run(feed), self.run(padded)
-            except AttemptFailedError:
-                return None
-            longer = tuple(
-                (name, axis)
-                for name, tensor in expected.items()
-                for axis, size in enumerate(tensor.shape)
-                if actual[name].shape[axis] == size + gap
-            )
-            for name, axis in longer:
-                actual[name] = actual[name].narrow(axis, 0 if at_end else gap, expected[name].shape[axis])
-            if not self._agree(expected, actual):
-                return None
-            outputs.add(longer)
-            most = padded[axes[0][0]].shape[axes[0][1]]
-        return Length(axes, outputs.pop(), at_end, most) if len(outputs) == 1 else None
-
-    def _trials(self, family: Family) -> Iterator[tuple[RecordedCall, int]]:
-        """Each with the amount of padding; the one that ends up longest comes last."""
-        place, axis = family.leader
+        axes, (place, axis) = tuple(map(self.axis_name, family.offsets)), family.leader
         usual = [call for call in self.calls if not call.is_beyond] or self.calls
-        ends = [extreme(usual, key=lambda call: call.shapes[place][axis]) for extreme in (min, max)]
-        trials = [*zip(ends, _GAPS, strict=True), (usual[0], family.high - usual[0].shapes[place][axis])]
-        yield from sorted((t for t in trials if t[1]), key=lambda trial: trial[0].shapes[place][axis] + trial[1])
+        shortest, longest = (extreme(usual, key=lambda call: call.shapes[place][axis]) for extreme in (min, max))
+        trials = [(call, call.shapes[place][axis] + gap) for call, gap in zip((shortest, longest), _GAPS, strict=True)]
+        trials += [(shortest, family.high)] if family.high > trials[-1][1] else []
+        found = None
+        for call, size in trials:
+            if self._takes(call, family, size):
+                outputs = self._longer_outputs(call, axes, size, at_end)
+                if outputs is None or (found and outputs != found.outputs):
+                    return None
+                found = Length(axes, outputs, at_end, size)
+        # A cache outgrows the probes, and a long one is quick to try. The model's own limit may be in the way.
+        is_cache = any(self.feed(shortest)[name].is_floating_point() and axis > 1 for name, axis in axes)
+        if found and is_cache and found.most < _LONGEST_CACHE and self._takes(shortest, family, _LONGEST_CACHE):
+            is_same = self._longer_outputs(shortest, axes, _LONGEST_CACHE, at_end) == found.outputs
+            return replace(found, most=_LONGEST_CACHE) if is_same else found
+        return found
+
+    def _takes(self, call: RecordedCall, family: Family, size: int) -> bool:
+        return Guard(self.tuned.contract).takes([*family.at(size, call.shapes), call.numbers])
+
+    def _longer_outputs(
+        self, call: RecordedCall, axes: Sequence[TensorAxis], size: int, at_end: bool
+    ) -> tuple[TensorAxis, ...] | None:
+        """Those that grow with the padding. None if it changes more than that."""
+        feed = self.feed(call)
+        padded, gap = dict(feed), size - feed[axes[0][0]].shape[axes[0][1]]
+        for name, axis in axes:
+            padded[name] = _pad(padded[name], axis, gap, at_end)
+        try:
+            expected, actual = self.run(feed), self.run(padded)
+        except AttemptFailedError:
+            return None
+        sizes = ((name, axis, own) for name, tensor in expected.items() for axis, own in enumerate(tensor.shape))
+        longer = tuple((name, axis) for name, axis, own in sizes if actual[name].shape[axis] == own + gap)
+        for name, axis in longer:
+            actual[name] = actual[name].narrow(axis, 0 if at_end else gap, expected[name].shape[axis])
+        return longer if self._agree(expected, actual) else None
 
     def _agree(self, expected: Tensors, actual: Tensors) -> bool:
         arrays = [{name: as_array(t[name]) for name in expected if name in t} for t in (expected, actual)]
@@ -159,22 +167,26 @@ def _pad(tensor: torch.Tensor, axis: int, gap: int, at_end: bool) -> torch.Tenso
     return torch.cat(parts[::-1] if at_end else parts, axis)
 
 
-def _through_a_twin(graph: _Graph, graphs: Sequence[_Graph], own: Sequence[Joining | None]) -> Joining | None:
+def _through_a_twin(
+    graph: _Graph, own: Joining | None, twins: Sequence[tuple[_Graph, Joining | None]]
+) -> Joining | None:
     """Libraries leave out a mask that is all ones, and only the graph that takes it can be padded."""
-    for twin, joining in zip(graphs, own, strict=True):
-        masks = _masks_to_add(graph, twin) if joining and joining.lengths and graph.calls else ()
-        if joining and masks and graph.agrees_when_joined(twin.joiner(joining.lengths), masks):
+    joining_twins = [(twin, joining) for twin, joining in twins if joining and graph.calls]
+    for twin, joining in sorted(joining_twins, key=lambda pair: -len(pair[1].lengths)):
+        is_better = own is None or len(joining.lengths) > len(own.lengths)
+        masks = _masks_to_add(graph, twin) if is_better else None
+        if masks is not None and graph.agrees_when_joined(twin.joiner(joining.lengths), masks):
             return replace(joining, masks=masks)
-    return None
+    return own
 
 
-def _masks_to_add(graph: _Graph, twin: _Graph) -> tuple[Mask, ...]:
-    """Nothing, unless the twin's calls are this graph's with more inputs, each as long as one of the others."""
+def _masks_to_add(graph: _Graph, twin: _Graph) -> tuple[Mask, ...] | None:
+    """None, unless the twin's calls are this graph's but for more inputs, each as long as one of the others."""
     mine, theirs = graph.tuned.contract, twin.tuned.contract
     limits = [{(c.tensor_names[index], limit) for index, limit in c.index_limits} for c in (mine, theirs)]
     numbers = [(c.number_names, c.constants) for c in (mine, theirs)]
-    if not set(mine.tensor_names) < set(theirs.tensor_names) or numbers[0] != numbers[1] or limits[1] - limits[0]:
-        return ()
+    if numbers[0] != numbers[1] or limits[1] - limits[0] or not _have_the_same_constants(mine, theirs):
+        return None
     example, masks = twin.calls[0], []
     for place, (name, tensor) in enumerate(zip(theirs.tensor_names, example.tensors(), strict=True)):
         if name in mine.tensor_names:
@@ -182,7 +194,21 @@ def _masks_to_add(graph: _Graph, twin: _Graph) -> tuple[Mask, ...]:
         peers = itertools.chain.from_iterable(f.offsets for f in twin.moving_lengths() if (place, 1) in f.offsets)
         like = next((axis for axis in peers if theirs.tensor_names[axis[0]] in mine.tensor_names), None)
         if like is None or tensor.ndim != 2 or tensor.is_floating_point():
-            return ()
+            return None
         longer_by = tensor.shape[1] - example.shapes[like[0]][like[1]]
         masks.append(Mask(input_name(name), str(tensor.dtype).removeprefix("torch."), twin.axis_name(like), longer_by))
     return tuple(masks)
+
+
+def _have_the_same_constants(mine: Contract, theirs: Contract) -> bool:
+    """Whether the two differ only by arguments that are tensors, which the second has and the first has not."""
+    own, other = dict(mine.signature[0]), dict(theirs.signature[0])
+    is_part = own.keys() <= other.keys() and other.keys() - own.keys() <= set(theirs.tensor_names)
+    return is_part and all(_without_places(node) == _without_places(other[name]) for name, node in own.items())
+
+
+def _without_places(node: Any) -> Any:
+    """One more tensor moves those after it."""
+    if not isinstance(node, tuple):
+        return node
+    return ("tensor",) if node[:1] == ("tensor",) else tuple(map(_without_places, node))

@@ -91,13 +91,14 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         merged_rows,
         has_accept,
         is_raced_again=options.searches,
+        joins_calls=survey.favours_interleaving,
     )
     surveyed = SurveyedModel(model, survey, inspection, record)
     obstacle = _declared_obstacle(declared) or why_no_ensemble(model, survey, options.tuning)
     requests = [call.request for call in survey.calls if not call.is_beyond]
     with stopwatch.stage("tune", "Tuning"):
         tuning = cache.tuning(
-            (requests, merged_rows, obstacle, options.searches, [backend.name for backend in target.backends]),
+            (requests, merged_rows, obstacle, options.searches, context.joins_calls, [b.name for b in target.backends]),
             scratch,
             functools.partial(tune_for_serving, surveyed, context, obstacle),
             functools.partial(gives_pytorchs_answers, surveyed, context),

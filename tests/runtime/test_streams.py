@@ -11,6 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from aitune_triton.records.manifest import read_manifests
 from aitune_triton.server.entry import Entry, is_refusal
+from tests.support.clients import wait_until
 from tests.support.commands import build, read_report, run, serving
 
 pytestmark = pytest.mark.xdist_group("streams")
@@ -31,14 +32,15 @@ def run(model, start, count):
             made.put(token := model(token)[:, 0].long())
         made.put(None)
 
-    threading.Thread(target=produce, args=(start,)).start()
+    threading.Thread(target=produce, args=(start,), name="producer").start()
     while (token := made.get()) is not None:
         yield token
 
 def postprocess(model, token):
     if (token == 666).any() and len(token) == 3:
         raise RefusedError("input 'start' leads to 666")
-    return {"token": token, "crowded": (token == 901) & (threading.active_count() > 2)}
+    producers = sum(thread.name == "producer" for thread in threading.enumerate())
+    return {"token": token, "crowded": (token == 901) & (producers > 1)}
 
 def sample_inputs():
     return [(torch.tensor([1]), 2), (torch.tensor([5, 7]), 4)]
@@ -85,8 +87,15 @@ def test_a_client_that_leaves_stops_its_work(served):
     endless = stream(served, [0], 10**9)
     assert tokens(itertools.islice(endless, 2)) == [[1], [2]]
     endless.close()
-    (response,) = stream(served, [900], 1)
-    assert (response["token"].item(), response["crowded"].item()) == (901, False)
+    wait_until(lambda: not any(response["crowded"].any() for response in list(stream(served, [899], 50))), 20)
+
+
+def test_a_stream_does_not_wait_for_another_to_end(served):
+    endless = stream(served, [0], 10**9)
+    assert tokens([next(endless)]) == [[1]]
+    assert tokens(stream(served, [10], 2)) == [[11], [12]]
+    assert tokens([next(endless)]) == [[2]]
+    endless.close()
 
 
 def test_an_error_ends_only_its_own_stream(served):

@@ -77,7 +77,8 @@ def _through(
 
     def waiting(place: int, joining: Joining | None) -> Runner:
         # The proxy has looked at what this graph froze, and the one that joins may have frozen more.
-        state = FrozenState(module, graphs[joining.graph].contract.reads) if joining and joining.masks else None
+        reads = graphs[joining.graph].contract.reads if joining else None
+        state = FrozenState(module, reads) if reads and reads != graphs[place].contract.reads else None
 
         def make_call(feed: Tensors, alone: Callable[[], Tensors]) -> Call:
             if joining is None or (state and state.has_changed()):

@@ -1,0 +1,116 @@
+"""Makes up the calls of a loop's module that only joined requests would bring: more rows, and masks for the padding.
+
+One request alone often has one row and no mask, so its own calls lead to no graph that others could share.
+"""
+
+import inspect
+import itertools
+import logging
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..records.capture import CallGroup, RecordedCall, Recording
+from ..runtime.values.calls import Binder, flatten_call, rebuild_call
+from ..runtime.values.class_names import ClassTable
+from .replay import Replayer
+from .sizes import families, varying_axes
+
+logger = logging.getLogger(__name__)
+
+_MOST_REQUESTS = 8
+MaskLength = tuple[int, int, int]
+"""A tensor's place, one of its axes, and how much longer than that the mask is."""
+
+
+def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable) -> CallGroup | None:
+    """None if the recorded calls are such already, or if the module does not take any."""
+    loops = [group for group in recording.groups if any(call.weight > 1 for call in group.calls)]
+    if not loops:
+        return None
+    group = max(loops, key=lambda group: len(group.tensor_names))
+    varying = varying_axes([call.sizes for call in group.calls])
+    if group.bounds or any(place == len(group.tensor_names) for place, _ in varying):
+        return None
+    maker = _Maker(recording.module, group, replayer, classes)
+    masks = maker.find_masks()
+    if not masks and any(axis == 0 for _, axis in varying):
+        return None
+    return maker.group_with(masks)
+
+
+class _Maker:
+    """Works from the recorded calls of one group."""
+
+    def __init__(self, module: torch.nn.Module, group: CallGroup, replayer: Replayer, classes: ClassTable) -> None:
+        self._signature = inspect.signature(module.forward)
+        self._group = group
+        self._replayer = replayer
+        self._classes = classes
+        fewest_rows = min(call.entry_rows for call in group.calls)
+        wanted = [call for call in group.calls if call.is_wanted and call.entry_rows == fewest_rows]
+        self._calls = sorted({call.shapes: call for call in wanted}.values(), key=lambda call: call.elements)
+
+    def find_masks(self) -> dict[str, MaskLength]:
+        """The parameters that were left out, for which all ones change nothing and a zero does."""
+        shapes, given = [call.shapes for call in self._group.calls], dict(self._group.signature[0])
+        leaders = [family.leader for family in families([a for a in varying_axes(shapes) if a[1]], shapes)]
+        lengths = [(*leader, longer_by) for leader, longer_by in itertools.product(leaders, (1, 0))]
+        names = [name for name in self._signature.parameters if name.endswith("mask") and name not in given]
+        usual = [call for call in self._calls if not call.is_beyond][-1:]
+        masks: dict[str, MaskLength] = {}
+        for name, length, call in itertools.product(names, lengths, usual):
+            if name not in masks and self._is_a_mask(call, {name: length}):
+                masks[name] = length
+        return masks
+
+    def group_with(self, masks: Mapping[str, MaskLength]) -> CallGroup | None:
+        made = []
+        other_counts = itertools.product(self._calls[:1], (1, _MOST_REQUESTS))
+        for call, requests in [*((call, 2) for call in self._calls), *other_counts]:
+            if self._result(self._arguments(call, requests, masks, is_padded=True)) is None:
+                return None
+            flat = flatten_call(self._arguments(call, requests, masks, is_padded=True), self._classes)
+            torch.save(flat.parts.tensors, file := call.file.with_name(f"{uuid.uuid4().hex}.pt"))
+            shapes = tuple(tuple(tensor.shape) for tensor in flat.parts.tensors)
+            joined = replace(call, file=file, shapes=shapes, entry_rows=call.entry_rows * requests)
+            made.append(replace(joined, origin=f"{call.origin}, joined with others", typical=False, weight=0))
+        if not made:
+            return None
+        return CallGroup(flat.signature, tuple(flat.parts.tensor_paths), tuple(flat.parts.number_paths), tuple(made))
+
+    def _is_a_mask(self, call: RecordedCall, mask: Mapping[str, MaskLength]) -> bool:
+        ways = (({}, False), (mask, False), (mask, True))
+        plain, ones, padded = (self._result(self._arguments(call, 1, *way)) for way in ways)
+        if plain is None or ones is None or padded is None:
+            return False
+        return _are_close(plain, ones) and not _are_close(plain, padded)
+
+    def _arguments(
+        self, call: RecordedCall, requests: int, masks: Mapping[str, MaskLength], is_padded: bool
+    ) -> dict[str, Any]:
+        tensors = [torch.cat([tensor] * requests) if tensor.ndim else tensor for tensor in call.tensors()]
+        arguments = rebuild_call(self._group.signature, tensors, call.numbers, self._classes)
+        for name, (place, axis, longer_by) in masks.items():
+            like = tensors[place]
+            arguments[name] = like.new_ones((like.shape[0], like.shape[axis] + longer_by), dtype=torch.int64)
+            arguments[name][-1, : like.shape[axis] // 2 * is_padded] = 0
+        binder = Binder(self._signature)
+        canonical: dict[str, Any] = binder.call(lambda *args, **kwargs: binder.canonical(args, kwargs), arguments)
+        return canonical
+
+    def _result(self, arguments: Mapping[str, Any]) -> list[torch.Tensor] | None:
+        try:
+            result = self._replayer.in_pytorch(arguments)
+        except Exception as error:  # The model's own objection to a call that no request made.
+            logger.debug("PyTorch does not take a made-up batch: %r", error)
+            return None
+        return flatten_call({"result": result}, self._classes).parts.tensors
+
+
+def _are_close(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5) for a, b in pairs)
