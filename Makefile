@@ -33,6 +33,7 @@ example: $(READY)
 
 bench: $(READY)
 	"$(BIN)/python" -m benchmarks.served
+	"$(BIN)/python" -m benchmarks.generation
 
 sweep: $(READY)
 	"$(BIN)/python" -m benchmarks.sweep

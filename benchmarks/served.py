@@ -29,20 +29,18 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int, reuse: bool) -> N
     workload, repository = WORKLOADS[name], WORK / name / "repo"
     if not reuse:
         shutil.rmtree(repository, ignore_errors=True)
-    for clients in (clients for clients in loads if not (repository / f"ours{clients}").exists()):
-        reports = f"--report-dir={repository.parent / str(clients)}"
-        build(workload.path, repository.parent, f"--name=ours{clients}", f"--concurrency={clients}", reports)
+        build(workload.path, repository.parent, "--name=ours")
     for folder in (folder for folder in repository.iterdir() if not folder.name.startswith("ours")):
         shutil.rmtree(folder)
     baselines, limit = write_baselines(repository, workload), Limit(workload) if max(loads) > 1 else None
     requests = [{workload.input_name: np.array([row], object)} for row in workload.rows()]
     hub = {"HF_HUB_CACHE": HF_HUB_CACHE}
     with running_server(repository, environment=hub) as server:
+        (manifest,) = read_versions(repository / "ours")
+        ours = server.entry(manifest)
+        entries = [*(replace(ours, name=baseline, models=(baseline,)) for baseline in baselines), ours]
+        require_same_answers(entries, requests[:16], Judge(manifest.interface, manifest.tolerance))
         for clients in loads:
-            (manifest,) = read_versions(repository / f"ours{clients}")
-            ours = server.entry(manifest)
-            entries = [*(replace(ours, name=baseline, models=(baseline,)) for baseline in baselines), ours]
-            require_same_answers(entries, requests[:16], Judge(manifest.interface, manifest.tolerance))
             meters = [Meter(entry, requests) for entry in entries]
             readings, limits = {meter: [] for meter in meters}, []
             for number in range(rounds):

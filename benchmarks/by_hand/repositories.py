@@ -24,8 +24,8 @@ _OUTPUTS: dict[str, Tensors] = {
 def write_baselines(repository: Path, workload: Workload) -> list[str]:
     """Returns the names of their entries."""
     request, answer = {workload.input_name: _TEXT}, _OUTPUTS[workload.example]
-    _python(repository / "eager", workload, "whole", request, answer, merges=False)
-    _python(repository / "merging", workload, "whole", request, answer, merges=True)
+    _python(repository / "eager", workload.path, "whole", request, answer, merges=False)
+    _python(repository / "merging", workload.path, "whole", request, answer, merges=True)
     if workload.example == "text_generation":
         return ["eager", "merging"]
     model = workload.source().load_model()
@@ -37,8 +37,8 @@ def write_baselines(repository: Path, workload: Workload) -> list[str]:
     else:
         module, given, made = model["resnet"], {"pixels": ("FP32", [3, 224, 224])}, {"logits": ("FP32", [1000])}
         example, first, last, pooled = {"pixel_values": torch.randn(2, 3, 224, 224)}, "decode", "label", made
-    _python(repository / "by_hand_first", workload, first, request, given, merges=False)
-    _python(repository / "by_hand_last", workload, last, pooled, answer, merges=False)
+    _python(repository / "by_hand_first", workload.path, first, request, given, merges=False)
+    _python(repository / "by_hand_last", workload.path, last, pooled, answer, merges=False)
     _config(repository / "by_hand_graph", given, made, backend="onnxruntime", dynamic_batching={})
     axes = [[0, *(axis for axis, size in enumerate(dims, 1) if size < 0)] for _, dims in given.values()]
     torch.onnx.export(
@@ -58,12 +58,17 @@ def write_baselines(repository: Path, workload: Workload) -> list[str]:
     return ["eager", "merging", "by_hand"]
 
 
+def write_generator(folder: Path, example: Path) -> None:
+    request = {"prompt": _TEXT, "max_new_tokens": ("INT64", [1])}
+    _python(folder, example, "generate", request, {"text": _TEXT}, merges=False)
+
+
 def _same(tensors: Tensors) -> dict[str, str]:
     return {name: name for name in tensors}
 
 
-def _python(folder: Path, workload: Workload, factory: str, inputs: Tensors, outputs: Tensors, merges: bool) -> None:
-    settings = {"file": HERE / "steps.py", "factory": factory, "example": workload.path, "merges": merges}
+def _python(folder: Path, example: Path, factory: str, inputs: Tensors, outputs: Tensors, merges: bool) -> None:
+    settings = {"file": HERE / "steps.py", "factory": factory, "example": example, "merges": merges}
     parameters = {key: {"string_value": str(value)} for key, value in settings.items()}
     batching = {"dynamic_batching": {}} if merges else {}
     _config(folder, inputs, outputs, backend="python", parameters=parameters, **batching)

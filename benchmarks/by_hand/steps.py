@@ -18,6 +18,12 @@ def whole(path: str) -> Step:
     )
 
 
+def generate(path: str) -> Step:
+    example = runpy.run_path(path)
+    model = example["load_model"]()
+    return lambda rows, counts: example["run"](model, [row.decode() for row in rows[:, 0]], int(counts[0, 0]))
+
+
 def tokenize(path: str) -> Step:
     tokenizer = runpy.run_path(path)["load_model"]()["tokenizer"]
     options = {"padding": True, "truncation": True, "max_length": 256, "return_tensors": "pt"}

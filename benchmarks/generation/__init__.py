@@ -1,0 +1,1 @@
+"""Generation where each request has its own prompt and its own number of tokens."""
