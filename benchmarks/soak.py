@@ -1,9 +1,6 @@
 """64 clients on the text-embedding example, one request in ten malformed."""
 
-import collections
 import random
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import click
 import numpy as np
@@ -12,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from aitune_triton.records.manifest import read_manifests
 from aitune_triton.server.lifetime import running_server
-from benchmarks.memory import total_megabytes
+from benchmarks.soaking import soak
 from benchmarks.workloads import WORK, WORKLOADS, build
 
 _CLIENTS = 64
@@ -32,31 +29,18 @@ def main(minutes: int) -> None:
     model = source.load_model()
     with torch.no_grad():
         expected = {row: source.run(model, [row.decode()])["embedding"].numpy() for row in workload.rows()}
-    with running_server(repository) as server:
-        entry, end = server.entry(*read_manifests(repository)), time.monotonic() + 60 * minutes
+    with running_server(repository) as server, (entry := server.entry(*read_manifests(repository))).connect() as client:
 
-        def ask_until_the_end(seed: int) -> collections.Counter[str]:
-            draw, outcomes = random.Random(seed), collections.Counter()
-            with entry.connect() as client:
-                while time.monotonic() < end:
-                    row, is_good = draw.choice(list(expected)), draw.random() >= 0.1
-                    request = {"text": np.array([row], object)} if is_good else draw.choice(_MALFORMED)
-                    try:
-                        answer = entry.send(client, request)["embedding"]
-                    except InferenceServerException:
-                        outcomes["good, but refused" if is_good else "malformed, and refused"] += 1
-                    else:
-                        is_right = is_good and np.allclose(answer, expected[row], rtol=1e-3, atol=1e-4)
-                        outcomes["right" if is_right else "wrong"] += 1
-            return outcomes
+        def outcome_of_one(draw: random.Random) -> str:
+            row, is_good = draw.choice(list(expected)), draw.random() >= 0.1
+            try:
+                answer = entry.send(client, {"text": np.array([row], object)} if is_good else draw.choice(_MALFORMED))
+            except InferenceServerException:
+                return "good, but refused" if is_good else "malformed, and refused"
+            is_right = is_good and np.allclose(answer["embedding"], expected[row], rtol=1e-3, atol=1e-4)
+            return "right" if is_right else "wrong"
 
-        with ThreadPoolExecutor(_CLIENTS) as pool:
-            clients = pool.map(ask_until_the_end, range(_CLIENTS))
-            for minute in range(1, minutes + 1):
-                time.sleep(60)
-                print(f"minute {minute}: {total_megabytes(server.process_id):.0f} MB", flush=True)
-            outcomes = sum(clients, collections.Counter())
-    print(dict(outcomes))
+        outcomes = soak(server, _CLIENTS, minutes, outcome_of_one)
     raise SystemExit(bool(outcomes["wrong"] or outcomes["good, but refused"]))
 
 

@@ -1,11 +1,7 @@
 """32 clients that stream, leave and send bad requests, on a small random Llama that generates in a thread."""
 
-import collections
 import itertools
-import random
 import runpy
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import click
 import numpy as np
@@ -14,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from aitune_triton.records.manifest import read_manifests
 from aitune_triton.server.lifetime import running_server
-from benchmarks.memory import total_megabytes
+from benchmarks.soaking import soak
 from benchmarks.workloads import WORK, build
 from tests.support.clients import counted
 
@@ -73,26 +69,17 @@ def outcome_of_one(entry, draw, expected):
 def main(minutes):
     (folder := WORK / "stream_soak").mkdir(parents=True, exist_ok=True)
     (folder / "model.py").write_text(SOURCE)
-    repository, source = build(folder / "model.py", folder, "--no-perf"), runpy.run_path(str(folder / "model.py"))
+    repository, source = (
+        build(folder / "model.py", folder, "--no-perf", "--backend=onnxruntime"),
+        runpy.run_path(str(folder / "model.py")),
+    )
     model = source["load_model"]()
     prompts = [torch.randint(3, 99, (1, 2 + number % 40)) for number in range(_PROMPTS)]
     expected = [(ids.numpy(), [r["token"].item() for r in source["run"](model, ids, _MOST_TOKENS)]) for ids in prompts]
     with running_server(repository) as server:
-        entry, end = server.entry(*read_manifests(repository)), time.monotonic() + 60 * minutes
-
-        def ask_until_the_end(seed):
-            draw, outcomes = random.Random(seed), collections.Counter()
-            while time.monotonic() < end:
-                outcomes[outcome_of_one(entry, draw, expected)] += 1
-            return outcomes
-
-        with ThreadPoolExecutor(_CLIENTS) as pool:
-            clients = pool.map(ask_until_the_end, range(_CLIENTS))
-            for minute in range(1, minutes + 1):
-                time.sleep(60)
-                print(f"minute {minute}: {total_megabytes(server.process_id):.0f} MB", flush=True)
-            outcomes = sum(clients, collections.Counter())
-        print(dict(outcomes), f"joined calls: {counted(server.metrics_url, 'aitune_merged_calls_total'):.0f}")
+        entry = server.entry(*read_manifests(repository))
+        outcomes = soak(server, _CLIENTS, minutes, lambda draw: outcome_of_one(entry, draw, expected))
+        print(f"Calls that joined requests: {counted(server.metrics_url, 'aitune_merged_calls_total'):.0f}")
     raise SystemExit(bool(outcomes["wrong"] or outcomes["good, but refused"]))
 
 

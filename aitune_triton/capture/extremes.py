@@ -8,6 +8,8 @@ Measures = Iterable[tuple[Hashable, float]]
 
 
 class Extremes(Generic[T]):
+    """For each measure, the items that had its least and its greatest value."""
+
     def __init__(self) -> None:
         self._holders: dict[tuple[Hashable, int], tuple[float, T]] = {}
 

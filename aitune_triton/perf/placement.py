@@ -52,7 +52,8 @@ class Choices:
 
     @property
     def may_interleave(self) -> bool:
-        return self.survey.why_not_interleaved is None and any(module.runs_in_a_loop for module in self.tuning.modules)
+        has_a_loop = self.survey.interface.streams or any(module.runs_in_a_loop for module in self.tuning.modules)
+        return self.survey.why_not_interleaved is None and has_a_loop
 
     def _should_interleave(self) -> bool:
         """A stream should not wait for another to end, even if none of their calls can be joined."""
@@ -60,7 +61,8 @@ class Choices:
         return self.survey.favours_interleaving and (can_join or self.survey.interface.streams)
 
     def eager(self, settings: ServingSettings) -> ServingSettings:
-        return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=(), interleaves=False)
+        interleaves = settings.interleaves and self.survey.interface.streams
+        return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=(), interleaves=interleaves)
 
     @property
     def pytorch_could_win(self) -> bool:

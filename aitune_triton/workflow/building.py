@@ -198,7 +198,9 @@ def _notes_on_interleaving(tuned: Tuned, settings: ServingSettings) -> list[str]
         reasons = [(display_path(module.path), why) for module in loops for why in module.why_not_joined]
         return [f"Requests are interleaved, but not all calls of {path} are joined: {why}." for path, why in reasons]
     why_not = tuned.survey.why_not_interleaved
-    return [f"Requests are not interleaved: {why_not}."] if loops and why_not else []
+    return (
+        [f"Requests are not interleaved: {why_not}."] if why_not and (loops or tuned.survey.interface.streams) else []
+    )
 
 
 def _as_asked(settings: ServingSettings, options: BuildOptions) -> ServingSettings:

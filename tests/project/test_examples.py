@@ -1,13 +1,16 @@
 """The examples on published models, with requests that their builds did not see."""
 
+import json
+import os
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.clients import assert_serves, connected, eager_pipeline, import_file
-from tests.support.commands import ROOT, read_report, run
+from tests.support.clients import assert_serves, connected, counted, eager_pipeline, import_file, wait_until
+from tests.support.commands import ROOT, read_report, run, serving
 from tests.support.docs import snippets
 
 LINES = ["Nobody expected the shop to open on Sunday.", "Rain again, all day.", "What a fine little café this is!"]
@@ -50,3 +53,20 @@ def test_an_example_is_served_as_pytorch_answers(name, layout, graphs, tmp_path)
             (snippet,) = snippets("README.md", "python")
             script = re.sub(r"127\.0\.0\.1:\d+", client.server.url, snippet).replace('"embed"', '"model"')
             assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(1, 384)\n"
+
+
+@SLOW
+def test_the_chat_example_streams_from_graphs_for_a_prompt_ten_times_as_long_as_its_samples(tmp_path):
+    path = ROOT / "examples" / "chat" / "model.py"
+    run("build", path, "--out", tmp_path / "repo").ok()
+    example = import_file(path)
+    question = " ".join(LINES * 7)
+    assert len(question) > 10 * max(len(sample["question"]) for sample in example.sample_inputs())
+    expected = [piece["text"] for piece in example.run(example.load_model(), question, 20)]
+    with serving(tmp_path / "repo") as served:
+        curl = re.search(r"^(curl .* -d) ", served.said, re.MULTILINE)[1]
+        command = f"{curl} {shlex.quote(json.dumps({'question': question, 'max_new_tokens': 20}))}"
+        events = subprocess.check_output(["sh", "-c", command], text=True, env=os.environ | {"no_proxy": "*"})
+        assert [json.loads(line.removeprefix("data: "))["text"] for line in events.splitlines() if line] == expected
+        wait_until(lambda: counted(served.metrics_url, 'aitune_module_calls_total.*route="graph"') >= len(expected) - 1)
+        assert counted(served.metrics_url, 'aitune_module_calls_total.*route="pytorch"') == 0

@@ -11,6 +11,8 @@ _WIDE_RATIO, _LEAST_EDGE, _MOST_PROFILES = 4, 32, 3
 
 
 class Profile(NamedTuple):
+    """A range of input shapes, and the one within it to be fastest for."""
+
     least: Shapes
     usual: Shapes
     most: Shapes

@@ -12,6 +12,8 @@ WHOLE_RUN = "(all of run)"
 
 
 class RunStep(torch.nn.Module):
+    """Its `forward` is `run`, and its children are the model's outermost modules."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__()
         self.parts = torch.nn.ModuleList(f.module for f in pipeline.modules.values() if f.parent is None)

@@ -13,6 +13,7 @@ from ...pipeline import Pipeline
 from ...specs import Serving
 from ...values.wire import Arrays
 from ..bundle import SOURCE_FOLDER
+from ..cancellation import Cancelled
 from ..glue import Glue
 from ..merging import answer_alone
 from ..messages import Request, receive
@@ -33,6 +34,7 @@ class InterleavingGlue:
         self._read_state = functools.partial(_read_state, pipeline, folder / SOURCE_FOLDER)
         self._interface = serving.interface
         self._link = link
+        self._after_response = (lambda: None) if serving.modules else self._scheduler.pass_turn
         self._glue = Glue(lambda _: self._pipeline, serving.interface, link)
 
     def serve(self, work: Connection) -> None:
@@ -51,7 +53,13 @@ class InterleavingGlue:
     def _answer(self, number: int, request: Request) -> Arrays | BaseException:
         if not self._interface.streams:
             return self._glue.execute([request])[0]
-        return answer_alone(request, functools.partial(stream, self._pipeline, self._interface, self._link, number))
+
+        def send(response: Arrays) -> None:
+            if not self._link.send_response(number, response):
+                raise Cancelled
+            self._after_response()
+
+        return answer_alone(request, functools.partial(stream, self._pipeline, self._interface, send))
 
 
 def _read_state(pipeline: Pipeline, source: Path) -> SharedState:

@@ -100,6 +100,10 @@ class Scheduler:
             raise flight.spoilt_by or call.outcome or SystemExit  # type: ignore[misc]
         return call.outcome
 
+    def pass_turn(self) -> None:
+        """For a loop that calls no graph."""
+        self.call(lambda: Call(dict, None, {}), dict)
+
     def run_for_ever(self, answer: Answer, read_state: Callable[[], SharedState]) -> None:
         self._answer, self._read_state = answer, read_state
         self._renew_state()
