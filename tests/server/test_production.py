@@ -36,7 +36,7 @@ MAX_QUEUE, TIME_LIMIT = 48, 6
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     flags = [f"--layout={request.param}", f"--max-queue={MAX_QUEUE}", f"--time-limit={TIME_LIMIT}"]
-    build(folder, slow.SOURCE, *flags, "--max-batch-size=4").ok()
+    build(folder, slow.SOURCE, *flags, "--max-batch-size=4", "--triton-release=27.01").ok()
     assert read_report(folder)["layout"] == request.param
     run("package", folder / "repo", "--out", folder / "deploy").ok()
     with pytest.MonkeyPatch.context() as patch:
@@ -98,6 +98,11 @@ def waiting(served):
 
 def http_connection(served):
     return contextlib.closing(http.client.HTTPConnection("127.0.0.1", served.http_port))
+
+
+def test_a_newer_release_gets_a_warning_and_its_image(folder):
+    assert any("27.01 is newer than any known" in note for note in read_report(folder)["notes"])
+    assert "tritonserver:27.01-py3" in (folder / "deploy" / "Dockerfile").read_text()
 
 
 def test_the_counters_move_for_a_request_inside_a_contract_and_one_outside(folder, image, client):

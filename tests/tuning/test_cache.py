@@ -2,7 +2,7 @@ import torch
 
 from aitune_triton.host.files import cache_folder
 from tests.support.clients import connected, scale_of
-from tests.support.commands import build, linear
+from tests.support.commands import build, linear, read_report
 
 SOURCE = """
 from neighbour import FACTOR
@@ -25,7 +25,10 @@ def test_a_new_postprocess_or_a_damaged_entry(tmp_path):
         return "Exporting" in said
 
     assert exports(1)
+    with (tmp_path / "repo" / "model" / "config.pbtxt").open("a") as config:
+        config.write("# an operator was here\n")
     assert not exports(2)
+    assert "model/config.pbtxt had been edited, and was overwritten." in read_report(tmp_path)["notes"]
     for graph in (cache_folder() / "tuning").rglob("model.onnx"):
         graph.write_bytes(graph.read_bytes()[:50])
     assert exports(2)
