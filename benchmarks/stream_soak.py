@@ -69,10 +69,8 @@ def outcome_of_one(entry, draw, expected):
 def main(minutes):
     (folder := WORK / "stream_soak").mkdir(parents=True, exist_ok=True)
     (folder / "model.py").write_text(SOURCE)
-    repository, source = (
-        build(folder / "model.py", folder, "--no-perf", "--backend=onnxruntime"),
-        runpy.run_path(str(folder / "model.py")),
-    )
+    repository = build(folder / "model.py", folder, "--no-perf", "--backend=onnxruntime")
+    source = runpy.run_path(str(folder / "model.py"))
     model = source["load_model"]()
     prompts = [torch.randint(3, 99, (1, 2 + number % 40)) for number in range(_PROMPTS)]
     expected = [(ids.numpy(), [r["token"].item() for r in source["run"](model, ids, _MOST_TOKENS)]) for ids in prompts]

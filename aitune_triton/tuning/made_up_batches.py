@@ -83,7 +83,7 @@ class _Maker:
         return CallGroup(flat.signature, tuple(flat.parts.tensor_paths), tuple(flat.parts.number_paths), tuple(made))
 
     def _is_a_mask(self, call: RecordedCall, mask: Mapping[str, MaskLength]) -> bool:
-        ways = (({}, False), (mask, False), (mask, True))
+        ways: tuple[tuple[Mapping[str, MaskLength], bool], ...] = (({}, False), (mask, False), (mask, True))
         plain, ones, padded = (self._result(self._arguments(call, 1, *way)) for way in ways)
         if plain is None or ones is None or padded is None:
             return False

@@ -197,10 +197,8 @@ def _notes_on_interleaving(tuned: Tuned, settings: ServingSettings) -> list[str]
     if settings.interleaves:
         reasons = [(display_path(module.path), why) for module in loops for why in module.why_not_joined]
         return [f"Requests are interleaved, but not all calls of {path} are joined: {why}." for path, why in reasons]
-    why_not = tuned.survey.why_not_interleaved
-    return (
-        [f"Requests are not interleaved: {why_not}."] if why_not and (loops or tuned.survey.interface.streams) else []
-    )
+    why_not, could_gain = tuned.survey.why_not_interleaved, loops or tuned.survey.interface.streams
+    return [f"Requests are not interleaved: {why_not}."] if why_not and could_gain else []
 
 
 def _as_asked(settings: ServingSettings, options: BuildOptions) -> ServingSettings:

@@ -34,7 +34,7 @@ class InterleavingGlue:
         self._read_state = functools.partial(_read_state, pipeline, folder / SOURCE_FOLDER)
         self._interface = serving.interface
         self._link = link
-        self._after_response = (lambda: None) if serving.modules else self._scheduler.pass_turn
+        self._has_graphs = bool(serving.modules)
         self._glue = Glue(lambda _: self._pipeline, serving.interface, link)
 
     def serve(self, work: Connection) -> None:
@@ -57,7 +57,8 @@ class InterleavingGlue:
         def send(response: Arrays) -> None:
             if not self._link.send_response(number, response):
                 raise Cancelled
-            self._after_response()
+            if not self._has_graphs:
+                self._scheduler.pass_turn()
 
         return answer_alone(request, functools.partial(stream, self._pipeline, self._interface, send))
 
