@@ -101,7 +101,9 @@ CHECKS = {
         f"{backend} served in {layout}": functools.partial(served, [f"--layout={layout}", f"--backend={backend}"])
         for backend, layout in (("onnxruntime", "ensemble"), ("tensorrt", "ensemble"), ("tensorrt", "glue"))
     },
-    "a graph in the glue's process": functools.partial(served, ["--backend=torch", "--backend=onnxruntime"]),
+    "onnxruntime or pytorch served, whichever is faster": functools.partial(
+        served, ["--backend=torch", "--backend=onnxruntime"]
+    ),
     "pytorch served": functools.partial(served, ["--backend=torch"]),
     "onnxruntime in fp16": functools.partial(lower_precisions, "onnxruntime", ["fp16"]),
     "tensorrt in tf32 and fp16": functools.partial(lower_precisions, "tensorrt", ["tf32", "fp16"]),
