@@ -31,7 +31,7 @@ _SECONDS, _CLIENTS = 900, 8
 _REFUSAL = "StatusCode.INVALID_ARGUMENT"
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "torch._dynamo", "torch.onnx._internal.exporter._compat"])
+_context.set_forkserver_preload([__name__, "tests.support.warm_start"])
 
 
 @dataclasses.dataclass

@@ -5,6 +5,7 @@ A build checks its answers on a live server, so each row that is not refused was
 
 import collections
 import json
+import multiprocessing
 import re
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ import click
 
 from benchmarks.sweep.architectures import ARCHITECTURES
 from benchmarks.workloads import WORK
-from tests.support.commands import read_report, run
+from tests.support.commands import PRELOADED, read_report, run
 
 RESULTS = WORK / "sweep"
 FLAGS = ("--backend=onnxruntime", "--device=cpu", "--no-perf", "--no-cache")
@@ -74,6 +75,7 @@ def print_table(results: Sequence[Result]) -> None:
 @click.option("--reuse", is_flag=True, help="Keep the results of the last run, and build only what it lacks.")
 def main(names: Sequence[str], workers: int, reuse: bool) -> None:
     """NAMES are tasks or architectures; the default is all."""
+    multiprocessing.set_forkserver_preload(["transformers.modeling_utils", "transformers.generation", *PRELOADED])
     RESULTS.mkdir(parents=True, exist_ok=True)
 
     def result_of(task: str, architecture: str) -> Result:

@@ -20,9 +20,8 @@ KINDS = ROOT / "tests" / "kinds"
 QUICK = ("--backend", "onnxruntime", "--device", "cpu", "--min-share", "0", "--no-perf")
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["aitune_triton.workflow.building", "torch._dynamo", "torch.onnx._internal.exporter._compat"]
-)
+PRELOADED = ["tests.support.warm_start"]
+_context.set_forkserver_preload(PRELOADED)
 
 
 @dataclass(frozen=True)
