@@ -17,8 +17,10 @@ _WORTHWHILE_GAIN = 1.2
 
 def find_batch_axes(answer: Answer, samples: Sequence[Arrays], compare: Compare) -> Axes:
     """The first axes that can be resized and whose rows are independent; else the first that can be resized."""
-    resizable = []
+    resizable: list[Axes] = []
     for axes in dict.fromkeys(_candidates(samples)):
+        if any(set(axes) < set(more) for more in resizable):
+            continue  # It would work only by broadcasting the others, which would then be held to one row.
         bases = [base for base in one_of_each_form(samples) if any(name in base for name, _ in axes)]
         answers = [[answer_alone(resize(base, dict.fromkeys(axes, rows)), answer) for rows in (2, 3)] for base in bases]
         if any(isinstance(outcome, Exception) for pair in answers for outcome in pair):
