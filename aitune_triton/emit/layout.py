@@ -155,10 +155,7 @@ class Arranger:
             most_in_flight=MOST_IN_FLIGHT if self._settings.interleaves else int(serving.interface.streams),
         )
         entry = self._queued(self._entry("python", serving.interface, reason), serving.interface.max_batch_size)
-        # Only here: before 26.02, an ensemble hangs when the queue of one of its steps overflows.
-        longest_wait = _TURNS_OF_A_HANG * self._settings.time_limit + _SECONDS_TO_LOAD_AGAIN
-        entry = replace(entry, max_queue=self._settings.max_queue, queue_timeout_us=int(longest_wait * 1e6))
-        return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
+        return [replace(self._bounded(entry), serving=serving, own_graphs=own_graphs), *parts]
 
     def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[TritonModel]:
         interface, first = serving.interface, graph.files[0]
@@ -199,7 +196,9 @@ class Arranger:
             reason,
             serving=replace(serving, role=Role.POSTPROCESS),
         )
-        parts = [first_step, *graphs, last_step]
+        # Before 26.02, an ensemble hangs when a queue overflows while another of its steps runs, as two graphs may.
+        first_step, last_step = self._bounded(first_step), self._bounded(last_step)
+        parts = [first_step, *(map(self._bounded, graphs) if len(graphs) == 1 else graphs), last_step]
         inner = {*read, *final, ROWS.name, ANSWERED.name}
 
         def wiring(tensors: Sequence[ConfigTensor], is_outer: bool) -> dict[str, str]:
@@ -211,6 +210,10 @@ class Arranger:
 
         steps = tuple(Step(p.name, wiring(p.inputs, p is first_step), wiring(p.outputs, p is last_step)) for p in parts)
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
+
+    def _bounded(self, model: TritonModel) -> TritonModel:
+        longest_wait = _TURNS_OF_A_HANG * self._settings.time_limit + _SECONDS_TO_LOAD_AGAIN
+        return replace(model, max_queue=self._settings.max_queue, queue_timeout_us=int(longest_wait * 1e6))
 
     def _queued(self, model: TritonModel, tuned_rows: int) -> TritonModel:
         """Triton stops merging at the preferred size, however many rows one request may have."""

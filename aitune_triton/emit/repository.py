@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..backends.target import Target
@@ -13,6 +13,7 @@ from ..host.libraries import distributions_of
 from ..records.capture import Survey, UserModel
 from ..records.example_request import EXAMPLE_FILE, example_request
 from ..records.manifest import CALLS_FILE, MANIFEST_FILE, PART_VERSION, Manifest
+from ..records.options import Layout
 from ..records.report import ServedModel
 from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
@@ -25,6 +26,7 @@ from ..runtime.values.wire import count_rows
 from .bundling import bundle_runner, write_bundle
 from .configs import write_config
 from .layout import GRAPHS_FOLDER, Arranger, TritonModel
+from .step_weights import steps_without_weights
 
 _MOST_STORED_BYTES = 32 << 20
 _SHARED_MEMORY_FLOOR = 64 << 20
@@ -66,6 +68,8 @@ class Emitter:
         for backend in (backend for backend in target.backends if backend.runs_in_glue):
             bundle_runner(scratch / "bundle", backend.runner)
         self._graph_folders: dict[tuple[str, ...], Path] = {}
+        has_gpu_steps = tuning.layout == Layout.ENSEMBLE and tuning.device != "cpu"
+        self._steps_without_weights = steps_without_weights(model.pipeline, survey) if has_gpu_steps else set()
         self.notes = self._bundle.notes
 
     def write_models(self, folder: Path, naming: Naming, settings: ServingSettings) -> list[TritonModel]:
@@ -80,7 +84,8 @@ class Emitter:
                 shutil.copytree(model.graph.path.parent, version, copy_function=link if is_single_file else shutil.copy)
             elif model.serving:
                 shutil.copytree(self._scratch / "bundle", version, copy_function=link)
-                write_json(version / SERVING_FILE, model.serving)
+                on_host = model.serving.role in self._steps_without_weights
+                write_json(version / SERVING_FILE, replace(model.serving, weights_on_host=on_host))
                 if model.own_graphs:
                     shutil.copytree(self._graphs_of(model), version / GRAPHS_FOLDER, copy_function=link)
             else:

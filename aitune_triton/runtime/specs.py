@@ -267,3 +267,5 @@ class Serving:
     """For `load_model()`, as the user wrote them."""
     most_in_flight: int = 0
     """The requests that a glue works on at once, in turns. 0: it takes a batch, and answers all of it together."""
+    weights_on_host: bool = False
+    """For an ensemble's step that never touches them, and so needs no copy on the GPU."""

@@ -138,9 +138,7 @@ def test_the_work_of_clients_that_gave_up_is_dropped(folder, client):
     assert time.monotonic() - start < 40 * 0.2 / 2
 
 
-def test_a_full_queue_answers_at_once(folder, image, client):
-    if read_report(folder)["layout"] == "ensemble":
-        pytest.skip("before Triton 26.02, an ensemble hangs when the queue of a step overflows")
+def test_a_full_queue_answers_at_once(client):
     with ThreadPoolExecutor(200) as pool:
         answers = list(pool.map(lambda _: outcome(client, 0.02), range(200)))
     refusals = [answer for answer in answers if answer != 2]

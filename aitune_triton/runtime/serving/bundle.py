@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..dispatch.gpu_settings import large_ones_on_host
 from ..pipeline import Pipeline, seed_everything
 from ..specs import SEED, Serving
 from ..values.class_names import ClassTable
@@ -26,21 +27,22 @@ def import_bundled_source(folder: Path, source_file: str) -> ModuleType:
     return import_source(folder / SOURCE_FOLDER / source_file)
 
 
-def load_saved(folder: Path) -> Any:
+def load_saved(folder: Path, weights_on_host: bool = False) -> Any:
     # Mapped, not read: the weights of a tuned module take no memory unless a call falls back to PyTorch.
-    return torch.load(folder / SAVED_FILE, mmap=True, weights_only=False)
+    placing: Any = large_ones_on_host if weights_on_host else None
+    return torch.load(folder / SAVED_FILE, placing, mmap=True, weights_only=False)
 
 
-def load_pipeline(folder: Path, serving: Serving) -> Pipeline:
+def load_pipeline(folder: Path, serving: Serving, weights_on_host: bool = False) -> Pipeline:
     classes = ClassTable()
     if serving.source_file is None:
-        saved = load_saved(folder)
+        saved = load_saved(folder, weights_on_host)
         classes.seen.update(saved["classes"])
         return Pipeline(saved["model"], saved["steps"], classes)
     seed_everything(SEED)  # What loading draws at random is then what the build drew.
     source = import_bundled_source(folder, serving.source_file)
     if serving.model_is_saved:
-        saved = load_saved(folder)
+        saved = load_saved(folder, weights_on_host)
         model = saved["model"]
     else:
         model = source.load_model(**load_arguments(source.load_model, serving.load_arguments))

@@ -37,13 +37,15 @@ def _load(folder: Path, link: TritonLink) -> Callable[[Connection], None]:
         for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
             os.environ.setdefault(variable, str(serving.threads))
 
+    from ..dispatch.gpu_settings import set_up_worker
     from .bundle import load_pipeline
     from .ensemble_steps import Postprocess, Preprocess
     from .glue import Glue
     from .interleaving.glue import InterleavingGlue
     from .routing import route_modules
 
-    pipeline = load_pipeline(folder, serving)
+    pipeline = load_pipeline(folder, serving, serving.weights_on_host)
+    set_up_worker(serving.device)
     if serving.most_in_flight:
         return InterleavingGlue(pipeline, serving, folder, link).serve
     if serving.role == Role.GLUE:
