@@ -108,7 +108,7 @@ class ServingSearch:
                 self._challenge(settings, may_win=True)
                 trial_seconds, losses = time.monotonic() - start, 0 if self._best == settings else losses + 1
         eager = choices.eager(self._best if choices.fixed else replace(first, queue_delay_us=self._best.queue_delay_us))
-        one_by_one = replace(choices.eager(first), instances=1, queue_delay_us=0, most_merged=1)
+        one_by_one = replace(choices.eager(first), instances=1, queue_delay_us=0, most_merged=1, interleaves=False)
         duel = None
         if eager != self._best and choices.pytorch_could_win:
             duel = self._challenge(eager, may_win=True)

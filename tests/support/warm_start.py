@@ -5,8 +5,10 @@ import gc
 import torch
 
 import aitune_triton.workflow.building  # noqa: F401
+from aitune_triton.export.exporter_settings import exporting
 from aitune_triton.export.torch_compat import exporter_stages
 
-_program = torch.export.export(torch.nn.ReLU(), (torch.ones(2),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
-exporter_stages.translate(exporter_stages.decompose(_program, (), {}), {})
+with exporting(_module := torch.nn.ReLU()):
+    _program = torch.export.export(_module, (torch.ones(2),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    exporter_stages.translate(exporter_stages.decompose(_program, (), {}), {})
 gc.freeze()
