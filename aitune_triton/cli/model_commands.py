@@ -127,7 +127,7 @@ def _stdout_to_stderr() -> Iterator[None]:
     metavar="SECONDS",
     help="After which a served request counts as hung.",
 )
-@click.option("--max-queue", type=int, default=BuildOptions.max_queue, help="The requests that may wait to be merged.")
+@click.option("--max-queue", type=int, default=BuildOptions.max_queue, help="That may wait to be merged; 0: any.")
 @click.option("--instances", type=int, help="Of each model.  [default: searched]")
 @click.option("--model-version", type=int, help="Add or replace this version, and keep the others.")
 @click.option("--no-perf", is_flag=True, help="Skip perf_analyzer and the searches. Served answers are still checked.")

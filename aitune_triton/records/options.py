@@ -120,7 +120,7 @@ class BuildOptions:
     search_time: float = 150
     model_version: int | None = None
     time_limit: float = 600
-    max_queue: int = 1024
+    max_queue: int = 0
     instances: int | None = None
     """None: the serving search decides."""
 
@@ -131,7 +131,7 @@ class BuildOptions:
         )
         require_outside(self.report_dir, self.out, "--report-dir")
         _require(0 < self.time_limit <= 1e9, "--time-limit is in seconds, above 0.")
-        _require(1 <= self.max_queue < 2**31, "--max-queue must be at least 1.")
+        _require(0 <= self.max_queue < 2**31, "--max-queue must be 0 or more.")
         _require(self.instances is None or 1 <= self.instances <= 256, "--instances must be from 1 to 256.")
         _require(self.search_time >= 0, "--search-time is in seconds, from 0 up.")
         _require(self.model_version is None or 1 <= self.model_version < 2**63, "--model-version must be at least 1.")

@@ -22,8 +22,11 @@ class ServingSettings:
     """The rows at which merging stops. 0: the largest batch."""
     time_limit: float = 600
     """The seconds after which the user's code counts as hung, and its process is replaced."""
-    max_queue: int = 1024
-    """The requests that may wait for a glue that merges. One more is turned away at once."""
+    max_queue: int = 0
+    """The requests that may wait for a model that merges; one more is turned away at once. 0: any number.
+
+    That is the default, as any queue policy makes Triton's batcher miss wake-ups, and then sleep for half a second.
+    """
     interleaves: bool = False
     """Requests run their own Python in turns, and their calls of graphs are joined."""
 

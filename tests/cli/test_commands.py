@@ -78,7 +78,7 @@ def test_verify_catches_a_server_that_answers_otherwise(doubler, copy_of_doubler
 
 def test_an_operators_edits_are_named_and_a_dead_python_process_ends_serve(copy_of_doubler):
     config = copy_of_doubler / "model" / "config.pbtxt"
-    config.write_text(config.read_text().replace("max_queue_size: 1024", "max_queue_size: 64"))
+    config.write_text(config.read_text().replace("max_queue_delay_microseconds: 0", "max_queue_delay_microseconds: 64"))
     with serving(copy_of_doubler) as served:
         assert "model/config.pbtxt has been edited" in run("verify", copy_of_doubler, "--url", served.url).ok().err
         children = psutil.Process(served.process.pid).children(recursive=True)

@@ -169,7 +169,8 @@ class ProbeMaker:
             # Axes may have been equal in the samples by chance.
             for axis in axes if 1 < len(axes) <= 8 else ():
                 sizes = dict.fromkeys(axes, high) | {axis: max(low, 2) if high > 2 else low}
-                yield Probe(resize(base, sizes), f"axis {axis[1]} of {axis[0]!r} shorter than its peers")
+                uneven = {name: _with_a_zero(array) for name, array in resize(base, sizes).items()}
+                yield Probe(uneven, f"axis {axis[1]} of {axis[0]!r} shorter than its peers")
 
     def _declared_bounds(self, base: Arrays) -> Iterator[Probe]:
         bounds = self._interface.bounds
@@ -216,6 +217,15 @@ class ProbeMaker:
             if array.ndim and len(array) > 1:
                 mixed = np.array([shortest.encode(), *[longest.encode()] * (len(array) - 1)], dtype=object)
                 yield Probe(base | {name: mixed}, f"short and long text in {name!r}")
+
+
+def _with_a_zero(array: Array) -> Array:
+    """A library skips a mask that is all ones, and so would take one of any size."""
+    if array.ndim < 2 or not array.size or array.dtype == object or (array != 1).any():
+        return array
+    marked = array.copy()
+    marked.flat[-1] = 0
+    return marked
 
 
 def _boxed(text: str) -> Array:

@@ -1,6 +1,8 @@
 """Runs in Triton's own Python process, which has NumPy 1.x and an ASCII locale, and so only passes things on."""
 
+import itertools
 import json
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,14 @@ import triton_python_backend_utils as pb_utils
 
 from ..specs import TIME_LIMIT_PARAMETER
 from ..values.wire import Arrays
+from .cancellation import Cancelled
 from .exchange import from_arrays, read_request, respond, to_arrays
 from .messages import Ask, Failure, Fault, Request
 from .metrics import Metrics
 from .supervisor import Services, Worker, WorkerLostError
 from .tally import Metric
+
+_SLOW_SECONDS = 0.02
 
 
 class Relay:
@@ -23,6 +28,7 @@ class Relay:
         self._folder = folder
         self._seconds = float(config.get("parameters", {}).get(TIME_LIMIT_PARAMETER, {}).get("string_value", "inf"))
         self._requests: Sequence[Any] = ()
+        self._was_slow = False
         self._worker = Worker(folder)
         self._metrics = Metrics(config["name"])
         self._services: Services = {
@@ -34,7 +40,12 @@ class Relay:
         self._worker.wait_until_loaded(self._services)
 
     def execute(self, requests: Sequence[Any]) -> list[Any] | None:
-        return list(map(respond, self._outcomes(requests)))
+        # Asking is a round trip to the server, worth it only if these may have waited behind slow work.
+        is_wanted = [not (self._was_slow and request.is_cancelled()) for request in requests]
+        wanted, start = list(itertools.compress(requests, is_wanted)), time.monotonic()
+        outcomes = iter(self._outcomes(wanted) if wanted else ())
+        self._was_slow = not all(is_wanted) or time.monotonic() > start + _SLOW_SECONDS
+        return [respond(next(outcomes) if is_kept else Cancelled()) for is_kept in is_wanted]
 
     def stop(self) -> None:
         self._metrics.stop()

@@ -1,6 +1,6 @@
 """The file that Triton's Python backend loads; in a repository it is named `model.py`."""
 
-import os
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,27 +8,23 @@ from typing import Any
 
 
 class TritonPythonModel:
+    """Triton's side of a Python model. The user's code runs in a worker process."""
+
     def initialize(self, args: dict[str, str]) -> None:
         folder = Path(__file__).absolute().parent
         # The copy of the runtime in this folder wins over an installed release, and leaves no bytecode behind.
         sys.path.insert(0, str(folder))
         sys.dont_write_bytecode = True
-        from aitune_triton.runtime.specs import SERVING_FILE, Serving
-        from aitune_triton.runtime.storage import read_json
+        from aitune_triton.runtime.serving.interleaving.relay import InterleavingRelay
+        from aitune_triton.runtime.serving.relay import Relay
+        from aitune_triton.runtime.specs import SERVING_FILE
 
-        serving = read_json(folder / SERVING_FILE, Serving)
-        if serving.python not in (None, python := "{}.{}".format(*sys.version_info)):
-            raise RuntimeError(f"this model holds code compiled by Python {serving.python}; build it with {python}")
-        if serving.threads:
-            for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
-                os.environ.setdefault(variable, str(serving.threads))
-
-        from aitune_triton.runtime.bundle import load_pipeline
-        from aitune_triton.runtime.ensemble_steps import Postprocess, Preprocess
-        from aitune_triton.runtime.glue import Glue
-
-        roles: dict[str, Any] = {"glue": Glue, "preprocess": Preprocess, "postprocess": Postprocess}
-        self._role = roles[serving.role](load_pipeline(folder, serving), serving, folder)
+        config = json.loads(args["model_config"])
+        most_in_flight = json.loads((folder / SERVING_FILE).read_bytes())["most_in_flight"]
+        self._relay = InterleavingRelay(folder, config, most_in_flight) if most_in_flight else Relay(folder, config)
 
     def execute(self, requests: Sequence[Any]) -> Any:
-        return self._role.execute(requests)
+        return self._relay.execute(requests)
+
+    def finalize(self) -> None:
+        self._relay.stop()

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.jobs import build, inspect
     from .api.recording import RecordingModule, wrap
-    from .api.tuning import tune
+    from .api.tune import tune
     from .errors import AituneError
-    from .results.inspection import ModuleInfo
+    from .records.inspection import ModuleInfo
     from .runtime.declared_shapes import BatchDim, DynamicDim
     from .runtime.onnx_module import OnnxModule
+    from .runtime.values.refusal import RefusedError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "ModuleInfo",
     "OnnxModule",
     "RecordingModule",
+    "RefusedError",
     "build",
     "inspect",
     "tune",
@@ -34,12 +36,13 @@ _HOMES = {
     "AituneError": ".errors",
     "BatchDim": ".runtime.declared_shapes",
     "DynamicDim": ".runtime.declared_shapes",
-    "ModuleInfo": ".results.inspection",
+    "ModuleInfo": ".records.inspection",
     "OnnxModule": ".runtime.onnx_module",
     "RecordingModule": ".api.recording",
+    "RefusedError": ".runtime.values.refusal",
     "build": ".api.jobs",
     "inspect": ".api.jobs",
-    "tune": ".api.tuning",
+    "tune": ".api.tune",
     "wrap": ".api.recording",
 }
 

@@ -1,21 +1,27 @@
 """One served call: `postprocess(model, run(model, **preprocess(model, **request)))`, less the steps left out."""
 
+import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from .calls import Binder
-from .class_names import ClassTable
-from .leaves import result_arrays, to_arguments
-from .specs import Interface
-from .wire import Arrays
+from .specs import Interface, Step
+from .thread_errors import thread_errors_raised
+from .values.calls import Binder
+from .values.class_names import ClassTable
+from .values.discovery import FoundModule, find_modules
+from .values.leaves import result_arrays, to_arguments
+from .values.limits import MOST_RESPONSES
+from .values.refusal import RefusedError
+from .values.streams import joined
+from .values.wire import Arrays
 
-STEPS = ("preprocess", "run", "postprocess")
+STEPS = tuple(map(str, Step))
 
 
 def seed_everything(seed: int) -> None:
@@ -35,12 +41,22 @@ class WithoutModel:
 
 
 class Pipeline:
+    """The user's model with its steps."""
+
     def __init__(self, model: Any, steps: Mapping[str, Callable[..., Any]], classes: ClassTable | None = None) -> None:
         self.model = model
         self.steps = steps
         self.classes = classes or ClassTable()
         self.run_binder = Binder(self.signature_of("run"))
         self.binder = Binder(self.signature_of("preprocess")) if "preprocess" in steps else self.run_binder
+
+    @functools.cached_property
+    def modules(self) -> Mapping[str, FoundModule]:
+        return find_modules(self.model)
+
+    def find_modules_again(self) -> None:
+        """A model may make modules on its first call."""
+        self.modules = find_modules(self.model)
 
     def function(self, step: str) -> Callable[..., Any]:
         if isinstance(function := self.steps.get(step), WithoutModel):
@@ -70,12 +86,46 @@ class Pipeline:
     def postprocess(self, result: Any) -> Any:
         return self.function("postprocess")(result) if "postprocess" in self.steps else result
 
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        with torch.no_grad():
-            return self.postprocess(self.run(self.preprocess(arguments)))
+    def results(self, result: Any) -> Generator[Any, None, None]:
+        """What `run` yields, or else the one thing that it returned."""
+        if not is_stream(result):
+            yield result
+            return
+        with thread_errors_raised(), contextlib.closing(result):
+            for count, value in enumerate(result):
+                if count == MOST_RESPONSES:
+                    raise RefusedError(f"the stream is over its limit of {MOST_RESPONSES} responses")
+                yield value
 
-    def answer(self, request: Arrays, interface: Interface, seed: int | None = None) -> Arrays:
+    def respond(self, arguments: Mapping[str, Any], send: Callable[[Any], object]) -> bool:
+        """Hands on each response as soon as it is made. Returns whether they are a stream."""
+        with torch.no_grad():
+            result = self.run(self.preprocess(arguments))
+            with contextlib.closing(self.results(result)) as results:
+                for value in results:
+                    send(self.postprocess(value))
+        return is_stream(result)
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        """The response; of a stream, a list of them."""
+        responses: list[Any] = []
+        return responses if self.respond(arguments, responses.append) else responses[0]
+
+    def seeded_arguments(self, request: Arrays, interface: Interface, seed: int | None) -> dict[str, Any]:
         arguments = self.arguments(request, interface)
         if seed is not None:
             seed_everything(seed)
-        return result_arrays(self(arguments), interface.outputs)
+        return arguments
+
+    def answer(self, request: Arrays, interface: Interface, seed: int | None = None) -> Arrays:
+        """Of a stream, all its responses. See `streams`."""
+        responses: list[Arrays] = []
+        arguments = self.seeded_arguments(request, interface, seed)
+        streams = self.respond(arguments, lambda result: responses.append(result_arrays(result, interface.outputs)))
+        if streams != interface.streams:
+            raise RefusedError("run() yields for some requests and returns for others; it must do one or the other")
+        return joined(filter(None, responses)) if streams else responses[0]
+
+
+def is_stream(result: Any) -> bool:
+    return inspect.isgenerator(result)

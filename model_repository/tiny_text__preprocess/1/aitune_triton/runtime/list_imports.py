@@ -6,6 +6,7 @@ Standard input is a pickled list of requests. A repository carries its own copy,
 import json
 import os
 import pickle
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -13,15 +14,16 @@ from pathlib import Path
 def main() -> None:
     at_start, answer = set(sys.modules), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The user's code may print.
-    from .bundle import load_pipeline
+    from .serving.bundle import load_pipeline
     from .specs import SERVING_FILE, Serving
-    from .storage import read_json
+    from .values.storage import read_json
 
     folder = Path.cwd()
     serving = read_json(folder / SERVING_FILE, Serving)
     pipeline = load_pipeline(folder, serving)
-    if any(step.file for graphs in serving.modules.values() for graph in graphs for step in graph.steps):
-        __import__("onnxruntime")
+    for step in (step for graphs in serving.modules.values() for graph in graphs for step in graph.steps):
+        if step.runner:
+            pkgutil.resolve_name(step.runner)
     for request in pickle.load(sys.stdin.buffer):
         pipeline.answer(request, serving.interface)
     with answer:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from .discovery import Opaque
-from .dtypes import dtype_name
-from .gate import Tensors
-from .onnx_runner import OnnxRunner
+from .dispatch.guard import Tensors
+from .dispatch.onnx_runner import OnnxRunner
 from .specs import Port
+from .values.discovery import Opaque
+from .values.dtypes import dtype_name
+from .values.onnx_graphs import all_graphs
 
 
 class _Loaded(Opaque):
@@ -51,7 +52,7 @@ class OnnxModule(torch.nn.Module):
         weights = {tensor.name for tensor in graph.initializer}
         self.inputs = tuple(_port(value) for value in graph.input if value.name not in weights)
         self.outputs = tuple(map(_port, graph.output))
-        self._weight_files = sorted(set(_external_files(graph)))
+        self._weight_files = sorted({name for inner in all_graphs(graph) for name in _external_files(inner)})
         self._packed: dict[str, torch.Tensor] | None = None
         self._loaded = _Loaded()
 
@@ -126,6 +127,3 @@ def _external_files(graph: Any) -> Iterator[str]:
             if Path(location).is_absolute() or ".." in Path(location).parts:
                 raise ValueError(f"the weights {location!r} must be in the graph's own folder")
             yield location
-    for attribute in attributes:
-        if attribute.HasField("g"):
-            yield from _external_files(attribute.g)

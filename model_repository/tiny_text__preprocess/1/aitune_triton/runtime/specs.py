@@ -1,7 +1,10 @@
 """What a Python model knows about the model that it serves. Stored as `serving.json`."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
+
+from .values.named import Named
+from .values.storage import stored_as
 
 Node = tuple[Any, ...]
 """A structure without its data, as nested tuples: hashable, and storable as JSON."""
@@ -9,10 +12,43 @@ Node = tuple[Any, ...]
 Shape = tuple[int, ...]
 """A whole shape, batch axis included; -1 is a dynamic axis."""
 
-Kind = Literal["tensor", "array", "number", "string", "blob", "text", "bytes", "json"]
-"""What Python sees: a tensor, a NumPy array, one number, `str` or `bytes`, or a list of rows."""
-
 SERVING_FILE = "serving.json"
+
+SEED = 20_240_229
+"""The seed with which a build loads the model, and makes every call."""
+
+TIME_LIMIT_PARAMETER = "time_limit_seconds"
+"""In the config of a Python model."""
+
+
+class Kind(Named):
+    """What Python sees of an input or an output."""
+
+    TENSOR = "tensor"
+    ARRAY = "array"
+    NUMBER = "number"
+    STRING = "string"
+    BLOB = "blob"
+    TEXT_ROWS = "text"
+    BYTES_ROWS = "bytes"
+    JSON_ROWS = "json"
+    NUMBER_ROWS = "numbers"
+
+
+class Step(Named):
+    """The user's functions, in their order."""
+
+    PREPROCESS = "preprocess"
+    RUN = "run"
+    POSTPROCESS = "postprocess"
+
+
+class Role(Named):
+    """The job of a Python model."""
+
+    GLUE = "glue"
+    PREPROCESS = "preprocess"
+    POSTPROCESS = "postprocess"
 
 
 @dataclass(frozen=True)
@@ -28,12 +64,15 @@ class Port:
 ROWS = Port("rows", "uint8", (-1,))
 """Tells an ensemble's last step how many rows the request had."""
 
+ANSWERED = Port("answered", "uint8", (-1, -1))
+"""Brings it the graphs' outputs for a request that was run in pieces. Otherwise one byte a row."""
+
 
 @dataclass(frozen=True)
 class Field(Port):
     """An input or output of the entry model."""
 
-    kind: Kind = "tensor"
+    kind: Kind = Kind.TENSOR
     device: str = "cpu"
 
 
@@ -49,6 +88,32 @@ class Bound:
 
 
 @dataclass(frozen=True)
+class Reads:
+    """What a trace could have read besides its arguments. See `module_state`."""
+
+    names: tuple[str, ...] = ()
+    """Every attribute and global that the code which ran mentions."""
+    homes: tuple[str, ...] = ()
+    """The user's own Python modules, whose globals count."""
+    digest: str = ""
+    """Of the values that were found under those names."""
+
+
+@dataclass(frozen=True)
+class MergePlan:
+    """How far the glue may merge requests. See `merged_steps`."""
+
+    alone: dict[str, str] = field(default_factory=dict)
+    """The steps that run for each request, each with the reason."""
+    handovers: tuple[str, ...] = ()
+    """The lines of the user's code that may hand rows to a library, as none comes back into Python there."""
+    templates: tuple[str, ...] = ()
+    """The lines that only fill each row into a template, for a library."""
+    reads: Reads = Reads()
+    """Where one request's step could leave a value for another's."""
+
+
+@dataclass(frozen=True)
 class Interface:
     """The entry model as its clients see it."""
 
@@ -59,11 +124,22 @@ class Interface:
     results: tuple[Node, ...] = ()
     bounds: tuple[Bound, ...] = ()
     max_batch_size: int = 0
-    """0: the entry does not batch."""
+    """The most rows of one call, which is what was tuned for. 0: the entry does not batch."""
     merges: bool = False
     seeded: bool = False
-    unproven_votes: tuple[str, ...] = ()
-    """Places where a loop asks all rows at once, and the build never saw them disagree. See `votes`."""
+    unproven_exits: tuple[str, ...] = field(default=(), metadata=stored_as("unproven_votes"))
+    """Places where a loop asks all rows at once, and the build never saw them disagree. See `loop_exits`."""
+    merge_plan: MergePlan = field(default_factory=MergePlan)
+    most_rows: int = 0
+    """Of a request, if that is more than `max_batch_size`."""
+    streams: bool = False
+    """`run` yields."""
+    takes_values_once: bool = False
+    """The entry batches, and still a value of the whole request need not be repeated for each row."""
+
+    @property
+    def accepted_rows(self) -> int:
+        return max(self.max_batch_size, self.most_rows)
 
 
 @dataclass(frozen=True)
@@ -77,27 +153,35 @@ class Outcome:
     overwritten_tensors: tuple[tuple[int, int], ...]
 
 
+Ranges = tuple[tuple[tuple[int, int], ...], ...]
+"""The least and greatest size of each axis of each tensor."""
+
+UNBOUNDED = 2**63 - 1
+
+
 @dataclass(frozen=True)
 class Contract:
-    """The calls that one graph was proven for."""
+    """The calls that one graph may answer."""
 
     signature: Node
     tensor_names: tuple[str, ...]
     number_names: tuple[str, ...]
-    ranges: tuple[tuple[tuple[int, int], ...], ...]
-    """The least and greatest size of each axis of each tensor."""
+    ranges: Ranges
     conditions: tuple[str, ...]
-    """Python expressions over `shape[tensor][axis]`."""
+    """Python expressions over `shape[tensor][axis]`. The numbers follow the tensors, as if they were one more shape."""
     constants: tuple[int | float | None, ...]
     """The value of each number; None where it is an input of the graph."""
     number_ranges: tuple[tuple[int | float, int | float], ...]
     index_limits: tuple[tuple[int, int], ...]
     """Tensors that index a table, and the table's length."""
-    index_sources: tuple[str, ...]
-    """Inputs that the graph computes indices from. It then has an output that says whether they were in range."""
     may_be_infinite: tuple[str, ...]
     """Inputs and outputs that were not finite in a recorded call, on which the graph agreed with PyTorch."""
     outcome: Outcome
+    value_checks: tuple[str, ...] = ()
+    """What the graph itself checks, each as the message for a failure. It then has an output that says if all held."""
+    proven: Ranges = ()
+    """The sizes within which it was compared with PyTorch."""
+    reads: Reads = Reads()
 
 
 @dataclass(frozen=True)
@@ -110,17 +194,59 @@ class GraphModel:
     max_batch_size: int
     file: str | None = None
     """Within the glue's folder."""
+    runner: str | None = None
+    """The class that runs that file, as `module:name`."""
+
+
+TensorAxis = tuple[str, int]
+"""An input or output of a graph, and one of its axes."""
+
+
+@dataclass(frozen=True)
+class Length:
+    """Axes that can be padded together, by the same amount, without a change to the rest of any output."""
+
+    inputs: tuple[TensorAxis, ...]
+    outputs: tuple[TensorAxis, ...]
+    is_padded_at_end: bool
+    most: int
+    """The size of the first input's axis up to which that was shown."""
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An input that a call leaves out when it would be all ones."""
+
+    name: str
+    dtype: str
+    like: TensorAxis
+    longer_by: int
+
+
+@dataclass(frozen=True)
+class Joining:
+    """How the calls of a graph are joined with those of other requests."""
+
+    graph: int
+    """The place, among the module's graphs, of the one that runs them: this one, or its twin that takes the `masks`."""
+    lengths: tuple[Length, ...] = ()
+    masks: tuple[Mask, ...] = ()
 
 
 @dataclass(frozen=True)
 class ServedGraph:
+    """A contract, and the models that compute it one after the other."""
+
     contract: Contract
     steps: tuple[GraphModel, ...]
+    joining: Joining | None = None
 
 
 @dataclass(frozen=True)
 class Serving:
-    role: Literal["glue", "preprocess", "postprocess"]
+    """All that one Python model has to know."""
+
+    role: Role
     interface: Interface
     source_file: str | None
     """The user's file within `source/`; None for a live object, whose code is in the saved file."""
@@ -135,3 +261,11 @@ class Serving:
     """For the glue: the graphs of each tuned module, by the module's path."""
     middle: ServedGraph | None = None
     """For an ensemble's steps: all that lies between them, as if it were one graph."""
+    middle_steps: tuple[GraphModel, ...] = ()
+    """The models that make it up."""
+    load_arguments: dict[str, str] = field(default_factory=dict)
+    """For `load_model()`, as the user wrote them."""
+    most_in_flight: int = 0
+    """The requests that a glue works on at once, in turns. 0: it takes a batch, and answers all of it together."""
+    weights_on_host: bool = False
+    """For an ensemble's step that never touches them, and so needs no copy on the GPU."""

@@ -1,0 +1,1 @@
+"""The Python models that Triton runs."""

@@ -1,0 +1,94 @@
+"""Sends each tuned module's calls to its graphs: other Triton models, or files that run in this process."""
+
+import functools
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from ..dispatch.guard import Runner, Tensors, chain
+from ..dispatch.module_state import FrozenState, count_writes_through_data
+from ..dispatch.proxy import Proxy
+from ..dispatch.run_step import WHOLE_RUN, through_run_step
+from ..pipeline import Pipeline
+from ..specs import GraphModel, Joining, ServedGraph, Serving
+from .interleaving.joining import Call, Joiner, with_masks
+from .interleaving.scheduler import Scheduler
+from .remote_graph import piecewise, remote_graph
+from .tally import Metric
+from .triton_link import TritonLink
+
+
+def route_modules(
+    pipeline: Pipeline,
+    serving: Serving,
+    folder: Path,
+    link: TritonLink,
+    before_call: Callable[[], None],
+    scheduler: Scheduler | None = None,
+) -> Pipeline:
+    modules = {path: found.module for path, found in pipeline.modules.items()}
+    if WHOLE_RUN in serving.modules:
+        pipeline, modules[WHOLE_RUN] = through_run_step(pipeline)
+    logged: set[tuple[str, str]] = set()
+
+    def count(path: str, route: str, amount: int) -> None:
+        link.tally.add(Metric.MODULE_CALLS, amount, module=path or "(root)", route=route)
+
+    def on_call(path: str) -> None:
+        before_call()
+        count(path, "graph", 1)
+
+    def on_fallback(path: str, reason: str) -> None:
+        count(path, "graph", -1)
+        count(path, "pytorch", 1)
+        if (kind_of_reason := (path, re.sub(r"[-\d.e]+", "", reason))) not in logged:
+            logged.add(kind_of_reason)
+            link.log_warning(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
+
+    def runner(step: GraphModel) -> Runner:
+        if step.file is None or step.runner is None:
+            return piecewise(remote_graph(step, link), step)
+        own: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
+        return piecewise(own, step)
+
+    count_writes_through_data()
+    for path, graphs in serving.modules.items():
+        runners = [chain(list(map(runner, graph.steps))) for graph in graphs]
+        runners = _through(scheduler, modules[path], graphs, runners) if scheduler else runners
+        routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
+        hooks = functools.partial(on_fallback, path), functools.partial(on_call, path)
+        Proxy(modules[path], routes, pipeline.classes, *hooks).install()
+        count(path, "pytorch", 0)  # An alert on a rise needs a series that starts at zero.
+    return pipeline
+
+
+def _through(
+    scheduler: Scheduler, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
+) -> list[Runner]:
+    """Runners whose calls wait for those of other requests."""
+    joiners = {}
+    for place, graph in enumerate(graphs):
+        if graph.joining and graph.joining.graph == place:
+            names, rows = [port.name for port in graph.steps[0].inputs], graph.steps[0].max_batch_size
+            joiners[place] = Joiner(runners[place], graph.contract, names, rows, graph.joining.lengths)
+
+    def waiting(place: int, joining: Joining | None) -> Runner:
+        # The proxy has looked at what this graph froze, and the one that joins may have frozen more.
+        reads = graphs[joining.graph].contract.reads if joining else None
+        state = FrozenState(module, reads) if reads and reads != graphs[place].contract.reads else None
+
+        def make_call(feed: Tensors, alone: Callable[[], Tensors]) -> Call:
+            if joining is None or (state and state.has_changed()):
+                return Call(alone, None, feed)
+            return Call(alone, joiners[joining.graph], with_masks(feed, joining.masks))
+
+        def run(feed: Tensors) -> Tensors:
+            alone = functools.partial(runners[place], feed)
+            return scheduler.call(functools.partial(make_call, feed, alone), alone)
+
+        return run
+
+    return [waiting(place, graph.joining) for place, graph in enumerate(graphs)]

@@ -1,0 +1,30 @@
+"""The file that Triton's Python backend loads; in a repository it is named `model.py`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+class TritonPythonModel:
+    """Triton's side of a Python model. The user's code runs in a worker process."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        folder = Path(__file__).absolute().parent
+        # The copy of the runtime in this folder wins over an installed release, and leaves no bytecode behind.
+        sys.path.insert(0, str(folder))
+        sys.dont_write_bytecode = True
+        from aitune_triton.runtime.serving.interleaving.relay import InterleavingRelay
+        from aitune_triton.runtime.serving.relay import Relay
+        from aitune_triton.runtime.specs import SERVING_FILE
+
+        config = json.loads(args["model_config"])
+        most_in_flight = json.loads((folder / SERVING_FILE).read_bytes())["most_in_flight"]
+        self._relay = InterleavingRelay(folder, config, most_in_flight) if most_in_flight else Relay(folder, config)
+
+    def execute(self, requests: Sequence[Any]) -> Any:
+        return self._relay.execute(requests)
+
+    def finalize(self) -> None:
+        self._relay.stop()

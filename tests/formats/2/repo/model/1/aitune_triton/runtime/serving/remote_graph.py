@@ -1,0 +1,54 @@
+"""A graph that is another Triton model."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..dispatch.guard import Runner, Tensors
+from ..specs import GraphModel, Port
+from ..values.wire import Array, Arrays, wire_shape
+from .merging import in_pieces
+from .messages import BFLOAT16
+from .triton_link import TritonLink
+
+
+def send_ports(ports: Sequence[Port], tensors: Tensors, batches: bool) -> Arrays:
+    return {p.name: _as_array(tensors[p.name]).reshape(wire_shape(tensors[p.name].shape, batches)) for p in ports}
+
+
+def receive_ports(ports: Sequence[Port], arrays: Arrays) -> Tensors:
+    return {p.name: _as_tensor(arrays[p.name].reshape(-1) if len(p.shape) == 1 else arrays[p.name]) for p in ports}
+
+
+def _as_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def _as_tensor(array: Array) -> torch.Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def remote_graph(graph: GraphModel, link: TritonLink) -> Runner:
+    output_names = [port.name for port in graph.outputs]
+
+    def run(feed: Tensors) -> Tensors:
+        inputs = send_ports(graph.inputs, feed, graph.max_batch_size > 0)
+        return receive_ports(graph.outputs, link.call_model(graph.name, inputs, output_names))
+
+    return run
+
+
+def piecewise(runner: Runner, graph: GraphModel) -> Runner:
+    """A graph that batches has independent rows, so more of them than it was tuned for can go in pieces."""
+    names = [port.name for port in graph.inputs]
+
+    def run(feed: Tensors) -> Tensors:
+        if feed[names[0]].shape[0] <= graph.max_batch_size:
+            return runner(feed)
+        return in_pieces(runner, {name: feed[name] for name in names}, graph.max_batch_size)  # type: ignore[arg-type, return-value, misc]
+
+    return run if graph.max_batch_size else runner
