@@ -39,7 +39,8 @@ def resize(request: Arrays, sizes: Mapping[Axis, int]) -> Arrays:
             continue
         repeat, index = np.divmod(np.arange(size), array.shape[axis])
         resized[name] = array = array.take(index, axis)
-        if array.dtype.kind == "f":  # Equal rows would hide a graph that mixes them up.
+        # Equal rows would hide a graph that mixes them up. A mask of floats has to stay one.
+        if array.dtype.kind == "f" and not ((array == 0) | (array == 1)).all():
             scale = (1 - repeat * 0.37 % 1 / 2).astype(array.dtype)
             resized[name] = array * scale.reshape([-1 if other == axis else 1 for other in range(array.ndim)])
     return resized
