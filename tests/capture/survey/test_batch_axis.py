@@ -8,7 +8,7 @@ from aitune_triton.records.tolerance import Tolerance
 
 def test_inputs_whose_rows_depend_on_each_other_all_keep_their_batch_axis():
     def answer(request):
-        return {"y": request["x"] + request["shift"] - request["shift"].mean(0)}
+        return {"y": (request["x"] + request["shift"] ** 2 - request["shift"].mean(0)).sum(1)}
 
     sample = {"x": np.ones((1, 4), "f"), "shift": np.arange(4, dtype="f")[None]}
     axes = find_batch_axes(answer, [sample], lambda first, second: compare(first, second, Tolerance(1e-3, 1e-4)))
