@@ -6,6 +6,7 @@ code swallowed, and not know which attributes it had read.
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import sysconfig
@@ -58,12 +59,16 @@ class Observation:
     @contextlib.contextmanager
     def watching_everything(self) -> Iterator[None]:
         profiler, drawn = sys.getprofile(), np.random.get_state(legacy=False)
+        was_collecting = gc.isenabled()
+        gc.disable()  # What a collection runs, such as a library's finaliser that reads the clock, is not the model's.
         sys.setprofile(self._on_any_call)
         try:
             with self._tracing():
                 yield
         finally:
             sys.setprofile(profiler)
+            if was_collecting:
+                gc.enable()
         if repr(np.random.get_state(legacy=False)) != repr(drawn):
             self.outside_read = f"it reads {_CHANCE} from NumPy"
 
