@@ -25,6 +25,7 @@ from benchmarks.workloads import WORK, build, lines
 from .peers import CTranslate2, TransformersBatching
 
 MODEL = Path(__file__).with_name("model.py")
+_FLAGS = ("--name=ours", "--no-perf")
 _REQUESTS = {1: 12, 8: 40}
 _SHORT, _LONG, _LONG_REQUESTS = 4, 200, 4
 
@@ -73,7 +74,7 @@ def short_among_long(way, prompts, rounds):
 @click.option("--reuse", is_flag=True, help="Keep the repository of the last run.")
 def main(rounds, reuse):
     print(hardware())
-    repository = WORK / "generation" / "repo" if reuse else build(MODEL, WORK / "generation", "--name=ours")
+    repository = WORK / "generation" / "repo" if reuse else build(MODEL, WORK / "generation", *_FLAGS)
     shutil.rmtree(repository / "eager", ignore_errors=True)
     write_generator(repository / "eager", MODEL)
     prompts, draw = [line.decode() for line in lines(4, 40)], random.Random(0)
