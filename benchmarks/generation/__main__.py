@@ -26,7 +26,7 @@ from .peers import CTranslate2, TransformersBatching
 
 MODEL = Path(__file__).with_name("model.py")
 _FLAGS = ("--name=ours", "--no-perf")
-_REQUESTS = {1: 12, 8: 40}
+_REQUESTS = {1: 12, 8: 32}
 _SHORT, _LONG, _LONG_REQUESTS = 4, 200, 4
 
 
@@ -70,9 +70,10 @@ def short_among_long(way, prompts, rounds):
 
 
 @click.command()
+@click.option("--clients", "loads", type=click.Choice(list(_REQUESTS)), multiple=True, default=list(_REQUESTS))
 @click.option("--rounds", default=3)
 @click.option("--reuse", is_flag=True, help="Keep the repository of the last run.")
-def main(rounds, reuse):
+def main(loads, rounds, reuse):
     print(hardware())
     repository = WORK / "generation" / "repo" if reuse else build(MODEL, WORK / "generation", *_FLAGS)
     shutil.rmtree(repository / "eager", ignore_errors=True)
@@ -95,8 +96,8 @@ def main(rounds, reuse):
         print(f"Ours is {manifest.settings.describe()}.")
         for way in ways.values():
             way(*requests[-1])
-        for clients, count in _REQUESTS.items():
-            compare_throughput(ways, requests[:count], clients, rounds)
+        for clients in loads:
+            compare_throughput(ways, requests[: _REQUESTS[clients]], clients, rounds)
         print(
             f"\nA short request among long ones, over alone: {spread(short_among_long(ways['ours'], prompts, rounds))}"
         )
