@@ -36,19 +36,16 @@ class CTranslate2:
 
     def _generate(self, prompts, counts):
         tokens = list(map(self._tokenizer.tokenize, prompts))
-        # What a prompt has beyond the shortest one is fed step by step, and counts as generated.
-        extra = [len(row) - min(map(len, tokens)) for row in tokens]
         made = [0] * len(tokens)
 
         def has_enough(step):
             made[step.batch_id] += 1
-            return made[step.batch_id] >= extra[step.batch_id] + counts[step.batch_id]
+            return made[step.batch_id] >= counts[step.batch_id]
 
-        longest = max(map(sum, zip(extra, counts, strict=True)))
         results = self._generator.generate_batch(
-            tokens, max_length=longest, include_prompt_in_result=False, callback=has_enough
+            tokens, max_length=max(counts), include_prompt_in_result=False, callback=has_enough
         )
-        rows = (r.sequences_ids[0][n : n + count] for r, n, count in zip(results, extra, counts, strict=True))
+        rows = (result.sequences_ids[0] for result in results)
         return [self._tokenizer.decode(row, skip_special_tokens=True) for row in rows]
 
 
