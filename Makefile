@@ -12,7 +12,9 @@ PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transfo
 
 $(READY): pyproject.toml Makefile
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
-	"$(BIN)/python" -m pip install --quiet $(PINS) --editable ".[dev,examples]"
+	"$(BIN)/python" -m pip install --quiet --no-compile $(PINS) --editable ".[dev,examples]"
+# pip would compile on one core, the libraries' own tests too. Like pip, pass over files that do not compile.
+	-"$(BIN)/python" -m compileall -qq -j 0 -x '/tests/' .venv/lib
 	touch $@
 
 demo: $(READY)

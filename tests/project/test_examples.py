@@ -23,7 +23,7 @@ REQUESTS = {
     "text_classification": lambda _: [{"inputs": LINES}, {"inputs": LINES[:1]}],
     "text_to_image": lambda _: [{"prompt": ["a green hill"], "steps": 3}],
 }
-SLOW = pytest.mark.models
+pytestmark = pytest.mark.models
 
 
 @pytest.mark.parametrize(
@@ -31,11 +31,11 @@ SLOW = pytest.mark.models
     [
         ("text_embedding", "glue", 1),
         ("image_classification", "ensemble", 1),
-        pytest.param("text_generation", "glue", 2, marks=SLOW),
-        pytest.param("translation", "glue", 3, marks=SLOW),
-        pytest.param("speech_to_text", "glue", 3, marks=SLOW),
-        pytest.param("text_classification", "glue", 1, marks=SLOW),
-        pytest.param("text_to_image", "glue", 3, marks=SLOW),
+        ("text_generation", "glue", 2),
+        ("translation", "glue", 3),
+        ("speech_to_text", "glue", 3),
+        ("text_classification", "glue", 1),
+        ("text_to_image", "glue", 3),
     ],
 )
 def test_an_example_is_served_as_pytorch_answers(name, layout, graphs, tmp_path):
@@ -55,7 +55,6 @@ def test_an_example_is_served_as_pytorch_answers(name, layout, graphs, tmp_path)
             assert subprocess.check_output([sys.executable, "-c", script], text=True) == "(1, 384)\n"
 
 
-@SLOW
 def test_the_chat_example_streams_from_graphs_for_a_prompt_ten_times_as_long_as_its_samples(tmp_path):
     path = ROOT / "examples" / "chat" / "model.py"
     run("build", path, "--out", tmp_path / "repo").ok()

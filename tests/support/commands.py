@@ -46,11 +46,18 @@ def keep_graphs_in_the_glue():
     Choices._movable = lambda choices: list(choices.tuning.modules)
 
 
+def without_validation():
+    """For a test that serves the repository itself. Starting one more server is half of a tiny build."""
+    from aitune_triton.workflow.building import Build
+
+    Build._prove = lambda *_: None
+
+
 def _child(arguments, cwd, environment, prepare, out, err):
     from aitune_triton.cli import main
 
-    if prepare:
-        prepare()
+    for step in prepare:
+        step()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
@@ -60,7 +67,7 @@ def _child(arguments, cwd, environment, prepare, out, err):
     main(arguments, prog_name="aitune-triton")
 
 
-def run(*arguments, cwd=ROOT, prepare=None, **environment):
+def run(*arguments, cwd=ROOT, prepare=(), **environment):
     with tempfile.TemporaryDirectory() as folder:
         out, err = Path(folder, "out"), Path(folder, "err")
         given = (list(map(str, arguments)), cwd, dict(os.environ) | environment, prepare, out, err)
@@ -119,7 +126,7 @@ def write_model(folder, source):
         (folder / "model.py").write_text("import torch\nfrom torch import nn\n" + textwrap.dedent(source))
 
 
-def build(folder, source, *flags, base=QUICK, prepare=None):
+def build(folder, source, *flags, base=QUICK, prepare=()):
     """Builds `folder/repo`, whose entry is `model`."""
     write_model(folder, source)
     return run("build", "model.py", "--out", "repo", *base, *flags, cwd=folder, prepare=prepare)

@@ -2,7 +2,7 @@ import torch
 
 from aitune_triton.host.files import cache_folder
 from tests.support.clients import connected, scale_of
-from tests.support.commands import build, linear, read_report
+from tests.support.commands import build, linear, read_report, without_validation
 
 SOURCE = """
 from neighbour import FACTOR
@@ -38,7 +38,7 @@ def test_only_an_unchanged_rebuild_reuses_its_graphs(tmp_path):
     def exports(weight, factor, *flags):
         torch.save(torch.tensor(float(weight)), tmp_path / "weight.pt")
         (tmp_path / "neighbour.py").write_text(f"FACTOR = {factor}")
-        said = build(tmp_path, SOURCE, *flags).ok().said
+        said = build(tmp_path, SOURCE, *flags, prepare=[without_validation]).ok().said
         with connected(tmp_path / "repo") as client:
             assert scale_of(client) == weight * factor
         return "Exporting" in said

@@ -16,7 +16,7 @@ def generate(model, ids):
     ("auto_class", "architecture", "prompts_in_pytorch"),
     [
         pytest.param(transformers.AutoModelForCausalLM, "mixtral", 0, id="experts and a sliding window"),
-        pytest.param(transformers.AutoModelForCausalLM, "mamba", 3, id="a state-space layer"),
+        pytest.param(transformers.AutoModelForCausalLM, "mamba", 3, id="a state-space layer", marks=pytest.mark.models),
         pytest.param(transformers.AutoModelForSeq2SeqLM, "bart", 0, id="an encoder and a decoder"),
     ],
 )
