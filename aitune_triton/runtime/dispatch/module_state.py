@@ -35,7 +35,16 @@ ENVIRONMENT_PREFIX = "$"
 """Among the names, it marks a variable of the environment."""
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device)
+_TABLES = (dict, collections.OrderedDict)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+# Calling any module mentions these. Two matter only with gradients; the others change only with the forward hooks.
+_IDLE_TABLES = {
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+}
 _version_of = operator.attrgetter("_version")
 
 
@@ -65,16 +74,21 @@ class ReadState:
     def __init__(self, module: torch.nn.Module, names: Collection[str], homes: Collection[str]) -> None:
         self.data_names: set[str] = set()
         """The names under which data was found, rather than code."""
-        self._module, self._names, self._homes = module, frozenset(names), frozenset(homes)
+        self._module, self._names, self._homes = module, frozenset(names) - _IDLE_TABLES, frozenset(homes)
         self._tables: list[Mapping[str, Any]] = []
         self._keys: list[str] = []
-        self._sized: list[Collection[Any]] = []
+        self._sized: dict[int, Collection[Any]] = {}
         self._views: list[Iterable[Any]] = []
         self._getters: list[Callable[[], Any]] = []
         self._tensors: list[torch.Tensor] = []
         self._small_arrays: list[np.ndarray[Any, Any]] = []
         self._large_tensors: list[torch.Tensor] = []
         self.digest = self._walk()
+        # Most are a module's tables, and it is quicker to see that all of those are still empty.
+        self._empty = [container for container in self._sized.values() if type(container) in _TABLES and not container]
+        self._measured = [
+            container for container in self._sized.values() if type(container) not in _TABLES or container
+        ]
         self.large_tensors = [(tensor.data_ptr(), tensor._version) for tensor in self._large_tensors]
         """The digest holds only a few of their values."""
         self._objects, self._figures = self._current_objects(), self._current_figures()
@@ -84,7 +98,7 @@ class ReadState:
             objects = self._current_objects()
         except (KeyError, AttributeError, ValueError):  # Something was deleted.
             return True
-        if self._current_figures() != self._figures:
+        if any(self._empty) or self._current_figures() != self._figures:
             return True
         return not (all(map(operator.is_, objects, self._objects)) or all(map(_is_same, objects, self._objects)))
 
@@ -94,7 +108,7 @@ class ReadState:
 
     def _current_figures(self) -> list[Any]:
         versions, places = map(_version_of, self._tensors), map(torch.Tensor.data_ptr, self._tensors)
-        return [*map(len, self._sized), *versions, *places, *map(np.ndarray.tobytes, self._small_arrays)]
+        return [*map(len, self._measured), *versions, *places, *map(np.ndarray.tobytes, self._small_arrays)]
 
     def _walk(self) -> str:
         digest = hashlib.sha256()
@@ -139,7 +153,7 @@ class ReadState:
             yield from self._of_object(value) if type(value) not in _CONTAINERS else ()
 
     def _named(self, table: Mapping[str, Any], names: Collection[str]) -> Iterator[tuple[object, Any]]:
-        self._sized.append(table)
+        self._sized[id(table)] = table
         for name in sorted(filter(names.__contains__, table)):
             value = table[name]
             self._tables.append(table)
@@ -154,14 +168,16 @@ class ReadState:
                 yield name, value
 
     def _items(self, container: Any) -> Iterator[tuple[object, Any]]:
-        self._sized.append(container)
+        can_change = not isinstance(container, tuple | frozenset)
+        if can_change:
+            self._sized[id(container)] = container
         yield "length", len(container)
         if len(container) > MOST_WATCHED_ITEMS or not container:
             return
         views: list[Any] = (
             [dict.keys(container), dict.values(container)] if isinstance(container, dict) else [container]
         )
-        self._views += views
+        self._views += views if can_change else []
         if isinstance(container, set | frozenset):
             yield "members", str(sorted(repr(item) for item in container if isinstance(item, _PLAIN)))
         else:
@@ -180,7 +196,7 @@ class ReadState:
             yield "tables", (value._parameters, value._buffers, value._modules)
             # The module's own hooks run outside `forward`, so also around a graph.
             for hooks in () if value is self._module else (value._forward_hooks, value._forward_pre_hooks):
-                self._sized.append(hooks)
+                self._sized[id(hooks)] = hooks
                 yield "hooks", len(hooks)
 
     def _of_class(self, cls: type) -> Iterator[tuple[object, Any]]:
