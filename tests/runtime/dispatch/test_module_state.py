@@ -30,7 +30,7 @@ class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.large, self.scale = torch.nn.Linear(100, 100), torch.nn.Parameter(torch.ones(1))
-        self.config = types.SimpleNamespace(inner={"heat": [1.0]}, slotted=Slotted(), unread=0)
+        self.config = types.SimpleNamespace(inner={"heat": [1.0], "in a tuple": ([],)}, slotted=Slotted(), unread=0)
         self.table, closed_over = np.ones(2, "f"), 1.0
         self.function = lambda x: x * closed_over
 
@@ -85,6 +85,8 @@ def test_a_change_is_noticed_and_so_is_its_undoing(change, net, reads):
         lambda net: net.table.fill(2),
         lambda net: net.large.weight.data[57, 3].zero_(),
         lambda net: net.large.register_forward_hook(print),
+        lambda net: net.large.register_forward_pre_hook(print, with_kwargs=True),
+        lambda net: net.config.inner["in a tuple"][0].append(1),
     ],
 )
 def test_a_write_in_place_is_noticed(write, net, reads, monkeypatch):
