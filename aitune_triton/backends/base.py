@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..host.libraries import library_versions
 from ..records.releases import Release
-from ..runtime.specs import Port, Shape
+from ..runtime.specs import Needs, Port, Shape
 from .conversion import Conversion
 from .native_rules import NativeRules
 from .precisions import PRECISIONS
@@ -57,6 +57,9 @@ class Compiled:
     profiles: int = 0
     cuda_graphs: bool = False
     built_with: dict[str, str] | None = None
+    needs: Needs | None = None
+    conditions: tuple[str, ...] = ()
+    """What the compiler assumed beyond the trace, as Python expressions over `shape[input's name][axis]`."""
 
 
 class Backend(abc.ABC):
@@ -73,6 +76,11 @@ class Backend(abc.ABC):
     and maps named tensors to named tensors. Its file is copied into repositories, so it imports only `runtime`."""
     runs_in_glue = False
     """Its runner may serve in the glue's own process."""
+    runs_on_torch_threads = False
+    is_reserve = False
+    """Unless it is asked for, it is tried only on what the others leave in PyTorch."""
+    platform: tuple[str, str] | None = None
+    """The `backend` and `platform` of a config, where the native backend does not have this one's name."""
     has_size_profiles = False
     """A compiled graph takes only the sizes that its job listed, and holds memory for the largest."""
     distributions: tuple[str, ...] = ()
@@ -94,6 +102,14 @@ class Backend(abc.ABC):
     def open_runner(self, path: Path, device: str) -> "Runner":
         runner: Runner = pkgutil.resolve_name(self.runner)(path, device, 0)
         return runner
+
+    def has_triton_model(self, release: Release) -> bool:
+        """Otherwise its graphs run only in the glue's process."""
+        return True
+
+    def config_names(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, str]:
+        """The ports that the native backend knows by another name."""
+        return {}
 
     def config_parameters(self, threads: int) -> dict[str, str]:
         return {}

@@ -12,6 +12,7 @@ from torch.utils.dlpack import from_dlpack
 from ..runtime.serving.exchange import respond
 from ..runtime.serving.merging import answer_alone, answer_together
 from .base import Backend
+from .native_rules import renamed
 
 
 def model_class_for(backend: Backend) -> type:
@@ -25,15 +26,26 @@ def model_class_for(backend: Backend) -> type:
             runner: Any = backend.open_runner(path, device)
             self._runner = runner
             profiles = len(getattr(runner, "profiles", ()))
-            backend.rules.require_loadable(config, runner.inputs, runner.outputs, profiles)
-            self._dtypes = {port.name: port.dtype for port in runner.inputs}
+            self._names = backend.config_names(runner.inputs, runner.outputs)
+            inputs, outputs = renamed(runner.inputs, self._names), renamed(runner.outputs, self._names)
+            backend.rules.require_loadable(config, inputs, outputs, profiles)
+            self._inputs = {listed.name: port for listed, port in zip(inputs, runner.inputs, strict=True)}
+            if backend.runs_on_torch_threads and (threads := config.get("parameters", {}).get("INTRA_OP_THREAD_COUNT")):
+                torch.set_num_threads(int(threads["string_value"]))
             self._batches = config["max_batch_size"] > 0
 
         def execute(self, requests: Sequence[Any]) -> list[Any]:
-            feeds = [{t.name(): to_torch(t, self._dtypes[t.name()]) for t in request.inputs()} for request in requests]
+            feeds = [dict(map(self._named_input, request.inputs())) for request in requests]
             if self._batches:
-                return list(map(_respond, answer_together(feeds, self._runner)))
-            return [_respond(answer_alone(feed, self._runner)) for feed in feeds]
+                return list(map(_respond, answer_together(feeds, self._run)))
+            return [_respond(answer_alone(feed, self._run)) for feed in feeds]
+
+        def _named_input(self, tensor: Any) -> tuple[str, Any]:
+            port = self._inputs[tensor.name()]
+            return port.name, to_torch(tensor, port.dtype)
+
+        def _run(self, feed: dict[str, Any]) -> dict[str, Any]:
+            return {self._names.get(name, name): tensor for name, tensor in self._runner(feed).items()}
 
     return TritonPythonModel
 

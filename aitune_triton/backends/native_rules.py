@@ -5,6 +5,7 @@ A config here is a dict, as Triton hands it to a backend.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..records.releases import Release
@@ -20,6 +21,10 @@ def backend_shape(config: Config, tensor: Config) -> Shape:
     return ((-1,) if config.get("max_batch_size", 0) else ()) + tuple(map(int, dims))
 
 
+def renamed(ports: Iterable[Port], names: Mapping[str, str]) -> tuple[Port, ...]:
+    return tuple(replace(port, name=names.get(port.name, port.name)) for port in ports)
+
+
 class NativeRules:
     """Those that all backends share. A backend overrides where it differs."""
 
@@ -31,6 +36,9 @@ class NativeRules:
 
     def size_fits(self, declared: int, real: int, side: str) -> bool:
         return declared == real or -1 in (declared, real)
+
+    def why_no_batches(self, release: Release) -> str | None:
+        return None
 
     def config_problems(self, config: Config, profiles: int) -> Iterable[str]:
         return ()

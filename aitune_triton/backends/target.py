@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..errors import MissingError
+from ..errors import BadInputError, MissingError
 from ..host.devices import choose_device
-from ..records.options import PYTORCH, TuneOptions, require_known
+from ..records.options import PYTORCH, Layout, TuneOptions, require_known
 from ..records.releases import Release, find_release
 from .base import Backend
 from .conversion import Conversion
@@ -44,9 +44,19 @@ class Target:
     precisions: tuple[str, ...]
     races_pytorch: bool
     notes: tuple[str, ...]
+    reserves: tuple[Backend, ...] = ()
+    """For the modules that `backends` leave in PyTorch."""
+
+    @property
+    def every_backend(self) -> tuple[Backend, ...]:
+        return (*self.backends, *self.reserves)
 
     def backend(self, name: str) -> Backend:
-        return next(backend for backend in self.backends if backend.name == name)
+        return next(backend for backend in self.every_backend if backend.name == name)
+
+    def may_run_in_glue(self, name: str, options: TuneOptions) -> bool:
+        backend = self.backend(name)
+        return backend.runs_in_glue and (options.allows_pytorch or not backend.has_triton_model(self.release))
 
     def candidates(self, own_precision: str) -> list[Candidate]:
         """The more exact first: a later one has to be clearly faster."""
@@ -74,10 +84,16 @@ def choose_target(options: TuneOptions, table: Sequence[Backend]) -> Target:
             notes.append(f"{backend.title} was not tried: {reason}.")
     if not backends and not options.backends:
         raise MissingError(" ".join([*notes, "Install one of them, or use --device cpu."]))
+    release = find_release(options.triton_release)
+    if options.layout == Layout.ENSEMBLE:
+        backends = [backend for backend in backends if backend.has_triton_model(release)]
+        if not backends:
+            raise BadInputError(f"Triton {release.name} has no model for these graphs. Use --layout auto or glue.")
     usual = [name for name, precision in PRECISIONS.items() if precision.is_default_on_gpu and device != "cpu"]
     precisions = tuple(name for name in PRECISIONS if name in (FULL_PRECISION, *(options.precisions or usual)))
     races_pytorch = not options.backends or PYTORCH in options.backends
-    release = find_release(options.triton_release)
     if TF32 in precisions and not any(backend.conversions(TF32, device, release) for backend in backends):
         raise MissingError(f"--precision {TF32} needs TensorRT on a GPU.")
-    return Target(device, release, tuple(backends), precisions, races_pytorch, tuple(notes))
+    usual_backends = tuple(b for b in backends if options.backends or not b.is_reserve) or tuple(backends)
+    reserves = tuple(backend for backend in backends if backend not in usual_backends)
+    return Target(device, release, usual_backends, precisions, races_pytorch, tuple(notes), reserves)

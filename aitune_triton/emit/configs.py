@@ -8,8 +8,10 @@ import numpy as np
 from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from ..backends.native_rules import renamed
 from ..backends.target import Target
 from ..errors import CheckFailedError
+from ..records.manifest import EMBEDDED_CONFIG
 from ..records.stored_calls import EntryCall, raw_bytes, size_in_bytes
 from ..runtime.specs import Role
 from ..runtime.values.wire import Arrays, count_rows, to_wire
@@ -29,20 +31,29 @@ def write_config(folder: Path, model: TritonModel, entry: str, calls: Sequence[E
         (folder / "warmup" / f"input-{len(warmup)}").write_bytes(_warmup_bytes(arrays, tensor))
         warmup.append(replace(tensor, dims=arrays[tensor.name].shape[model.max_batch_size > 0 :]))
     cuda = target.backend(model.graph.backend).cuda_options() if model.graph and model.gpu is not None else {}
-    text = render("config.pbtxt.j2", header=header(model.name, entry), model=model, warmup=warmup, cuda_options=cuda)
+    platform = target.backend(model.graph.backend).platform if model.graph else None
+    values = {"header": header(model.name, entry), "model": model, "warmup": warmup, "cuda_options": cuda}
+    text = render("config.pbtxt.j2", platform=platform, **values)
     config = json_format.MessageToDict(text_format.Parse(text, ModelConfig()), preserving_proto_field_name=True)
     if graph := model.graph:
         backend, release = target.backend(graph.backend), target.release
-        problems = backend.rules.load_problems(config, graph.inputs, graph.outputs, graph.profiles, release)
+        inputs, outputs = (renamed(ports, model.config_names) for ports in (graph.inputs, graph.outputs))
+        problems = backend.rules.load_problems(config, inputs, outputs, graph.profiles, release)
         if problems := [*problems, *backend.release_problems(graph.path, release)]:
             raise CheckFailedError(f"Triton {release.name} would not load {model.name}: {'; '.join(problems)}.")
     (folder / "config.pbtxt").write_text(text, encoding="utf-8")
+    if platform:  # The embedded server is older than the platform, and refuses its name.
+        (folder / "configs").mkdir()
+        embedded = render("config.pbtxt.j2", platform=None, **values)
+        (folder / "configs" / f"{EMBEDDED_CONFIG}.pbtxt").write_text(embedded, encoding="utf-8")
 
 
 def _warmup_request(model: TritonModel, calls: Sequence[EntryCall]) -> Arrays:
     if model.graph:
         with np.load(model.graph.warmup) as arrays:
-            return to_wire(dict(arrays), model.max_batch_size > 0)
+            return to_wire(
+                {model.config_names.get(name, name): arrays[name] for name in arrays}, model.max_batch_size > 0
+            )
     # Triton loads models in no set order, so the glue cannot call its graphs while it loads.
     if not model.serving or model.serving.role == Role.POSTPROCESS or model.serving.interface.streams:
         return {}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..backends.native_rules import renamed
 from ..backends.target import Target
 from ..records.options import Layout
 from ..records.settings import ServingSettings
@@ -73,6 +74,8 @@ class TritonModel:
     serving: Serving | None = None
     own_graphs: dict[str, GraphFile] = field(default_factory=dict)
     """The graphs that a glue runs itself, by file name."""
+    config_names: dict[str, str] = field(default_factory=dict)
+    """Of a graph: the ports that its config lists under another name."""
 
     @property
     def merges(self) -> bool:
@@ -106,6 +109,14 @@ def _entry_inputs(interface: Interface, batches: bool) -> tuple[ConfigTensor, ..
     return _tensors(map(as_sent, interface.inputs), batches)
 
 
+def _as_called(model: TritonModel, max_rows: int) -> GraphModel:
+    file = model.graph
+    assert file is not None
+    return GraphModel(
+        model.name, file.inputs, file.outputs, max_rows, needs=file.needs, config_names=model.config_names
+    )
+
+
 class Arranger:
     """Lays out the models of one entry, for one set of settings."""
 
@@ -137,8 +148,9 @@ class Arranger:
 
         def place(file: GraphFile, module: TunedModule) -> GraphModel:
             own_model, backend = self._graph_model(file), self._target.backend(file.backend)
-            model = GraphModel(own_model.name, file.inputs, file.outputs, file.max_batch_size)
-            if module.path not in self._settings.in_process or not backend.runs_in_glue:
+            model = _as_called(own_model, file.max_batch_size)
+            is_asked_in = module.path in self._settings.in_process and backend.runs_in_glue
+            if not is_asked_in and backend.has_triton_model(self._target.release):
                 parts.append(own_model)
                 return model
             name = own_model.name.removeprefix(self._prefix)
@@ -172,7 +184,7 @@ class Arranger:
         final = [name for name, _, _ in graph.contract.outcome.outputs] + [CHECKS_HOLD] * (CHECKS_HOLD in made)
         given = tuple(port for name, port in read.items() if name not in made)
         middle = GraphModel(self._name, given, tuple(made[name] for name in final), max_rows)
-        each = tuple(GraphModel(m.name, f.inputs, f.outputs, max_rows) for m, f in zip(graphs, files, strict=True))
+        each = tuple(_as_called(model, max_rows) for model in graphs)
         serving = replace(
             serving, interface=interface, middle=ServedGraph(graph.contract, (middle,)), middle_steps=each
         )
@@ -201,14 +213,14 @@ class Arranger:
         parts = [first_step, *(map(self._bounded, graphs) if len(graphs) == 1 else graphs), last_step]
         inner = {*read, *final, ROWS.name, ANSWERED.name}
 
-        def wiring(tensors: Sequence[ConfigTensor], is_outer: bool) -> dict[str, str]:
-            return {
-                t.name: t.name if is_outer else f"{self._name}__{t.name}"
-                for t in tensors
-                if is_outer or t.name in inner
-            }
+        def wiring(part: TritonModel, tensors: Sequence[ConfigTensor], is_outer: bool) -> dict[str, str]:
+            ours = {listed: name for name, listed in part.config_names.items()}
+            names = {tensor.name: ours.get(tensor.name, tensor.name) for tensor in tensors}
+            return names if is_outer else {key: f"{self._name}__{name}" for key, name in names.items() if name in inner}
 
-        steps = tuple(Step(p.name, wiring(p.inputs, p is first_step), wiring(p.outputs, p is last_step)) for p in parts)
+        steps = tuple(
+            Step(p.name, wiring(p, p.inputs, p is first_step), wiring(p, p.outputs, p is last_step)) for p in parts
+        )
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
 
     def _bounded(self, model: TritonModel) -> TritonModel:
@@ -229,8 +241,11 @@ class Arranger:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", file.module).strip("_")[:100] or "model"
         part = next(name for n in range(1, 10**6) if (name := stem if n == 1 else f"{stem}_{n}") not in self._taken)
         self._taken.add(part)
+        backend = self._target.backend(file.backend)
+        names = backend.config_names(file.inputs, file.outputs)
         inputs, outputs = (
-            _tensors(ports, file.max_batch_size > 0, for_graph=True) for ports in (file.inputs, file.outputs)
+            _tensors(renamed(ports, names), file.max_batch_size > 0, for_graph=True)
+            for ports in (file.inputs, file.outputs)
         )
         return TritonModel(
             f"{self._prefix}{part}",
@@ -240,6 +255,7 @@ class Arranger:
             outputs,
             file.why_not_merged,
             gpu=gpu_index(self._tuning.device),
-            parameters=self._target.backend(file.backend).config_parameters(self._settings.threads),
+            parameters=backend.config_parameters(self._settings.threads),
             graph=file,
+            config_names=names,
         )

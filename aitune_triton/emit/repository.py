@@ -65,7 +65,8 @@ class Emitter:
         self._target = target
         self._is_mostly_tuned = is_mostly_tuned
         self._bundle = write_bundle(scratch / "bundle", model)
-        for backend in (backend for backend in target.backends if backend.runs_in_glue):
+        self._backends = [b for b in target.every_backend if any(file.backend == b.name for file in tuning.files)]
+        for backend in (backend for backend in self._backends if backend.runs_in_glue):
             bundle_runner(scratch / "bundle", backend.runner)
         self._graph_folders: dict[tuple[str, ...], Path] = {}
         has_gpu_steps = tuning.layout == Layout.ENSEMBLE and tuning.device != "cpu"
@@ -122,6 +123,7 @@ class Emitter:
             libraries=distributions_of(list(sys.modules)),
             shared_memory_bytes=self._shared_memory(models),
             has_workers=True,
+            needs={model.name: model.graph.needs for model in models if model.graph and model.graph.needs},
             checksums={str(path.relative_to(folder)): file_digest(path) for path in files},
         )
         write_json(entry_folder / MANIFEST_FILE, manifest)
@@ -129,6 +131,7 @@ class Emitter:
 
     def _serving(self, settings: ServingSettings) -> Serving:
         bundle = self._bundle
+        needs_threads = bool(settings.in_process) and any(backend.runs_on_torch_threads for backend in self._backends)
         return Serving(
             role=Role.GLUE,
             interface=self._survey.interface,
@@ -137,7 +140,7 @@ class Emitter:
             python=bundle.python,
             device=self._tuning.device,
             # Where the graphs do the work, PyTorch's idle threads would only spin on their cores.
-            threads=1 if settings.uses_graphs and self._is_mostly_tuned else settings.threads,
+            threads=1 if settings.uses_graphs and self._is_mostly_tuned and not needs_threads else settings.threads,
             graph_threads=settings.threads,
             modules={},
             load_arguments=self._load_arguments,
@@ -147,7 +150,7 @@ class Emitter:
         if (key := tuple(model.own_graphs)) not in self._graph_folders:
             folder = self._graph_folders[key] = self._scratch / f"graphs-{len(self._graph_folders)}"
             folder.mkdir()
-            for backend in self._target.backends:
+            for backend in self._backends:
                 if paths := {name: g.path for name, g in model.own_graphs.items() if g.backend == backend.name}:
                     backend.write_for_glue(paths, folder, self._tuning.device)
         return self._graph_folders[key]

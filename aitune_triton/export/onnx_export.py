@@ -14,8 +14,7 @@ from .exporter_settings import exporting
 from .faithful_operators import notes_on_operators
 from .grouped_products import grouped_product_translations
 from .optimiser import optimise
-from .passes.table import LATE_REWRITES, LOWERINGS, REWRITES, TRANSLATIONS
-from .passes.value_checks import ValueChecks
+from .passes.table import LATE_REWRITES, LOWERINGS, REWRITES, TRANSLATIONS, rewrite_lowered
 from .sources import Piece, Source, output_names, tap_names
 from .torch_compat import exporter_stages
 from .trace import Trace
@@ -46,7 +45,7 @@ def _translate(trace: Trace, module: torch.nn.Module) -> ir.Model:
     with exporting(module):
         program = exporter_stages.decompose(trace.program, LOWERINGS, translations)
         exporter_stages.promote_types(program)
-        _rewrite_late(program, trace.checks)
+        rewrite_lowered(program, trace.checks, LATE_REWRITES)
         model = exporter_stages.translate(program, translations)
         # The metadata holds stack traces, with the paths of the machine that built it.
         ClearMetadataAndDocStringPass()(model)
@@ -59,15 +58,6 @@ def _translate(trace: Trace, module: torch.nn.Module) -> ir.Model:
     for value in ir.convenience.create_value_mapping(model.graph).values():
         value.metadata_props.clear()
     return model
-
-
-def _rewrite_late(program: torch.export.ExportedProgram, checks: ValueChecks) -> None:
-    checks.move_to(program)
-    for part in program.graph_module.modules():
-        assert isinstance(part, torch.fx.GraphModule)
-        for rewrite in LATE_REWRITES:
-            rewrite(part.graph, checks if part is program.graph_module else ValueChecks())
-        exporter_stages.infer_new_values(part.graph)
 
 
 def _take_numbers_as_vectors(graph: ir.Graph) -> None:

@@ -44,7 +44,10 @@ class Choices:
         """Without a hop to another process, which only a measurement can show to pay. So it never varies by chance."""
         settings = replace(self.fixed or ServingSettings(Layout.GLUE), uses_graphs=bool(self.tuning.modules))
         settings = replace(settings, interleaves=self.may_interleave and self._should_interleave())
-        return self._placed(settings, tuple(module.path for module in self._movable()))
+        settings = self._placed(settings, tuple(module.path for module in self._movable()))
+        # Only a glue has somewhere to turn on a machine that compiled code does not fit.
+        may_turn = self.options.layout == Layout.AUTO and any(file.needs for file in self.tuning.files)
+        return replace(settings, layout=Layout.GLUE) if may_turn else settings
 
     @property
     def merges(self) -> bool:
@@ -103,14 +106,16 @@ class Choices:
             return replace(best, layout=Layout.GLUE)  # It can merge texts before they are tokenised.
         if latency < _WORTH_A_HOP_SECONDS:
             return None
-        return self._placed(best, tuple(module.path for module in self._movable() if _holds_state(module)))
+        staying = [module for module in self._movable() if _holds_state(module) or module.graphs[0].files[0].needs]
+        moved = self._placed(best, tuple(module.path for module in staying))
+        return moved if moved.in_process != best.in_process else None
 
     def _placed(self, settings: ServingSettings, in_process: tuple[str, ...]) -> ServingSettings:
         return replace(settings, layout=Layout.GLUE if in_process else self.tuning.layout, in_process=in_process)
 
     def _movable(self) -> list[TunedModule]:
-        modules = self.tuning.modules if self.options.allows_pytorch else ()
-        return [module for module in modules if self.target.backend(module.graphs[0].files[0].backend).runs_in_glue]
+        modules, may_move = self.tuning.modules, self.target.may_run_in_glue
+        return [module for module in modules if may_move(module.graphs[0].files[0].backend, self.options)]
 
 
 def _merging_fewer(clients: int, best: ServingSettings) -> ServingSettings | None:

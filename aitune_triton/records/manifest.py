@@ -1,11 +1,11 @@
 """What a build leaves in a repository to describe it. Each version of an entry model has its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from ..errors import BadInputError
-from ..runtime.specs import Interface
+from ..runtime.specs import Interface, Needs
 from ..runtime.values.storage import FormatError, read_json
 from .settings import ServingSettings
 from .tolerance import Tolerance
@@ -14,6 +14,8 @@ T = TypeVar("T")
 MANIFEST_FILE = "aitune-manifest.json"
 CALLS_FILE = "aitune-calls.npz"
 REPORT_FILE = "aitune-report.json"
+EMBEDDED_CONFIG = "embedded"
+"""Under this name in `configs/`, a model has the config for the embedded server, if that cannot read the usual one."""
 PART_VERSION = "1"
 """Each version of an entry has parts of its own, so a part has only this one."""
 
@@ -44,6 +46,8 @@ class Manifest:
     """The SHA-256 of each file."""
     has_workers: bool = False
     """The user's code runs in processes of its own, and so need not share NumPy 1.x with Triton's."""
+    needs: dict[str, Needs] = field(default_factory=dict)
+    """By model, the machine that its compiled code runs on. A glue can do without such a model."""
 
     @property
     def folder(self) -> Path:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..runtime.specs import Contract, Joining, Port
+from ..runtime.specs import Contract, Joining, Needs, Port
 from ..runtime.values.named import Named
 from .options import Layout
 from .tolerance import Tolerance
@@ -52,6 +52,8 @@ class GraphFile:
     cuda_graphs: bool = False
     built_with: dict[str, str] | None = None
     """What it is tied to, if anything: its backend's version, under that backend's name, and the hardware."""
+    needs: Needs | None = None
+    """On a machine without that, a glue passes over it."""
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,17 @@ class Contract:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """The machine that compiled code runs on. None: any."""
+
+    machine: str | None = None
+    cpu_flags: tuple[str, ...] = ()
+    torch: str | None = None
+    gpu: str | None = None
+    """Its compute capability."""
+
+
+@dataclass(frozen=True)
 class GraphModel:
     """A graph as a Triton model, or as a file that the glue runs itself."""
 
@@ -196,6 +207,9 @@ class GraphModel:
     """Within the glue's folder."""
     runner: str | None = None
     """The class that runs that file, as `module:name`."""
+    needs: Needs | None = None
+    config_names: dict[str, str] = field(default_factory=dict)
+    """The inputs and outputs that its Triton model knows by another name."""
 
 
 TensorAxis = tuple[str, int]

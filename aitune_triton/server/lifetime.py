@@ -20,10 +20,11 @@ from tritonclient.utils import InferenceServerException
 
 from ..backends.base import Backend
 from ..backends.table import BACKENDS
-from ..errors import CheckFailedError, MissingError
-from ..records.manifest import Manifest, read_manifests
+from ..errors import CheckFailedError
+from ..records.manifest import EMBEDDED_CONFIG, Manifest, read_manifests
 from .entry import Entry
-from .programs import Program, installed_program, tritonserver
+from .host_fit import models_to_leave_out
+from .programs import Program, tritonserver
 from .upkeep.processes import PythonProcesses, children_of
 
 LOOPBACK = "127.0.0.1"
@@ -92,9 +93,12 @@ def launched(
     table: Sequence[Backend] = BACKENDS,
 ) -> Iterator[tuple["subprocess.Popen[bytes]", Program]]:
     with tempfile.TemporaryDirectory(prefix="aitune-server-", dir=_plain_temporary_folder()) as folder:
-        _require_fitting_host(repository, given, table)
         served = repository
-        if not _is_plain(repository):
+        if unfit := models_to_leave_out(repository, given, table):
+            (served := Path(folder) / "repository").mkdir()
+            for model in (path for path in repository.iterdir() if path.is_dir() and path.name not in unfit):
+                (served / model.name).symlink_to(model.absolute())
+        elif not _is_plain(repository):
             (served := Path(folder) / "repository").symlink_to(repository.absolute())
         program = tritonserver(given, Path(folder), table)
         prefix = f"aitune_{secrets.token_hex(6)}_"
@@ -105,6 +109,8 @@ def launched(
         ]
         for service, port in vars(ports).items():
             arguments += [f"--{service}-address={host}", f"--{service}-port={port}"]
+        if program.is_embedded and not any(flag.startswith("--model-config-name") for flag in flags):
+            arguments.append(f"--model-config-name={EMBEDDED_CONFIG}")
         if program.is_embedded and not has_other_models(repository):
             arguments.append("--disable-auto-complete-config")  # It would start each Python process twice.
         # Bytecode in the repository would count as a change to it.
@@ -139,16 +145,6 @@ def running_server(
             yield Server(
                 url, f"tritonserver {version}, {backends}", process.pid, f"http://{LOOPBACK}:{ports.metrics}/metrics"
             )
-
-
-def _require_fitting_host(repository: Path, given: Path | None, table: Sequence[Backend]) -> None:
-    """Explains why a graph will not load here, before Triton fails on it."""
-    is_native = installed_program("tritonserver", given) is not None
-    tied = [(*item, manifest.device) for manifest in read_manifests(repository) for item in manifest.plans.items()]
-    for model, built_with, device in tied:
-        for backend in (backend for backend in table if backend.name in built_with):
-            for problem in backend.host_problems(model, built_with, device, is_native):
-                raise MissingError(f"{problem} Build again where it will be served, inside the same Triton image.")
 
 
 def _is_plain(path: Path) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from ..backends.base import SourceFormat
 from ..errors import AttemptFailedError
-from ..export.conditions import Axis, spell_axis
+from ..export.conditions import Axis, Condition, spell_axis
 from ..export.flat_module import Variables
 from ..export.sources import Source
 from ..export.trace import Trace
 from ..records.capture import CallGroup, RecordedCall
-from ..runtime.dispatch.guard import Guard, describe_condition
+from ..runtime.dispatch.guard import Guard, describe_condition, input_name
 from ..runtime.specs import UNBOUNDED, Contract
 from .sizes import conditions_with_gaps, families, size_ranges
 
@@ -41,6 +41,21 @@ class ExportedGraph:
         contract = replace(self.contract, ranges=tuple(ranges), number_ranges=number_ranges, proven=tuple(ranges))
         return replace(self, contract=contract, calls=calls)
 
+    def assuming(self, conditions: Sequence[str]) -> "ExportedGraph":
+        """The same, under further conditions that name its inputs, as a compiler gives them."""
+        if not conditions:
+            return self
+        for place, name in enumerate(self.contract.tensor_names):
+            conditions = [text.replace(f"shape[{input_name(name)!r}]", f"shape[{place}]") for text in conditions]
+        seen = [call.sizes for call in self.calls]
+        conditions = [Condition(text, about_layout="==" not in text).relaxed(seen) for text in conditions]
+        moving = families(self.axes, seen)
+        reason = self.why_not_merged or why_batches_are_limited(
+            conditions_with_gaps(conditions, moving, self.calls[0].sizes)
+        )
+        contract = replace(self.contract, conditions=(*self.contract.conditions, *conditions))
+        return replace(self, contract=contract, why_not_merged=reason)
+
     def describe_sizes(self) -> str:
         contract, base, parts = self.contract, self.calls[0].sizes, []
         moving = families(self.axes, [call.sizes for call in self.calls])
@@ -55,6 +70,10 @@ class ExportedGraph:
 
     def _name(self, text: str) -> str:
         return describe_condition(text, self.group.tensor_names, self.group.number_names)
+
+
+def why_batches_are_limited(gaps: Sequence[str]) -> str | None:
+    return "it does not take every batch size" if any("][0]" in gap for gap in gaps) else None
 
 
 def open_contract(

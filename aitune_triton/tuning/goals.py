@@ -23,6 +23,7 @@ class Goal:
     caller_sees_arguments = True
     is_optional = True
     """PyTorch may be chosen instead, for being faster."""
+    calls_on_reserves = True
 
     def hop_seconds(self, pieces: int) -> float:
         """What a call loses on its way to other processes and back."""
@@ -45,6 +46,7 @@ class EnsembleGoal(Goal):
 
     most_graphs = 1
     caller_sees_arguments = False
+    calls_on_reserves = False
 
     def __init__(self, cut_at: Mapping[str, torch.nn.Module], survey: Survey, is_required: bool) -> None:
         self.cut_at = cut_at

@@ -18,7 +18,7 @@ from ..export.trace import Trace, trace_module
 from ..records.capture import CallGroup, RecordedCall, Recording
 from ..runtime.onnx_module import OnnxModule
 from .context import TuningContext
-from .exported_graph import ExportedGraph, open_contract
+from .exported_graph import ExportedGraph, open_contract, why_batches_are_limited
 from .goals import Goal
 from .holes import call_in_a_hole
 from .made_up_batches import joined_calls
@@ -81,6 +81,7 @@ class GraphChooser:
         self._given_up: list[CallGroup] = []
         self.gaps: list[str] = list(recording.skipped)
         """Why some calls stay in PyTorch."""
+        self.has_a_trace = False
 
     def choose(self) -> list[ExportedGraph]:
         """Those that the samples need come first."""
@@ -170,6 +171,7 @@ class GraphChooser:
             trace = trace_module(module, group, example, variables, classes, self._goal.cut_at)
             for _, taken in itertools.islice(_choices(trace.conditions(), calls), 1):  # Before the slow part.
                 check(trace, taken)
+            self.has_a_trace = True
             sources = self._write(trace, folder)
         failure = AttemptFailedError("the trace does not take its own example")
         for texts, taken in _choices(trace.conditions(), calls):
@@ -219,9 +221,7 @@ class GraphChooser:
     def _why_not_merged(self, trace: Trace, calls: Sequence[RecordedCall], gaps: Sequence[str]) -> str | None:
         if trace.checks.fails_together:
             return "an index out of range in one request would fail the others"
-        if any("][0]" in gap for gap in gaps):
-            return "it does not take every batch size"
-        return self._goal.why_not_merged(calls)
+        return why_batches_are_limited(gaps) or self._goal.why_not_merged(calls)
 
 
 def _is_ever_more(calls: Sequence[RecordedCall], place: int, axis: int) -> bool:

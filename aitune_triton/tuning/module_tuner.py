@@ -42,6 +42,8 @@ class ModuleResult:
     lost_race: bool = False
     gaps: Sequence[str] = ()
     """Why some calls stay in PyTorch."""
+    has_a_trace: bool = False
+    """Without one, no other backend could take it either."""
 
 
 class ModuleTuner:
@@ -65,7 +67,8 @@ class ModuleTuner:
         try:
             graphs = chooser.choose()
         except AttemptFailedError as error:
-            return ModuleResult((), [Attempt(path, "export", Status.FAILED, str(error))], str(error))
+            failed = Attempt(path, "export", Status.FAILED, str(error))
+            return ModuleResult((), [failed], str(error), has_a_trace=chooser.has_a_trace)
         usual = [graph for graph in graphs if graph.is_usual]
         candidates = [candidate for candidate in self._candidates if _could_help(candidate, usual)]
         joined = [with_joinings(tuned, usual, self._context.target) for tuned in self._compare(candidates, usual)]
@@ -75,7 +78,7 @@ class ModuleTuner:
         reason = None if ranked else "no candidate is clearly faster than PyTorch" if lost_race else attempts[0].reason
         if (device := self._context.target.device) != "cpu" and own_precision(self._recording.module) == FULL_PRECISION:
             attempts += [half_baseline(path, usual, self._replayer, self._rows(merges=True), device)] if usual else []
-        return ModuleResult(ranked, attempts, reason, lost_race, tuple(dict.fromkeys(chooser.gaps)))
+        return ModuleResult(ranked, attempts, reason, lost_race, tuple(dict.fromkeys(chooser.gaps)), has_a_trace=True)
 
     def _compare(self, candidates: Sequence[Candidate], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
         takes_first = self._context.options.strategy == Strategy.FIRST
@@ -149,16 +152,19 @@ class ModuleTuner:
         )
 
     def _with_backups(self, tuned: TunedModule, graphs: Sequence[ExportedGraph]) -> TunedModule:
-        """Adds graphs for the sizes that the candidate's own leave, from the first backend that takes any size."""
-        backend = self._context.target.backend(tuned.graphs[0].files[0].backend)
+        """Adds graphs for the sizes and machines that the candidate's own leave, from the first backend for all."""
+        first = tuned.graphs[0].files[0]
+        backend = self._context.target.backend(first.backend)
         unlimited = [c for c in self._candidates if not c.conversion and not c.backend.has_size_profiles]
+        others = [candidate for candidate in unlimited if candidate.backend is not backend]
         backups = []
         for graph in graphs if unlimited and self._goal.most_graphs > 1 else ():
-            if not graph.is_usual or (backend.has_size_profiles and graph.axes):
+            is_limited = first.needs is not None or (backend.has_size_profiles and bool(graph.axes))
+            if candidates := (others if is_limited else []) if graph.is_usual else unlimited:
                 try:
-                    backups.append(self._first_proof(graph, unlimited).graph)
+                    backups.append(self._first_proof(graph, candidates).graph)
                 except AttemptFailedError as error:
-                    logger.warning("Sizes beyond the samples stay in PyTorch: %s", error)
+                    logger.warning("What the graphs of %s do not take stays in PyTorch: %s", tuned.candidate, error)
         return replace(tuned, graphs=(*tuned.graphs, *backups))
 
     def _rank(self, right: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
@@ -193,7 +199,7 @@ class ModuleTuner:
         functions = [
             self._replayer.through(Guard(contract), run) for contract, run in open_routes(tuned, context.target)
         ]
-        may_skip_hop = context.options.allows_pytorch and context.target.backend(files[0].backend).runs_in_glue
+        may_skip_hop = context.target.may_run_in_glue(files[0].backend, context.options)
         overhead = self._goal.hop_seconds(len(files)) if context.is_served and not may_skip_hop else 0
         return TimedCandidate(functions, self._rows(not tuned.mixes_rows), overhead)
 

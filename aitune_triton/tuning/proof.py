@@ -58,9 +58,15 @@ def compile_and_prove(
     files: list[GraphFile] = []
     runners: list[Runner] = []
     for piece in source.pieces:
-        files.append(_compile(piece, exported, candidate, target, list(runners), Path(tempfile.mkdtemp(dir=scratch))))
-        runners.append(open_file(files[-1], target))
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        file, conditions = _compile(piece, exported, candidate, target, list(runners), folder)
+        exported = exported.assuming(conditions)
+        files.append(file)
+        runners.append(open_file(file, target))
     exported, largest_error, notes = _prove(exported, chain(runners), replayer, tolerance)
+    if candidate.backend.has_triton_model(target.release):
+        reason = exported.why_not_merged or candidate.backend.rules.why_no_batches(target.release)
+        exported = replace(exported, why_not_merged=reason)
     files = _with_batching(exported, candidate, files, runners)
 
     def tuned(graph: ExportedGraph) -> TunedGraph:
@@ -76,7 +82,8 @@ def _feed(exported: ExportedGraph, call: RecordedCall, earlier: Sequence[Runner]
 
 def _compile(
     piece: Piece, exported: ExportedGraph, candidate: Candidate, target: Target, earlier: Sequence[Runner], folder: Path
-) -> GraphFile:
+) -> tuple[GraphFile, Sequence[str]]:
+    """With the conditions that the compiler added."""
     calls = [call for call in exported.calls if not call.is_beyond] or list(exported.calls)
     feeds, shapes = [], []
     for index, call in enumerate(sorted(calls, key=lambda call: (call.shapes[0][:1], call.elements))):
@@ -93,7 +100,8 @@ def _compile(
     for port in (*compiled.inputs, *compiled.outputs):
         if problem := backend.rules.port_problem(port, target.release):
             raise AttemptFailedError(f"Triton {target.release.name} would not load it: {port.name!r} {problem}")
-    return GraphFile(piece.module, backend.name, candidate.name, warmup=feeds[0], **vars(compiled))
+    facts = {name: value for name, value in vars(compiled).items() if name != "conditions"}
+    return GraphFile(piece.module, backend.name, candidate.name, warmup=feeds[0], **facts), compiled.conditions
 
 
 def _prove(

@@ -22,8 +22,9 @@ from ..runtime.dispatch.proxy import Proxy
 from ..runtime.dispatch.stand_in import installed
 from .context import TuningContext
 from .goals import Goal
-from .module_tuner import ModuleTuner
+from .module_tuner import ModuleResult, ModuleTuner
 from .replay import open_routes
+from .reserves import try_reserves
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class ModuleSearch:
         self._ranked: dict[str, list[TunedModule]] = {}
         self._attempts: dict[tuple[str, str], Attempt] = {}
         self._notes: dict[str, list[str]] = {}
+        self._traced_in_vain: list[str] = []
         self.left_in_pytorch: dict[str, str] = {}
 
     def run(self, starts: Sequence[tuple[Recording, TuningContext]]) -> None:
@@ -73,6 +75,8 @@ class ModuleSearch:
             starts = self._parts_of(failed)
             while not starts and (dropped := self._step_back_until_right()):
                 starts = self._parts_of([self._tried[path] for path in dropped])
+        if self._goal.calls_on_reserves and self._call_on_reserves():
+            self._step_back_until_right()
 
     @property
     def chosen(self) -> list[TunedModule]:
@@ -117,10 +121,34 @@ class ModuleSearch:
         self._attempts |= {(path, attempt.candidate): attempt for attempt in result.attempts}
         if result.reason:
             self.left_in_pytorch[path] = result.reason
+            self._traced_in_vain += [path] if result.has_a_trace and not result.lost_race else []
         else:
-            self._ranked[path] = list(result.ranked)
-            self._notes[path] = [_gap_note(path, gap) for gap in result.gaps]
+            self._take(path, result)
         return not result.reason or result.lost_race
+
+    def _take(self, path: str, result: ModuleResult) -> None:
+        self._ranked[path] = list(result.ranked)
+        self._notes[path] = [_gap_note(path, gap) for gap in result.gaps]
+
+    def _call_on_reserves(self) -> bool:
+        """On the modules that no other backend took, from the top down. Whether any was taken."""
+        count = len(self._ranked)
+        for path in self._traced_in_vain:
+            recording, context = self._tried[path]
+            tuned = {other: self._tried[other][0].module for other in self._ranked}
+            if not context.target.reserves or any(recording.module in module.modules() for module in tuned.values()):
+                continue
+            result = try_reserves(recording, context, self._goal, list(tuned.values()))
+            self._attempts |= {(path, attempt.candidate): attempt for attempt in result.attempts}
+            if result.ranked:
+                self._take(path, result)
+                inner = [
+                    other
+                    for other in self.left_in_pytorch
+                    if self._tried[other][0].module in recording.module.modules()
+                ]
+                self.left_in_pytorch = {p: why for p, why in self.left_in_pytorch.items() if p not in inner}
+        return len(self._ranked) > count
 
     def _parts_of(self, failed: Sequence[tuple[Recording, TuningContext]]) -> list[tuple[Recording, TuningContext]]:
         parts = []

@@ -150,6 +150,8 @@ class Build:
             notes += [f"Requests are merged around {step}(), not in it: {why}." for step, why in alone]
         tied = [(self._target.backend(file.backend), file.built_with) for file in tuning.files if file.built_with]
         notes += dict.fromkeys(note for backend, facts in tied for note in backend.release_notes(facts, release))
+        if any(self._target.backend(m.backend).platform for m in emitted.models if m.candidate and not m.in_process):
+            notes.append("Triton runs a package with its own PyTorch. Build inside the image that will serve it.")
         if release.name > NEWEST_RELEASE:
             notes.append(
                 f"Triton {release.name} is newer than any known here, and is taken to be like {NEWEST_RELEASE}."
@@ -162,6 +164,10 @@ class Build:
         reason = "--model-version" if options.model_version else tuning.layout_reason
         if settings.layout != tuning.layout:
             reason = "the dataflow is static, but the hops of an ensemble cost more than they gain"
+            if any(file.needs for file in tuning.files):
+                reason = (
+                    "the dataflow is static, but only a glue can pass over code that was compiled for another machine"
+                )
         slower = {} if settings.uses_graphs else {m.path: "served, PyTorch is faster" for m in tuning.modules}
         return Report(
             name=options.name,

@@ -98,7 +98,14 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
     requests = [call.request for call in survey.calls if not call.is_beyond]
     with stopwatch.stage("tune", "Tuning"):
         tuning = cache.tuning(
-            (requests, merged_rows, obstacle, options.searches, context.joins_calls, [b.name for b in target.backends]),
+            (
+                requests,
+                merged_rows,
+                obstacle,
+                options.searches,
+                context.joins_calls,
+                [b.name for b in target.every_backend],
+            ),
             scratch,
             functools.partial(tune_for_serving, surveyed, context, obstacle),
             functools.partial(gives_pytorchs_answers, surveyed, context),

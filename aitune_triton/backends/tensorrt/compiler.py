@@ -14,6 +14,8 @@ from filelock import FileLock
 from ...errors import AttemptFailedError
 from ...host.devices import cuda_seconds, gpu_name
 from ...host.files import cache_folder
+from ...runtime.dispatch.hardware import compute_capability
+from ...runtime.specs import Needs
 from ..base import Compiled, Job
 from ..conversion import ConversionJob
 from ..precisions import TF32
@@ -37,7 +39,8 @@ def compile_and_try(job: Job) -> Compiled:
     with np.load(job.feeds[0]) as arrays:
         feed = {port.name: torch.from_numpy(arrays[port.name]) for port in runner.inputs}
     cuda_graphs = runner.cuda_graph_speedup(feed, cuda_seconds) > _CUDA_GRAPH_GAIN
-    return Compiled(path, runner.inputs, runner.outputs, profiles, cuda_graphs, built_with)
+    needs = Needs(gpu=compute_capability(job.device))
+    return Compiled(path, runner.inputs, runner.outputs, profiles, cuda_graphs, built_with, needs)
 
 
 def compile_job(trt: ModuleType, job: Job, timing_cache: Path) -> tuple[Path, int]:

@@ -45,8 +45,17 @@ def mark_fused_attention(graph: Graph, module: torch.nn.Module, run_under: Calla
 
 
 def rewrite_attention(graph: Graph, _: ValueChecks) -> None:
+    _rewrite(graph, _attention_nodes(graph))
+
+
+def rewrite_fused_attention(graph: Graph) -> None:
+    """For a backend that has PyTorch's own attention, which is right for the rest."""
+    _rewrite(graph, [node for node in _attention_nodes(graph) if node.meta.get("is_fused")])
+
+
+def _rewrite(graph: Graph, nodes: list[Node]) -> None:
     call = caller(graph)
-    for node in _attention_nodes(graph):
+    for node in nodes:
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
         users, mask = list(node.users), given.get("attn_mask")
         with graph.inserting_before(node.next):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ...errors import AttemptFailedError
 from ..torch_compat import writes_in_place
 from .graph_edits import caller, operator_name
 from .value_checks import ValueChecks
@@ -34,7 +35,15 @@ _ALWAYS_IN_RANGE = {"argmax", "argmin", "argsort", "topk", "sort", "nonzero", "m
 _UNCHECKED = {"embedding_bag", "nll_loss", "nll_loss_nd", "cross_entropy_loss", "take"}
 
 
-def add_index_checks(graph: Graph, checks: ValueChecks) -> dict[int, int]:
+def check_every_index(graph: Graph, checks: ValueChecks) -> None:
+    """For compiled code, where an index out of range ends the process, whoever sent it and however it arose."""
+    # embedding_bag is not compiled: it calls PyTorch's kernel, which raises.
+    if name := next((name for name in map(operator_name, graph.nodes) if name in _UNCHECKED - {"embedding_bag"}), None):
+        raise AttemptFailedError(f"an index out of range in `{name}` would end the process")
+    add_index_checks(graph, checks, every=True)
+
+
+def add_index_checks(graph: Graph, checks: ValueChecks, *, every: bool = False) -> dict[int, int]:
     """Returns, for the inputs that are used as an index, by their place, the length of their table."""
     inputs = list(checks.inputs)
     call, sources, any_sources = caller(graph), value_sources(graph, inputs), all_sources(graph, inputs)
@@ -48,10 +57,11 @@ def add_index_checks(graph: Graph, checks: ValueChecks) -> dict[int, int]:
             # Masks are indexed by positions that come from their own sizes.
             is_position_in_weights = any_sources[index] and (isinstance(table, int) or not any_sources[table])
             is_position_in_weights = is_position_in_weights and not _is_stored(index)
-            if not (sources[index] or is_position_in_weights) or not _is_integer(index) or _is_safe(index, table):
+            is_doubtful = every or sources[index] or is_position_in_weights
+            if not is_doubtful or not _is_integer(index) or _is_safe(index, table):
                 continue
             length = table if isinstance(table, int) else (table.meta["val"].shape or [1])[axis]
-            if (origin := _origin(index)) in inputs and isinstance(length, int) and not may_count_back:
+            if (origin := _origin(index)) in inputs and isinstance(length, int) and not (may_count_back or every):
                 limits[inputs.index(origin)] = min(length, limits.get(inputs.index(origin), length))
                 continue
             with graph.inserting_before(node):

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 
+from ..torch_compat.exporter_stages import infer_new_values
 from . import (
     division,
     domains,
@@ -57,3 +58,12 @@ LATE_REWRITES: Sequence[Rewrite] = (
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {**float_sizes.TRANSLATIONS, **float64_numbers.TRANSLATIONS}
 """An operator in terms of ONNX's."""
+
+
+def rewrite_lowered(program: Any, checks: ValueChecks, rewrites: Sequence[Rewrite]) -> None:
+    checks.move_to(program)
+    for part in program.graph_module.modules():
+        assert isinstance(part, GraphModule)
+        for rewrite in rewrites:
+            rewrite(part.graph, checks if part is program.graph_module else ValueChecks())
+        infer_new_values(part.graph)

@@ -35,7 +35,12 @@ def _stock_decompositions() -> ByOperator:
 
 def decompose(program: Any, lowerings: Sequence[ByOperator], translations: ByOperator) -> Any:
     """A program that writes nothing in place, and holds only operators that have a translation."""
-    table = {op: stock for op, stock in _stock_decompositions().items() if op not in translations}
+    return lower(program, lowerings, {op: way for op, way in _stock_decompositions().items() if op not in translations})
+
+
+def lower(program: Any, lowerings: Sequence[ByOperator], stock: ByOperator | None = None) -> Any:
+    """A program that writes nothing in place."""
+    table = dict(stock or {})
     running: set[Any] = set()
     for group in reversed(lowerings):
         table |= {op: _before(table.get(op), lowering, running) for op, lowering in group.items()}
@@ -45,7 +50,7 @@ def decompose(program: Any, lowerings: Sequence[ByOperator], translations: ByOpe
 def _before(stock: Callable[..., Any] | None, lowering: Callable[..., Any], running: set[Any]) -> Callable[..., Any]:
     """What came before, in the end the exporter's own way, applies where the lowering declines or uses itself."""
 
-    def lower(*args: Any, **kwargs: Any) -> Any:
+    def lowered(*args: Any, **kwargs: Any) -> Any:
         result = NotImplemented
         if lowering not in running:
             running.add(lowering)
@@ -55,7 +60,7 @@ def _before(stock: Callable[..., Any] | None, lowering: Callable[..., Any], runn
                 running.remove(lowering)
         return stock(*args, **kwargs) if result is NotImplemented and stock else result
 
-    return lower
+    return lowered
 
 
 def promote_types(program: Any) -> None:

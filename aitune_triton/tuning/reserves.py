@@ -1,0 +1,57 @@
+"""Tries the backends that are slow to compile, on a module that the others left, and only where they could win."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ..errors import require_sound_storage
+from ..host.devices import wait_for_gpu
+from ..records.capture import Recording
+from ..records.tuning import Attempt, Status
+from .context import TuningContext
+from .goals import Goal
+from .module_tuner import ModuleResult, ModuleTuner
+from .replay import Replayer
+
+# Checking a call costs about a tenth of this, which is all that compiling a small module gains.
+_LEAST_SECONDS = 0.003
+
+
+def try_reserves(
+    recording: Recording, context: TuningContext, goal: Goal, tuned: Sequence[torch.nn.Module]
+) -> ModuleResult:
+    """`tuned` are the modules that have graphs."""
+    target = context.target
+    names = " or ".join(backend.name for backend in target.reserves)
+    if reason := _why_hopeless(recording, context, tuned):
+        return ModuleResult((), [Attempt(recording.path, names, Status.NOT_RUN, reason)], reason)
+    own_target = replace(target, backends=target.reserves, reserves=())
+    result = ModuleTuner(recording, replace(context, target=own_target), goal).tune()
+    for attempt in result.attempts:
+        require_sound_storage(attempt.reason)
+    # The first export's failure is kept under its own name.
+    attempts = [replace(a, candidate=names) if a.candidate == "export" else a for a in result.attempts]
+    return replace(result, attempts=attempts)
+
+
+def _why_hopeless(recording: Recording, context: TuningContext, tuned: Sequence[torch.nn.Module]) -> str | None:
+    if any(member in tuned for member in recording.module.modules()):
+        return "its heavy parts are tuned"
+    if _usual_seconds(recording, context) < _LEAST_SECONDS:
+        return f"a call takes under {_LEAST_SECONDS * 1e3:g} ms in PyTorch, too little to gain from compiling it"
+    return None
+
+
+def _usual_seconds(recording: Recording, context: TuningContext) -> float:
+    replayer = Replayer(recording.module, context.classes, sees_arguments=False)
+    calls = [(group, call) for group in recording.groups for call in group.calls]
+    group, call = max(calls, key=lambda pair: (pair[1].typical, pair[1].weight))
+    times = []
+    for _ in range(5):
+        arguments, start = replayer.arguments(group, call), time.perf_counter()
+        replayer.at_full_speed(arguments)
+        wait_for_gpu()
+        times.append(time.perf_counter() - start)
+    return min(times)
