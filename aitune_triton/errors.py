@@ -55,6 +55,10 @@ class AttemptFailedError(Exception):
     """One attempt at a graph is over. The message goes into the report, and the build goes on."""
 
 
+class DisagreementError(AttemptFailedError):
+    """The graph runs, and its answers are too far from PyTorch's."""
+
+
 class NotRunError(AttemptFailedError):
     """The attempt cannot be made on this machine, or is not worth making."""
 

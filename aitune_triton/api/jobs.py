@@ -11,6 +11,7 @@ from ..errors import BadInputError
 from ..records.inspection import Inspection
 from ..records.options import BuildOptions, Programs, TuneOptions
 from ..records.report import Report
+from ..runtime.accuracy_gate import AccuracyGate
 from ..workflow.loading import inspect_samples
 from .live_object import Function, as_user_model
 
@@ -49,6 +50,7 @@ def build(
     postprocess: Function | None = None,
     dynamic_shapes: Mapping[str, Any] | None = None,
     accept: Callable[[Any, Any], Any] | None = None,
+    accuracy_gate: AccuracyGate | None = None,
     backends: Sequence[str] = (),
     precisions: Sequence[str] = (),
     concurrency: Sequence[int] = _DEFAULTS.concurrency,
@@ -76,7 +78,7 @@ def build(
     job = Build(BuildOptions(name, folder, reports, tuning, perf, False, Programs(), *serving), BACKENDS)
     steps = {"preprocess": preprocess, "run": inference_function, "postprocess": postprocess}
     with as_user_model(obj, dataset, steps) as model:
-        return job.run(replace(model, dynamic_shapes=dynamic_shapes, accept=accept))
+        return job.run(replace(model, dynamic_shapes=dynamic_shapes, accept=accept, accuracy_gate=accuracy_gate))
 
 
 def as_tuple(names: Sequence[str]) -> tuple[str, ...]:

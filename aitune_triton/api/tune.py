@@ -94,7 +94,7 @@ def _tune(
     if dataset is not None:
         steps = {"run": as_step(inference_function)} if inference_function else {}
         subject.run_dataset(make_pipeline(obj, steps), each_sample(dataset))
-    if not any(wrapper.graph_specs or wrapper._recorder.recording().skipped for wrapper in wrappers):
+    if not any(wrapper._recorder.was_called for wrapper in wrappers):
         raise BadInputError("Nothing was recorded. Call the wrapped object first, or give a dataset.")
     for wrapper in wrappers:
         wrapper.remove()

@@ -97,7 +97,7 @@ class Backend(abc.ABC):
     def conversions(self, precision: str, device: str, release: Release) -> Sequence[Conversion]:
         """The ways from full precision to `precision` that compete."""
         known = PRECISIONS[precision].conversions if self.source is SourceFormat.ONNX else ()
-        return [conversion for conversion in known if conversion.fits(self.name, device)]
+        return [conversion for conversion in known if conversion.fits(self.name, device, release.name)]
 
     def open_runner(self, path: Path, device: str) -> "Runner":
         runner: Runner = pkgutil.resolve_name(self.runner)(path, device, 0)

@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,8 @@ class ConversionJob:
     """Recorded inputs, the smallest first."""
     symmetric: bool = False
     """The backend takes only symmetric quantisation, with biases in floats."""
+    share_in_float: float = 0
+    """Of the layers: those that a lower precision hurts most."""
 
     def read_feeds(self) -> Iterator["Arrays"]:
         import numpy as np
@@ -42,13 +44,19 @@ class Conversion:
     cpu_only: bool = False
     only_for: str | None = None
     """The one backend that has it."""
+    first_release: str = ""
+    """Of Triton, that loads its result."""
+    share_in_float: float = 0
+    gentler: "Conversion | None" = None
+    """What to try if this one is too rough."""
 
-    def fits(self, backend: str, device: str) -> bool:
-        return self.only_for in (None, backend) and (device == "cpu" or not self.cpu_only)
+    def fits(self, backend: str, device: str, release: str) -> bool:
+        is_at_home = self.only_for in (None, backend) and (device == "cpu" or not self.cpu_only)
+        return is_at_home and release >= self.first_release
 
     def apply(self, job: ConversionJob) -> Path:
         convert: Callable[[ConversionJob], Path] = pkgutil.resolve_name(self.function)
-        return convert(job)
+        return convert(replace(job, share_in_float=self.share_in_float))
 
     def could_help(self, source: Path) -> bool:
         return self.suits is None or bool(pkgutil.resolve_name(self.suits)(source))

@@ -1,7 +1,7 @@
 """Which backends and precisions compete on this machine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import BadInputError, MissingError
 from ..host.devices import choose_device
@@ -32,6 +32,11 @@ class Candidate:
     @property
     def loses_precision(self) -> bool:
         return self.conversion is not None and self.precision != FULL_PRECISION
+
+    @property
+    def gentler(self) -> "Candidate | None":
+        conversion = self.conversion and self.conversion.gentler
+        return replace(self, conversion=conversion) if conversion else None
 
 
 @dataclass(frozen=True)

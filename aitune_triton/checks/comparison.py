@@ -91,7 +91,8 @@ class Judge:
     """Compares whole answers: by the user's `accept` if there is one, else by the tolerance."""
 
     interface: Interface
-    tolerance: Tolerance
+    tolerance: Tolerance | None
+    """None: `accuracy_gate` judges the values, over a whole data set."""
     accept: Callable[[Any, Any], Any] | None = None
     classes: ClassTable | None = None
 
@@ -99,6 +100,8 @@ class Judge:
         streams = self.interface.streams
         json_outputs = [field.name for field in self.interface.outputs if field.kind == Kind.JSON_ROWS]
         json_names = json_keys(expected, json_outputs, streams)
+        if self.tolerance is None and self.accept is None:
+            return _compare_forms(expected, actual, streams, json_names)
         if streams and (count := len(responses_in(actual))) != (wanted := len(responses_in(expected))):
             return Difference(0, f"the stream has {count} responses, but PyTorch's has {wanted}")
         if self.accept is None:
@@ -108,13 +111,31 @@ class Judge:
         difference = compare(expected, actual, None, json_names)
         if difference.problem:
             return difference
-        sides = [list(map(self._as_result, responses_in(side, streams))) for side in (expected, actual)]
+        sides = [as_results(side, self.interface, self.classes) for side in (expected, actual)]
         with user_code("in accept()"):
             accepted = all(map(self.accept, *sides))
         return difference if accepted else Difference(difference.largest, "accept() returned false")
 
-    def _as_result(self, arrays: Arrays) -> Any:
-        from ..runtime.values.leaves import from_array, rebuild  # It imports torch, which `verify` rarely needs.
 
-        leaves = {f.name: from_array(arrays[f.name], f) for f in self.interface.outputs if f.name in arrays}
-        return rebuild(self.interface.results, leaves, self.classes or ClassTable())
+def _compare_forms(expected: Arrays, actual: Arrays, streams: bool, json_names: Collection[str]) -> Difference:
+    """Other tokens may make an output longer or shorter, and a stream too."""
+
+    def is_comparable(name: str) -> bool:
+        if name not in expected or name not in actual:
+            return not streams
+        want, got = expected[name], actual[name]
+        return want.shape == got.shape or (want.dtype, want.ndim) != (got.dtype, got.ndim)
+
+    want, got = ({name: side[name] for name in filter(is_comparable, side)} for side in (expected, actual))
+    return compare(want, got, None, json_names)
+
+
+def as_results(answer: Arrays, interface: Interface, classes: ClassTable | None) -> list[Any]:
+    """Each response, as the user's code returned it."""
+    from ..runtime.values.leaves import from_array, rebuild  # It imports torch, which `verify` rarely needs.
+
+    def as_result(arrays: Arrays) -> Any:
+        leaves = {f.name: from_array(arrays[f.name], f) for f in interface.outputs if f.name in arrays}
+        return rebuild(interface.results, leaves, classes or ClassTable())
+
+    return list(map(as_result, responses_in(answer, interface.streams)))

@@ -66,11 +66,11 @@ def verify(
     repository: Path, requests: Path | None, name: str | None, url: str | None, tritonserver: Path | None
 ) -> None:
     """Compare served answers with PyTorch's: those stored at build time, or those for your own requests."""
-    from ..report.terminal import describe_validation
+    from ..report import findings
     from ..workflow import verifying
 
     for manifest, validation in verifying.verify(repository, url, tritonserver, name, requests):
-        click.echo(f"{manifest.name}, version {manifest.version}: {describe_validation(validation)}")
+        click.echo(f"{manifest.name}, version {manifest.version}: {findings.validation(validation)}")
         for refusal in validation.refused if requests else ():
             click.echo(f"  Refused: {refusal}")
 

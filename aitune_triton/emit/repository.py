@@ -12,7 +12,7 @@ from ..host.files import file_digest
 from ..host.libraries import distributions_of
 from ..records.capture import Survey, UserModel
 from ..records.example_request import EXAMPLE_FILE, example_request
-from ..records.manifest import CALLS_FILE, MANIFEST_FILE, PART_VERSION, Manifest
+from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, MANIFEST_FILE, PART_VERSION, Manifest
 from ..records.options import Layout
 from ..records.report import ServedModel
 from ..records.settings import ServingSettings
@@ -58,7 +58,7 @@ class Emitter:
         self, scratch: Path, model: UserModel, survey: Survey, tuning: Tuning, target: Target, is_mostly_tuned: bool
     ) -> None:
         self._scratch = scratch
-        self._has_accept_file = bool(model.accept and model.source)
+        self._has_accept, self._has_source = model.accept is not None, model.source is not None
         self._load_arguments = dict(model.load_arguments)
         self._survey = survey
         self._tuning = tuning
@@ -95,15 +95,20 @@ class Emitter:
             write_config(version.parent, model, naming.name, calls, self._target)
         return models
 
-    def write(self, folder: Path, naming: Naming, settings: ServingSettings) -> Emitted:
-        """`folder` is empty."""
+    def write(self, folder: Path, naming: Naming, settings: ServingSettings, held_out: Sequence[EntryCall]) -> Emitted:
+        """`folder` is empty. `held_out` are the calls of `accuracy_gate`."""
         models = self.write_models(folder, naming, settings)
         entry_folder = folder / _version_folder(models[0], naming)
         write_calls(entry_folder / CALLS_FILE, _worth_storing(self._survey.calls))
+        # A metric may go with labels, so part of them would be of no use.
+        stores_gate = self._tuning.is_gated and self._has_source and len(_worth_storing(held_out)) == len(held_out)
+        if stores_gate:
+            write_calls(entry_folder / HELD_OUT_FILE, held_out)
         example = example_request(self._survey.calls, self._survey.interface)
         if example and not example.is_inline:
             (entry_folder / EXAMPLE_FILE).write_bytes(example.body)
         python_folders = tuple(_version_folder(model, naming) for model in models if model.serving)
+        source_file = f"{python_folders[0]}/{SOURCE_FOLDER}/{self._bundle.source_file}"
         # The entry's warm-up goes when another version is added.
         files = sorted(p for p in folder.rglob("*") if p.is_file() and p.parent != folder / naming.name / "warmup")
         manifest = Manifest(
@@ -117,9 +122,9 @@ class Emitter:
             device=self._tuning.device,
             plans={model.name: model.graph.built_with for model in models if model.graph and model.graph.built_with},
             python_folders=python_folders,
-            accept_file=f"{python_folders[0]}/{SOURCE_FOLDER}/{self._bundle.source_file}"
-            if self._has_accept_file
-            else None,
+            accept_file=source_file if self._has_accept and self._has_source else None,
+            is_gated=self._tuning.is_gated,
+            gate_file=source_file if stores_gate else None,
             libraries=distributions_of(list(sys.modules)),
             shared_memory_bytes=self._shared_memory(models),
             has_workers=True,

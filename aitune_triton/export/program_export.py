@@ -43,7 +43,7 @@ def _draws_numbers(node: torch.fx.Node) -> bool:
         return False
     if not any(word in str(node.target) for word in _MAY_DRAW):
         return True
-    given = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)
+    given = node.normalized_arguments(torch.nn.Module(), normalize_to_only_use_kwargs=True)
     arguments = given.kwargs if given else {}
     is_training = arguments.get("train", arguments.get("training", True))
     return bool(is_training and next((arguments[key] for key in ("dropout_p", "dropout", "p") if key in arguments), 1))

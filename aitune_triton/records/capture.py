@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..runtime.accuracy_gate import AccuracyGate
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Bound, Interface, Node
 from .stored_calls import EntryCall
@@ -48,6 +49,7 @@ class UserModel:
     notes: tuple[str, ...] = ()
     load_arguments: Mapping[str, str] = field(default_factory=dict)
     """What `--set` gave."""
+    accuracy_gate: AccuracyGate | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from .tolerance import Tolerance
 T = TypeVar("T")
 MANIFEST_FILE = "aitune-manifest.json"
 CALLS_FILE = "aitune-calls.npz"
+HELD_OUT_FILE = "aitune-held-out.npz"
 REPORT_FILE = "aitune-report.json"
 EMBEDDED_CONFIG = "embedded"
 """Under this name in `configs/`, a model has the config for the embedded server, if that cannot read the usual one."""
@@ -48,6 +49,10 @@ class Manifest:
     """The user's code runs in processes of its own, and so need not share NumPy 1.x with Triton's."""
     needs: dict[str, Needs] = field(default_factory=dict)
     """By model, the machine that its compiled code runs on. A glue can do without such a model."""
+    is_gated: bool = False
+    """`accuracy_gate` judges the values, in place of the tolerance."""
+    gate_file: str | None = None
+    """The copy of the user's file that defines it, if its samples are stored too."""
 
     @property
     def folder(self) -> Path:

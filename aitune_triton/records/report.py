@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..runtime.specs import Field, Shape
+from .accuracy import Accuracy
 from .options import Layout
 from .settings import ServingSettings
 from .tolerance import Tolerance
@@ -35,6 +36,9 @@ class Validation:
     failures: tuple[str, ...]
     largest_error: float
     executions: dict[str, int]
+    accuracy: Accuracy | None = None
+    compares_values: bool = True
+    """False where only `accuracy` speaks of values."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class Attempt:
     largest_error: float | None = None
     speedup: float | None = None
     """Over PyTorch, in this process."""
+    score: float | None = None
+    """The metric of `accuracy_gate`, with only this module tuned. In full precision, PyTorch's own."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ class Tuning:
     left_in_pytorch: dict[str, str]
     tolerance: Tolerance
     notes: tuple[str, ...]
+    is_gated: bool = False
+    """`accuracy_gate` judges the values, in place of the tolerance."""
 
     @property
     def files(self) -> list[GraphFile]:

@@ -9,7 +9,7 @@ from ..records.report import Report
 from ..runtime.values.storage import FormatError, read_json, to_json
 from ..templating import render
 from . import findings
-from .pictures import latency_chart, served_graph
+from .pictures import latency_chart, served_graph, trade_offs
 
 _SUFFIXES = (".json", ".md", ".html")
 REPORT_FILES = tuple(f"report{suffix}" for suffix in _SUFFIXES)
@@ -70,7 +70,11 @@ def _is_ours(path: Path) -> bool:
 def write_reports(report: Report, file: Path, junit: Path | None = None) -> None:
     """`file` is the JSON one. The others go beside it."""
     markdown = render("report.md.j2", report=report, findings=findings)
-    pictures = {"chart": latency_chart(report.performance), "graph": served_graph(report.models)}
+    pictures = {
+        "chart": latency_chart(report.performance),
+        "graph": served_graph(report.models),
+        "trade_offs": list(trade_offs(report.attempts, report.validation.accuracy if report.validation else None)),
+    }
     _replace(file, to_json(report))
     _replace(file.with_suffix(".md"), f"{_SIGN}\n{markdown}")
     _replace(file.with_suffix(".html"), render("report.html.j2", report=report, findings=findings, **pictures))

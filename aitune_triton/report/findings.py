@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..records.inspection import display_path
-from ..records.report import Load, Report
+from ..records.report import Load, Report, Validation
 from ..records.tuning import Status
 
 _MOST_NAMED = 3
@@ -14,6 +14,13 @@ def speed(report: Report) -> str:
         return "The speed over eager PyTorch was not measured."
     gains = [f"{gain:.2f} times with {n} client{'s' * (n != '1')}" for n, gain in report.gain_over_eager.items()]
     return f"Throughput over eager PyTorch: {', '.join(gains)}."
+
+
+def validation(result: Validation) -> str:
+    agreement = "agree with PyTorch" if result.compares_values else "have the form of PyTorch's answers"
+    text = f"{result.requests} served requests {agreement} (largest error {result.largest_error:.2g})."
+    text += f" {len(result.refused)} more, beyond the samples, were refused." if result.refused else ""
+    return text + (f" Served, {result.accuracy.describe()}." if result.accuracy else "")
 
 
 def stream_paces(loads: Sequence[Load]) -> Iterator[str]:

@@ -1,11 +1,14 @@
-"""The geometry of the two pictures in `report.html`, in pixels."""
+"""The geometry of the pictures in `report.html`, in pixels."""
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..backends.precisions import FULL_PRECISION
+from ..records.accuracy import Accuracy
 from ..records.report import Load, ServedModel
+from ..records.tuning import Attempt
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 600, 36, 244
 _COLUMN, _ROW = 240, 62
@@ -19,6 +22,18 @@ class Chart:
     y_ticks: list[tuple[int, str]]
     series: dict[str, list[tuple[int, int, int]]]
     """For each percentile, its points with their numbers of clients."""
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """Speed against accuracy for one module's candidates, in the coordinates of the page."""
+
+    module: str
+    measure: str
+    x_ticks: list[tuple[int, str]]
+    y_ticks: list[tuple[int, str]]
+    points: list[tuple[int, int, Attempt]]
+    bound: int | None
 
 
 @dataclass(frozen=True)
@@ -51,10 +66,41 @@ def latency_chart(loads: Sequence[Load]) -> Chart | None:
     return Chart([(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:g}") for tick in ys], series)
 
 
-def _ticks(largest: float) -> list[float]:
-    unit = 10.0 ** math.floor(math.log10(largest / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5 >= largest)
-    return [step * index for index in range(math.ceil(largest / step) + 1)]
+def trade_offs(attempts: Sequence[Attempt], accuracy: Accuracy | None) -> Iterator[TradeOff]:
+    """For each module with a lower precision that was timed: by the gate's metric, or else by the largest error."""
+    for module in dict.fromkeys(attempt.module for attempt in attempts):
+        timed = [(a, a.speedup) for a in attempts if a.module == module and a.speedup is not None]
+        measured = [(a, gain, a.score if accuracy else a.largest_error) for a, gain in timed]
+        points = [(attempt, gain, value) for attempt, gain, value in measured if value is not None]
+        if any(attempt.candidate.split()[1] != FULL_PRECISION for attempt, _, _ in points):
+            yield _trade_off(module, points, accuracy)
+
+
+def _trade_off(module: str, points: Sequence[tuple[Attempt, float, float]], accuracy: Accuracy | None) -> TradeOff:
+    values = [*(value for _, _, value in points), *([accuracy.bound] if accuracy else [0])]
+    xs, ys = _ticks(max(gain for _, gain, _ in points)), _ticks(max(values), min(values))
+
+    def x(gain: float) -> int:
+        return round(_LEFT + (_RIGHT - _LEFT) * gain / xs[-1])
+
+    def y(value: float) -> int:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - ys[0]) / (ys[-1] - ys[0]))
+
+    return TradeOff(
+        module,
+        accuracy.metric if accuracy else "largest error",
+        [(x(tick), f"{tick:g}") for tick in xs],
+        [(y(tick), f"{tick:g}") for tick in ys],
+        [(x(gain), y(value), attempt) for attempt, gain, value in points],
+        y(accuracy.bound) if accuracy else None,
+    )
+
+
+def _ticks(largest: float, least: float = 0) -> list[float]:
+    span = largest - least or 1
+    unit = 10.0 ** math.floor(math.log10(span / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5 >= span)
+    return [step * index for index in range(math.floor(least / step), math.ceil((least + span) / step) + 1)]
 
 
 def served_graph(models: Sequence[ServedModel]) -> Graph:

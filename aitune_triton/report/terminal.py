@@ -10,7 +10,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from ..records.inspection import display_path
-from ..records.report import Load, Report, Usage, Validation
+from ..records.report import Load, Report, Usage
 from . import findings
 
 _MOST_LINES = 8
@@ -31,7 +31,7 @@ def print_build(report: Report, report_file: Path) -> None:
     for lines in (tuned, findings.graph_sizes(report), list(findings.left_in_pytorch(report)), findings.notes(report)):
         _print_some(console, lines)
     if report.validation:
-        console.print(describe_validation(report.validation))
+        console.print(findings.validation(report.validation))
     _print_loads(console, report.performance)
     console.print(f"Report: {report_file.with_suffix('.html')}")
     console.print(f"Serve it: aitune-triton serve {shlex.quote(report.repository)}", style="bold")
@@ -56,12 +56,6 @@ def print_measurement(report: Report, report_file: Path) -> None:
     for check in (check for check in report.checks if check.passed):
         console.print(f"Passed: {check.name}: {check.detail}")
     console.print(f"Report: {report_file.with_suffix('.html')}")
-
-
-def describe_validation(validation: Validation) -> str:
-    refused = f" {len(validation.refused)} more, beyond the samples, were refused." if validation.refused else ""
-    error = f"largest error {validation.largest_error:.2g}"
-    return f"{validation.requests} served requests agree with PyTorch ({error}).{refused}"
 
 
 @contextlib.contextmanager

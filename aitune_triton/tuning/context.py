@@ -18,7 +18,8 @@ class TuningContext:
     scratch: Path
     merged_rows: int
     """The most rows of different requests that one call can hold."""
-    has_accept: bool = False
+    has_own_judge: bool = False
+    """`accept` or `accuracy_gate` says whether a lower precision is good enough."""
     is_served: bool = True
     is_raced_again: bool = False
     """A search on the live server follows, and is the better judge of a near tie with PyTorch."""

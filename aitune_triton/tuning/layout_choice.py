@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import torch
 
 from ..checks.comparison import Judge
-from ..errors import AituneError, BadInputError, is_our_fault, summarize
+from ..checks.evaluation import Evaluation
+from ..errors import AituneError, AttemptFailedError, BadInputError, is_our_fault, summarize
+from ..records.accuracy import Accuracy
 from ..records.capture import Recording, Survey, UserModel
 from ..records.inspection import Inspection, ModuleInfo, display_path, heavy_modules
 from ..records.options import PYTORCH, Layout, TuneOptions
@@ -38,6 +40,7 @@ class SurveyedModel:
     survey: Survey
     inspection: Inspection
     record: Record
+    evaluation: Evaluation | None = None
 
 
 @dataclass
@@ -66,7 +69,24 @@ class _Glue:
     def parts_of(self, recordings: Sequence[Recording], context: TuningContext) -> list[Recording]:
         return self.record([info for recording in recordings for info in self.heavy_under(recording.path)])
 
-    def first_problem(self, tolerance: Tolerance, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
+    @property
+    def own_score(self) -> float | None:
+        return self.surveyed.evaluation.of_pytorch.score if self.surveyed.evaluation else None
+
+    def accuracy(self) -> Accuracy | None:
+        if (evaluation := self.surveyed.evaluation) is None:
+            return None
+        answers = []
+        for call in evaluation.calls:
+            try:
+                answers.append(self.pipeline.answer(call.request, evaluation.interface, SEED))
+            except Exception as error:  # It ran without the graphs, so it is not the user's.
+                if isinstance(error, AituneError) or is_our_fault(error):
+                    raise
+                raise AttemptFailedError(f"on {call.origin}, {summarize(error)}") from error
+        return evaluation.score(answers)
+
+    def first_problem(self, tolerance: Tolerance | None, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
         survey = self.surveyed.survey
         judge = Judge(survey.interface, tolerance, self.surveyed.model.accept, self.pipeline.classes)
         for call in sorted(survey.calls, key=lambda call: call.is_beyond):
@@ -133,7 +153,11 @@ def gives_pytorchs_answers(surveyed: SurveyedModel, context: TuningContext, tuni
         for tuned in tuning.modules
     ]
     with installed(proxies):
-        return _Glue(surveyed, context.options, pipeline).first_problem(tuning.tolerance, list) is None
+        glue = _Glue(surveyed, context.options, pipeline)
+        if glue.first_problem(None if tuning.is_gated else tuning.tolerance, list):
+            return False
+        accuracy = glue.accuracy()
+        return accuracy is None or accuracy.passed
 
 
 def _try_ensemble(
@@ -164,4 +188,5 @@ def _tuning(
         search.left_in_pytorch,
         search.tolerance,
         (*context.target.notes, *search.notes),
+        search.is_gated,
     )

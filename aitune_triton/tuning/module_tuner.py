@@ -1,12 +1,13 @@
 """Tunes one module: exports it, proves each candidate, and ranks those that are right."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..backends.precisions import FULL_PRECISION, tolerance_for
 from ..backends.target import Candidate
-from ..errors import AttemptFailedError, NotRunError
+from ..errors import AttemptFailedError, DisagreementError, NotRunError
 from ..export.sources import Source
 from ..records.capture import Recording
 from ..records.inspection import display_path
@@ -46,10 +47,25 @@ class ModuleResult:
     """Without one, no other backend could take it either."""
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """How whole answers fare with a lower precision."""
+
+    problem: str | None = None
+    score: float | None = None
+
+
 class ModuleTuner:
     """Remembers each proof, as the choice of graphs needs some before the candidates are compared."""
 
-    def __init__(self, recording: Recording, context: TuningContext, goal: Goal) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        context: TuningContext,
+        goal: Goal,
+        try_out: Callable[[TunedModule], Verdict] = lambda _: Verdict(),
+    ) -> None:
+        self._try_out = try_out
         self._recording = recording
         self._context = context
         self._goal = goal
@@ -73,7 +89,7 @@ class ModuleTuner:
         candidates = [candidate for candidate in self._candidates if _could_help(candidate, usual)]
         joined = [with_joinings(tuned, usual, self._context.target) for tuned in self._compare(candidates, usual)]
         ranked = [self._with_backups(tuned, graphs) for tuned in joined]
-        attempts = [self._attempts[candidate] for candidate in candidates]
+        attempts = list(self._attempts.values())
         lost_race = not ranked and any(attempt.status is Status.PASSED for attempt in attempts)
         reason = None if ranked else "no candidate is clearly faster than PyTorch" if lost_race else attempts[0].reason
         if (device := self._context.target.device) != "cpu" and own_precision(self._recording.module) == FULL_PRECISION:
@@ -82,24 +98,50 @@ class ModuleTuner:
 
     def _compare(self, candidates: Sequence[Candidate], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
         takes_first = self._context.options.strategy == Strategy.FIRST
-        right: dict[Candidate, TunedModule] = {}
+        proven: dict[Candidate, TunedModule] = {}
         ranked: list[TunedModule] = []
-        for candidate in candidates:
+        waiting = list(candidates)
+        while waiting:
+            candidate, is_too_rough = waiting.pop(0), False
+            self._attempts[candidate] = Attempt(self._recording.path, candidate.name, Status.PASSED)
             try:
                 if ranked:
                     raise NotRunError("an earlier one is right and faster")
-                if not candidate.loses_precision and (plain := right.get(replace(candidate, conversion=None))):
-                    self._require_promising(candidate, plain, graphs)
-                right[candidate] = self._tuned(graphs, candidate)
+                self._require_promising(candidate, proven, graphs)
+                proven[candidate] = self._tuned(graphs, candidate)
             except AttemptFailedError as error:
                 status = Status.NOT_RUN if isinstance(error, NotRunError) else Status.FAILED
-                self._attempts[candidate] = Attempt(self._recording.path, candidate.name, status, str(error))
+                self._amend(candidate, status=status, reason=str(error))
+                is_too_rough = isinstance(error, DisagreementError)
             else:
-                ranked = self._rank({candidate: right[candidate]}, graphs) if takes_first else []
-        return self._rank(right, graphs) if right and not takes_first else ranked
+                is_too_rough = not self._holds_end_to_end(candidate, proven[candidate])
+                ranked = self._rank({candidate: proven[candidate]}, graphs) if takes_first else []
+            if is_too_rough and candidate.gentler:
+                waiting.insert(0, candidate.gentler)
+        return self._rank(proven, graphs) if proven and not takes_first else ranked
 
-    def _require_promising(self, candidate: Candidate, plain: TunedModule, graphs: Sequence[ExportedGraph]) -> None:
-        """A change that keeps the precision often gains nothing, and timing one call is far cheaper than a proof."""
+    def _amend(self, candidate: Candidate, **changes: Any) -> None:
+        self._attempts[candidate] = replace(self._attempts[candidate], **changes)
+
+    def _holds_end_to_end(self, candidate: Candidate, tuned: TunedModule) -> bool:
+        verdict = self._try_out(tuned)
+        self._amend(candidate, score=verdict.score)
+        if verdict.problem:
+            self._amend(candidate, status=Status.FAILED, reason=f"end to end, {verdict.problem}")
+        return verdict.problem is None
+
+    def _require_promising(
+        self, candidate: Candidate, proven: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]
+    ) -> None:
+        if (
+            candidate.mixes_rows
+            and (self._context.merged_rows > 1 or self._context.joins_calls)
+            and self._context.is_served
+        ):
+            raise NotRunError("it takes its scale from the whole batch, and so would turn merging off")
+        if candidate.loses_precision or not (plain := proven.get(replace(candidate, conversion=None))):
+            return
+        # A change that keeps the precision often gains nothing, and timing one call is far cheaper than a proof.
         place, call = busiest_call(graphs)
         trial = [replace(graphs[place], calls=[call], why_not_merged="it is a trial")]
         both = (replace(plain, graphs=(plain.graphs[place],)), self._tuned(trial, candidate))
@@ -109,8 +151,8 @@ class ModuleTuner:
 
     def _tolerance(self, candidate: Candidate) -> Tolerance | None:
         options = self._context.options
-        if candidate.loses_precision and self._context.has_accept and options.rtol is options.atol is None:
-            return None  # accept() speaks of whole answers, so only the check of those can apply it.
+        if candidate.loses_precision and self._context.has_own_judge and options.rtol is options.atol is None:
+            return None  # That speaks of whole answers, so only the check of those can apply it.
         return tolerance_for([candidate.precision], options.rtol, options.atol)
 
     def _proof(self, graph: ExportedGraph, candidate: Candidate) -> Proof:
@@ -167,26 +209,27 @@ class ModuleTuner:
                     logger.warning("What the graphs of %s do not take stays in PyTorch: %s", tuned.candidate, error)
         return replace(tuned, graphs=(*tuned.graphs, *backups))
 
-    def _rank(self, right: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
+    def _rank(self, proven: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
+        """Those that failed end to end are timed too, so that the report can show what accuracy costs."""
         target, costs = self._context.target, {}
         races_pytorch = target.races_pytorch and self._goal.is_optional
-        if races_pytorch or len(right) > 1:
+        if races_pytorch or len(proven) > 1:
             logger.info("Racing the candidates for %s", display_path(self._recording.path))
             timed = {PYTORCH: TimedCandidate([self._replayer.at_full_speed] * len(graphs), self._rows(merges=True))}
-            timed |= {tuned.candidate: self._timed(tuned) for tuned in right.values()}
+            timed |= {tuned.candidate: self._timed(tuned) for tuned in proven.values()}
             costs = race(timed, graphs, self._replayer, target.device)
-        field = {name: cost for name, cost in costs.items() if name != PYTORCH or races_pytorch}
+        right = [candidate.name for candidate in proven if self._attempts[candidate].status is Status.PASSED]
+        field = {name: cost for name, cost in costs.items() if name in right or (name == PYTORCH and races_pytorch)}
         if PYTORCH in field and self._context.is_raced_again:
             field[PYTORCH] = [cost * _NEAR_TIE for cost in field[PYTORCH]]
-        order = rank(field) if costs else [candidate.name for candidate in right]
+        order = rank(field) if costs else right
         by_name = {}
-        for candidate, tuned in right.items():
+        for candidate, tuned in proven.items():
             name = candidate.name
             by_name[name] = replace(tuned, speedup=speedup(costs[name], costs[PYTORCH]) if costs else None)
-            reason = "" if name == order[0] else f"not clearly faster than {order[0]}"
-            self._attempts[candidate] = Attempt(
-                tuned.path, name, Status.PASSED, reason, tuned.largest_error, by_name[name].speedup
-            )
+            self._amend(candidate, largest_error=tuned.largest_error, speedup=by_name[name].speedup)
+            if name in right and name != order[0]:
+                self._amend(candidate, reason=f"not clearly faster than {order[0]}")
         return [by_name[name] for name in (order[: order.index(PYTORCH)] if PYTORCH in order else order)]
 
     def _rows(self, merges: bool) -> list[int]:

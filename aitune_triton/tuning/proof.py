@@ -14,7 +14,7 @@ from ..backends.precisions import tolerance_for
 from ..backends.target import Candidate, Target
 from ..checks.comparison import compare
 from ..checks.row_independence import why_rows_depend
-from ..errors import AttemptFailedError, NotRunError
+from ..errors import AttemptFailedError, DisagreementError, NotRunError
 from ..export.sources import Piece
 from ..host.child import run_in_child
 from ..records.capture import RecordedCall
@@ -131,7 +131,7 @@ def _prove(
             agreed.append(call)
             continue
         if not (call.is_beyond and agreed) or Guard(exported.closed_around(agreed).contract).takes(call.sizes):
-            raise AttemptFailedError(f"on {call.origin}, {problem}")
+            raise DisagreementError(f"on {call.origin}, {problem}")
         exported = exported.closed_around(agreed)
         notes.append(f"a graph is held to the sizes that were proven, as on {call.origin}, {problem}")
         break

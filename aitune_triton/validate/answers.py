@@ -5,18 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tritonclient.utils import InferenceServerException
 
-from ..checks.comparison import Compare
+from ..checks.comparison import Judge
 from ..errors import CheckFailedError
 from ..records.report import Validation
 from ..records.stored_calls import EntryCall
 from ..runtime.values.wire import Arrays, count_rows, wire_shape
 from ..server.entry import Entry, is_refusal
 
-_CLIENTS = 8
+CLIENTS = 8
 _MOST_SHOWN = 5
 
 
-def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Compare, crowded: bool = True) -> Validation:
+def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowded: bool = True) -> Validation:
     url, batches = entry.url, entry.interface.max_batch_size > 0
     with entry.connect() as client:
         try:
@@ -42,11 +42,11 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Compare, crow
         failures: dict[str, None] = {}
         refused: dict[str, None] = {}
         largest, answered = 0.0, 0
-        for how, batch, clients in (("alone", calls, 1), ("among others", crowd, _CLIENTS)):
+        for how, batch, clients in (("alone", calls, 1), ("among others", crowd, CLIENTS)):
             with ThreadPoolExecutor(clients) as pool:
                 for call, answer in zip(batch, pool.map(ask, batch), strict=True):
                     if not isinstance(answer, InferenceServerException):
-                        difference = judge(call.answer, _as_expected(answer, call.answer, batches))
+                        difference = judge(call.answer, as_expected(answer, call.answer, batches))
                         largest, answered = max(largest, difference.largest), answered + 1
                         failures |= {f"{call.origin}, {how}: {difference.problem}": None} if difference.problem else {}
                     elif call.must_answer or not is_refusal(answer):
@@ -54,7 +54,8 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Compare, crow
                     else:
                         refused[f"{call.origin}: {answer.message()}"] = None
         executions = {name: model.execution_count for name, model in entry.statistics(client).items()}
-    return Validation(answered, tuple(refused), tuple(failures), largest, executions)
+    compares_values = judge.tolerance is not None or judge.accept is not None
+    return Validation(answered, tuple(refused), tuple(failures), largest, executions, compares_values=compares_values)
 
 
 def require_right(validation: Validation) -> None:
@@ -63,7 +64,7 @@ def require_right(validation: Validation) -> None:
         raise CheckFailedError("\n  ".join(lines))
 
 
-def _as_expected(answer: Arrays, expected: Arrays, batches: bool) -> Arrays:
+def as_expected(answer: Arrays, expected: Arrays, batches: bool) -> Arrays:
     """Without the axes that only the wire has."""
     fitting = (n for n in expected if n in answer and answer[n].shape == wire_shape(expected[n].shape, batches))
     return answer | {name: answer[name].reshape(expected[name].shape) for name in fitting}

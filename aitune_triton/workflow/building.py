@@ -29,6 +29,7 @@ from ..report.usage import describe_usage
 from ..runtime.values.storage import write_json
 from ..server.lifetime import running_server
 from ..server.programs import fetch_perf_analyzer, fetch_server
+from ..validate.accuracy import with_accuracy
 from ..validate.answers import check_answers, require_right
 from ..validate.integrity import edited_configs
 from .serving_choice import search_settings
@@ -65,7 +66,10 @@ class Build:
             tuned = _accepting_as_many_rows(tuned, self._kept)
             survey, tuning = tuned.survey, tuned.tuning
             require_one_config(self._kept, survey.interface, tuning.layout)
-            judge = Judge(survey.interface, tuning.tolerance, model.accept, model.pipeline.classes)
+            judge = Judge(
+                survey.interface, None if tuning.is_gated else tuning.tolerance, model.accept, model.pipeline.classes
+            )
+            held_out = tuned.evaluation.calls if tuned.evaluation else ()
             with stage("save", "Saving the model"):
                 mostly_tuned = is_mostly_tuned(tuned.inspection, tuning)
                 emitter = Emitter(scratch, model, survey, tuning, self._target, mostly_tuned)
@@ -73,7 +77,7 @@ class Build:
             found = replace(found, settings=_as_asked(found.settings, options))
             with stage("emit", "Writing the repository"):
                 staged = scratch / "new"
-                emitted = emitter.write(staged, naming, found.settings)
+                emitted = emitter.write(staged, naming, found.settings, held_out)
             self._report = self._first_report(model, tuned, found, emitted, emitter.notes)
             try:
                 self._prove(staged, tuned, emitted.manifest, judge)
@@ -89,7 +93,7 @@ class Build:
 
             def write_bridge(folder: Path) -> Manifest:
                 bridge = replace(naming, part_prefix=f"{naming.part_prefix}next__")
-                return with_report(folder, emitter.write(folder, bridge, found.settings).manifest)
+                return with_report(folder, emitter.write(folder, bridge, found.settings, held_out).manifest)
 
             publish(staged, options.out, with_report(staged, emitted.manifest), options.model_version, write_bridge)
         write_reports(self._report, self.report_file)
@@ -111,6 +115,7 @@ class Build:
             entry = server.entry(manifest)
             with stage("validate", "Checking the answers of a live Triton"):
                 validation = check_answers(entry, calls, judge)
+                validation = with_accuracy(validation, entry, tuned.evaluation) if tuned.evaluation else validation
             self._report = replace(self._report, server=server.description, validation=validation)
             self._note([f"No checked request reached {name}." for name, n in validation.executions.items() if not n])
             require_right(validation)

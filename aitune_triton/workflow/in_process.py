@@ -32,6 +32,8 @@ _CHECKED_SAMPLES = 8
 class LiveSubject:
     """The subject of a search: an object with no entry model, and perhaps a dataset to check whole answers on."""
 
+    own_score = None
+
     def __init__(self) -> None:
         self._calls: list[tuple[Pipeline, dict[str, Any], Arrays]] = []
 
@@ -46,7 +48,10 @@ class LiveSubject:
     def parts_of(self, recordings: Sequence[Recording], context: TuningContext) -> list[Recording]:
         return [child for parent in recordings for child in _record_children(parent, context)]
 
-    def first_problem(self, tolerance: Tolerance, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
+    def accuracy(self) -> None:
+        return None
+
+    def first_problem(self, tolerance: Tolerance | None, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
         for number, (pipeline, arguments, expected) in enumerate(self._calls, 1):
             json_names = [name for name in expected if name.startswith(f"{Kind.JSON_ROWS} ")]
             try:

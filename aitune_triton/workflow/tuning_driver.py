@@ -10,11 +10,14 @@ from pathlib import Path
 
 import torch
 
+from ..backends.precisions import FULL_PRECISION
 from ..backends.target import Target
 from ..capture.loading.declared import Declared
+from ..capture.loading.held_out import evaluate_in_pytorch
 from ..capture.recording.module_bounds import apply_declared
 from ..capture.recording.recorder import record_modules
 from ..capture.survey.surveyor import survey_model
+from ..checks.evaluation import Evaluation
 from ..host.machine import release_memory
 from ..records.capture import Recording, Survey, UserModel
 from ..records.inspection import Inspection
@@ -57,6 +60,7 @@ class Tuned:
     inspection: Inspection
     tuning: Tuning
     cache: NoCache
+    evaluation: Evaluation | None = None
 
 
 def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
@@ -76,26 +80,33 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         calls = [model.pipeline.arguments(call.request, interface) for call in survey.calls if call.is_sample]
         depths = range(options.tuning.max_depth + 1)
         inspection = inspect_calls(model, calls, max(len(calls), _INSPECTED_CALLS), 0, depths)
+    evaluation = None
+    if model.accuracy_gate and target.precisions == (FULL_PRECISION,):
+        all_advice.append("accuracy_gate was not used, as no lower --precision competes.")
+    elif model.accuracy_gate:
+        with stopwatch.stage("evaluate", "Running the samples of accuracy_gate"), guarding_probes():
+            evaluation = evaluate_in_pytorch(model, model.accuracy_gate, survey)
 
     def record(pipeline: Pipeline, modules: Mapping[str, torch.nn.Module]) -> list[Recording]:
         recordings = record_modules(pipeline, modules, interface, survey.calls, scratch)
         with guarding_probes():
             return [apply_declared(recording, declared, pipeline.classes) for recording in recordings]
 
-    merged_rows, has_accept = interface.max_batch_size if interface.merges else 1, model.accept is not None
+    merged_rows = interface.max_batch_size if interface.merges else 1
     context = TuningContext(
         options.tuning,
         target,
         model.pipeline.classes,
         scratch,
         merged_rows,
-        has_accept,
+        has_own_judge=model.accept is not None or evaluation is not None,
         is_raced_again=options.searches,
         joins_calls=survey.favours_interleaving,
     )
-    surveyed = SurveyedModel(model, survey, inspection, record)
+    surveyed = SurveyedModel(model, survey, inspection, record, evaluation)
     obstacle = _declared_obstacle(declared) or why_no_ensemble(model, survey, options.tuning)
     requests = [call.request for call in survey.calls if not call.is_beyond]
+    requests += [call.request for call in evaluation.calls] if evaluation else []
     with stopwatch.stage("tune", "Tuning"):
         tuning = cache.tuning(
             (
@@ -111,7 +122,7 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
             functools.partial(gives_pytorchs_answers, surveyed, context),
         )
     release_memory()
-    return Tuned(survey, inspection, replace(tuning, notes=(*all_advice, *tuning.notes)), cache)
+    return Tuned(survey, inspection, replace(tuning, notes=(*all_advice, *tuning.notes)), cache, evaluation)
 
 
 def _declared_obstacle(declared: Declared) -> str | None:

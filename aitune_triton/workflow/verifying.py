@@ -5,18 +5,22 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from ..checks.comparison import Judge
+from ..checks.evaluation import Evaluation
 from ..errors import BadInputError, user_code
-from ..records.manifest import CALLS_FILE, REPORT_FILE, Manifest, read_manifests, read_stored
+from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, REPORT_FILE, Manifest, read_manifests, read_stored
 from ..records.report import Report, Validation
 from ..records.stored_calls import SEED, EntryCall, read_calls
 from ..report import findings
 from ..report.terminal import print_usage
 from ..report.usage import describe_usage
 from ..runtime.specs import SERVING_FILE, Serving
+from ..server.entry import Entry
 from ..server.foreground import serve_in_foreground
 from ..server.lifetime import Ports, Server, running_server
+from ..validate.accuracy import with_accuracy
 from ..validate.answers import check_answers, require_right
 from ..validate.integrity import edited_configs, require_unchanged
 from ..validate.requests_file import read_requests
@@ -53,6 +57,8 @@ def verify(
         for manifest in manifests:
             calls = own_calls or read_calls(repository / manifest.folder / CALLS_FILE)
             validation = check_answers(server.entry(manifest), calls, stored_judge(repository, manifest))
+            if manifest.is_gated and not own_calls:
+                validation = _with_stored_gate(validation, server.entry(manifest), repository, manifest)
             require_right(validation)
             yield manifest, validation
 
@@ -95,11 +101,22 @@ def choose_entry(repository: Path, name: str | None, or_only: bool = False) -> M
 
 
 def stored_judge(repository: Path, manifest: Manifest) -> Judge:
-    if manifest.accept_file is None:
-        return Judge(manifest.interface, manifest.tolerance)
+    accept = _imported(repository / manifest.accept_file).accept if manifest.accept_file else None
+    return Judge(manifest.interface, None if manifest.is_gated else manifest.tolerance, accept)
+
+
+def _with_stored_gate(validation: Validation, entry: Entry, repository: Path, manifest: Manifest) -> Validation:
+    if manifest.gate_file is None:
+        logger.warning("Warning: accuracy_gate is not checked again, as the repository does not hold it.")
+        return validation
+    gate = _imported(repository / manifest.gate_file).accuracy_gate
+    calls = read_calls(repository / manifest.folder / HELD_OUT_FILE)
+    return with_accuracy(validation, entry, Evaluation(gate, calls, manifest.interface))
+
+
+def _imported(path: Path) -> ModuleType:
     from ..runtime.serving.bundle import import_bundled_source
 
-    path = repository / manifest.accept_file
     sys.dont_write_bytecode = True
     with user_code(f"while {path.name} was imported"):
-        return Judge(manifest.interface, manifest.tolerance, import_bundled_source(path.parents[1], path.name).accept)
+        return import_bundled_source(path.parents[1], path.name)

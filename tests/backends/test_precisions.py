@@ -17,8 +17,9 @@ def sample_inputs(): return [torch.randn(4, 32) for _ in range(4)]
 """
 
 
-def convert(job, folder, precision):
-    return PRECISIONS[precision].conversions[0].apply(ConversionJob(job.source, folder, job.feeds))
+def convert(job, folder, name):
+    (conversion,) = (way for precision in PRECISIONS.values() for way in precision.conversions if way.name == name)
+    return conversion.apply(ConversionJob(job.source, folder, job.feeds))
 
 
 def run_graph(path, job):
@@ -34,6 +35,28 @@ def test_the_weights_are_converted_and_the_output_keeps_its_dtype(conversion, we
     converted = convert(job, tmp_path / "converted", conversion)
     assert weights in {tensor.data_type for tensor in onnx.load(converted).graph.initializer}
     np.testing.assert_allclose(run_graph(converted, job), run_graph(job.source, job), atol=0.05, strict=True)
+
+
+class TiedHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(2048, 128), nn.Linear(128, 128)
+
+    def forward(self, ids):
+        return nn.functional.linear(self.layer(self.table(ids)[:, -1]), self.table.weight)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.02), (4, 0.2)])
+def test_weights_alone_are_converted_and_rows_stay_apart(bits, error, tmp_path, monkeypatch):
+    job = networks.backend_job(TiedHead(), [torch.randint(2048, (3, 4))], tmp_path, monkeypatch)
+    converted = convert(job, tmp_path / "converted", f"int{bits} weights")
+    products = [node.op_type for node in onnx.load(converted).graph.node if node.op_type.startswith(("MatMul", "Gemm"))]
+    assert products == ["MatMulNBits"] * 2
+    exact = run_graph(job.source, job)
+    assert np.linalg.norm(run_graph(converted, job) - exact) < error * np.linalg.norm(exact)
+    session, ids = open_session(converted), np.arange(12).reshape(3, 4)
+    together, alone = (session.run(None, {job.inputs[0]: rows})[0] for rows in (ids, ids[:1]))
+    np.testing.assert_allclose(together[:1], alone, atol=1e-4)
 
 
 def test_layers_that_would_overflow_stay_in_fp32(tmp_path, monkeypatch):
@@ -52,7 +75,7 @@ def int8_attempts(folder):
 def test_a_tolerance_that_int8_cannot_meet_falls_back_and_says_so(tmp_path):
     outcome = build(tmp_path, MLP, "--precision=int8", "--rtol=1e-4", "--atol=1e-5").ok()
     assert "stays in fp32, not int8" in outcome.out
-    assert {attempt["status"] for attempt in int8_attempts(tmp_path)} == {"failed"}
+    assert {attempt["status"] for attempt in int8_attempts(tmp_path)} == {"failed", "not run"}
 
 
 def test_accept_judges_the_lower_precisions(tmp_path):

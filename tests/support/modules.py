@@ -19,7 +19,7 @@ ONNX = (OnnxRuntime(),)
 
 
 def tuned(module, samples, folder, table=ONNX, steps=None, **options):
-    tuning = TuneOptions(tuple(backend.name for backend in table), device="cpu", min_share=0, **options)
+    tuning = TuneOptions(device="cpu", min_share=0, **{"backends": tuple(b.name for b in table)} | options)
     build = BuildOptions("model", folder / "repo", folder, tuning, perf=False, cache=False)
     for found in find_modules(module).values():
         found.module.eval()

@@ -43,7 +43,7 @@ def compile_and_try(job: Job) -> Compiled:
     given = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")[-len(job.inputs) :]]
     if not all(isinstance(value, torch.Tensor) for value in given):
         raise AttemptFailedError("the code branches on a whole number, and a package takes only tensors")
-    made = [node.meta["val"] for node in program.graph.output_node().args[0]]  # type: ignore[union-attr]
+    made = [node.meta["val"] for node in program.graph.output_node().args[0]]
     inputs, outputs = _ports(job.inputs, given), _ports(job.outputs, made)
     sides = [[(port.name, port.dtype, port.shape) for port in ports] for ports in (inputs, outputs)]
     metadata = {PORTS_KEY: json.dumps([*sides, [str(tensor.device) for tensor in given]])}

@@ -20,7 +20,7 @@ class PackageRunner:
         self._device = torch.device(device)
         gpu = -1 if self._device.index is None else self._device.index
         # `aoti_load_package` imports the whole compiler and runs g++, which a server need not have.
-        self._package = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, gpu)  # type: ignore[call-arg]
+        self._package = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, gpu)
         inputs, outputs, self._devices = json.loads(self._package.get_metadata()[PORTS_KEY])
         self.inputs, self.outputs = (
             tuple(Port(name, dtype, tuple(shape)) for name, dtype, shape in side) for side in (inputs, outputs)

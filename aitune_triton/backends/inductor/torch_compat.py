@@ -20,7 +20,7 @@ def compile_package(
     program: Any, inputs: Mapping[str, torch.Tensor], path: Path, settings: dict[str, Any]
 ) -> tuple[str, ...]:
     """Returns what the compiler assumed of the sizes of `inputs`, the program's own. A package does not check that."""
-    sizes = {
+    sizes: dict[str, Any] = {
         f"shape[{name!r}][{axis}]": size
         for name, tensor in inputs.items()
         for axis, size in enumerate(tensor.shape)

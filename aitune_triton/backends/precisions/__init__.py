@@ -19,6 +19,19 @@ class Precision:
 
 FULL_PRECISION, TF32 = "fp32", "tf32"
 
+
+def _static_int8(share_in_float: float, *larger_shares: float) -> Conversion:
+    name = f"int8 with {share_in_float:.0%} in fp32" if share_in_float else "int8"
+    gentler = _static_int8(*larger_shares) if larger_shares else None
+    function = f"{__name__}.int8:convert_statically"
+    return Conversion(name, "int8", function, share_in_float=share_in_float, gentler=gentler)
+
+
+def _weights_only(bits: int, first_release: str) -> Conversion:
+    function = f"{__name__}.weights_only:convert_to_{bits}_bits"
+    return Conversion(f"int{bits} weights", f"int{bits}", function, only_for="onnxruntime", first_release=first_release)
+
+
 # From the most exact to the roughest. The rounding of a low precision grows with the whole tensor's magnitude.
 PRECISIONS = {
     FULL_PRECISION: Precision(Tolerance(1e-3, 1e-4)),
@@ -35,11 +48,13 @@ PRECISIONS = {
     "int8": Precision(
         Tolerance(5e-2, 5e-2, scaled=True),
         (
-            Conversion("int8", "int8", f"{__name__}.int8:convert_statically"),
+            _weights_only(8, "25.08"),
+            _static_int8(0, 0.1, 0.25, 0.5),
             # It takes its scale from the whole batch.
             Conversion("int8 dynamic", "int8", f"{__name__}.int8:convert_dynamically", mixes_rows=True, cpu_only=True),
         ),
     ),
+    "int4": Precision(Tolerance(5e-2, 5e-2, scaled=True), (_weights_only(4, "24.10"),)),
 }
 
 

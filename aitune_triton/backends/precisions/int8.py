@@ -1,19 +1,23 @@
-"""int8, through ONNX Runtime's quantiser."""
+"""int8 for weights and activations, through ONNX Runtime's quantiser."""
 
+import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnxruntime import quantization
 
-from ...errors import AttemptFailedError
 from ...runtime.values.wire import Arrays
 from ..conversion import ConversionJob
 from ..onnx_files import save_model
+from .layers import layers_of, load_for_quantising
+from .sensitivity import most_sensitive_first
 
-_QUANTIZED_OPERATORS = ["MatMul", "Gemm", "Conv"]
+_PRODUCTS = ["MatMul", "Gemm"]
+# Between two convolutions, each of these would cost a trip to floats and back.
+_BETWEEN_CONVOLUTIONS = ["Add", "Relu", "MaxPool"]
 
 
 class _Calibration:
@@ -27,40 +31,49 @@ class _Calibration:
 
 
 def convert_dynamically(job: ConversionJob) -> Path:
-    return _quantize(job, quantization.quantize_dynamic, lambda _: {"op_types_to_quantize": ["MatMul"]})
+    model = load_for_quantising(job.source)
+    layers_of(model, _PRODUCTS)
+    return _quantize(job, model, quantization.quantize_dynamic, op_types_to_quantize=["MatMul"])
 
 
 def convert_statically(job: ConversionJob) -> Path:
-    def options(nodes: list[str]) -> dict[str, Any]:
-        return {
-            "calibration_data_reader": _Calibration(job),
-            "op_types_to_quantize": _QUANTIZED_OPERATORS,
-            "nodes_to_quantize": nodes,
-            "activation_type": quantization.QuantType.QInt8 if job.symmetric else quantization.QuantType.QUInt8,
-            "extra_options": {
-                "ActivationSymmetric": job.symmetric,
-                "QuantizeBias": not job.symmetric,
-                "OpTypesToExcludeOutputQuantization": _QUANTIZED_OPERATORS if job.symmetric else ["MatMul"],
-            },
-        }
+    model = load_for_quantising(job.source)
+    layers = [node.name for node in layers_of(model, ["Conv", *_PRODUCTS])]
+    if job.share_in_float:
+        spared = min(math.ceil(job.share_in_float * len(layers)), len(layers) - 1)
+        layers = most_sensitive_first(model, layers, job.read_feeds())[spared:]
+    return _quantize(
+        job,
+        model,
+        quantization.quantize_static,
+        calibration_data_reader=_Calibration(job),
+        op_types_to_quantize=["Conv", *_PRODUCTS, *_BETWEEN_CONVOLUTIONS],
+        nodes_to_quantize=layers if job.symmetric else [*layers, *_after_convolutions(model.graph, layers)],
+        activation_type=quantization.QuantType.QInt8 if job.symmetric else quantization.QuantType.QUInt8,
+        extra_options={
+            "ActivationSymmetric": job.symmetric,
+            "QuantizeBias": not job.symmetric,
+            "OpTypesToExcludeOutputQuantization": ["Conv", *_PRODUCTS] if job.symmetric else _PRODUCTS,
+        },
+    )
 
-    return _quantize(job, quantization.quantize_static, options)
+
+def _after_convolutions(graph: onnx.GraphProto, layers: Collection[str]) -> list[str]:
+    """The nodes that read only what is in int8 already."""
+    in_int8, followers = set[str](), []
+    for node in graph.node:
+        follows = node.op_type in _BETWEEN_CONVOLUTIONS and in_int8.issuperset(node.input)
+        if follows or (node.op_type == "Conv" and node.name in layers):
+            in_int8.update(node.output)
+            followers += [node.name] if follows else []
+    return followers
 
 
-def _quantize(
-    job: ConversionJob, quantize: Callable[..., None], options: Callable[[list[str]], dict[str, Any]]
-) -> Path:
-    model = onnx.load(job.source)
-    # The quantiser transposes the weights of Gemm, and then trips over their old shapes.
-    del model.graph.value_info[:]
-    weights = {tensor.name for tensor in model.graph.initializer}
-    nodes = [n.name for n in model.graph.node if n.op_type in _QUANTIZED_OPERATORS and n.input[1] in weights]
-    if not nodes:
-        raise AttemptFailedError("it has no weights that int8 applies to")
+def _quantize(job: ConversionJob, model: onnx.ModelProto, quantize: Callable[..., None], **options: Any) -> Path:
     with tempfile.TemporaryDirectory() as scratch:
         source, target = save_model(model, Path(scratch) / "source"), Path(scratch) / "quantized.onnx"
-        del model
+        model.Clear()
         # Full-range weights overflow on CPUs without VNNI, so a graph proven on one CPU would be wrong on another.
         common = {"reduce_range": not job.symmetric, "per_channel": True, "use_external_data_format": True}
-        quantize(source, target, **options(nodes), **common)
+        quantize(source, target, **options, **common)
         return save_model(onnx.load(target), job.folder)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ...runtime.values.leaves import Column
@@ -39,7 +39,12 @@ def with_columns(calls: Iterable[Call], notes: list[str]) -> Iterator[Call]:
         if path not in columns
     ]
     for call in itertools.chain(ahead, rest):
-        yield _each_plain_list(call, "", lambda path, rows: Column(rows) if path in columns else rows)
+        yield with_these_columns(call, columns)
+
+
+def with_these_columns(call: Call, columns: Collection[str]) -> Call:
+    marked: Call = _each_plain_list(call, "", lambda path, rows: Column(rows) if path in columns else rows)
+    return marked
 
 
 def _each_plain_list(value: Any, path: str, change: Callable[[str, list[Any]], list[Any]]) -> Any:

@@ -1,13 +1,15 @@
 """Loads `model.py`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ...errors import BadInputError, user_code
 from ...records.capture import UserModel
 from ...records.stored_calls import SEED
+from ...runtime.accuracy_gate import AccuracyGate
 from ...runtime.pipeline import STEPS, Pipeline, seed_everything
 from ...runtime.serving.user_source import import_source, load_arguments, steps_of
 from ...runtime.values.discovery import find_modules
@@ -43,7 +45,20 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
         {module.__name__: vars(module) for module in tracker.modules()},
         put_in_eval_mode(model),
         dict(given),
+        _untracked_gate(getattr(module, "accuracy_gate", None), tracker),
     )
+
+
+def _untracked_gate(gate: object, tracker: SourceTracker) -> AccuracyGate | None:
+    """A repository does not need the files that its samples are read from."""
+    if not isinstance(gate, AccuracyGate):
+        return None
+
+    def samples() -> Iterable[Any]:
+        with tracker.sampling():
+            return tracker.untracked(gate.samples())
+
+    return replace(gate, samples=samples)
 
 
 def make_pipeline(model: Any, steps: Mapping[str, Callable[..., Any]]) -> Pipeline:

@@ -21,7 +21,7 @@ from ...runtime.values.leaves import ABSENT, UnsupportedValueError, kind_of, spl
 from ...runtime.values.wire import Arrays, numpy_dtype
 from ..extremes import Extremes
 from ..observing import observe
-from .columns import with_columns
+from .columns import with_columns, with_these_columns
 
 MOST_SAMPLES = 10_000
 _ORDINARY_SAMPLES = 6
@@ -131,6 +131,19 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
         Interface(tuple(fields.values()), {name: tuple(seen) for name, seen in structures.items()}),
         tuple(notes),
     )
+
+
+def as_requests(pipeline: Pipeline, samples: Iterable[Any], interface: Interface) -> Iterator[Arrays]:
+    """Further samples, for an interface that is known."""
+    fields = {field.name: field for field in interface.inputs}
+    calls = (bind_sample(pipeline, given, number) for number, given in enumerate(samples, 1))
+    columns = {field.name for field in interface.inputs if field.kind in (Kind.NUMBER_ROWS, Kind.JSON_ROWS)}
+    for number, call in enumerate(calls, 1):
+        arguments = with_these_columns(call, columns)
+        leaves = {key: leaf for name in arguments for key, leaf in _split(arguments, name, pipeline, number)[1].items()}
+        if unknown := leaves.keys() - fields.keys():
+            raise BadInputError(f"Sample {number} has {min(unknown)!r}, which none of sample_inputs() has.")
+        yield _in_dtypes(_note_fields(dict(fields), leaves, number), fields)
 
 
 def _split(arguments: Mapping[str, Any], name: str, pipeline: Pipeline, number: int) -> tuple[Node, dict[str, Any]]:

@@ -86,6 +86,10 @@ class Recorder(ForwardStandIn):
             self._prune(group)
         return result
 
+    @property
+    def was_called(self) -> bool:
+        return self._calls > 0
+
     def begin_request(self, request: EntryCall, skips_module: bool) -> None:
         self._request, self._skips_module = request, skips_module
 

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..torch_compat import FUSED_ATTENTION_KERNELS, TorchDispatchMode
-from .graph_edits import Call, caller
+from .graph_edits import Call, caller, operator_name
 from .value_checks import ValueChecks
 
 aten = torch.ops.aten
@@ -58,6 +58,7 @@ def _rewrite(graph: Graph, nodes: list[Node]) -> None:
     for node in nodes:
         given: dict[str, Any] = dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
         users, mask = list(node.users), given.get("attn_mask")
+        _allow_any_layout(node)
         with graph.inserting_before(node.next):
             result = _written_out(call, given) or node
             if mask is not None and not node.meta.get("is_fused"):
@@ -69,6 +70,15 @@ def _rewrite(graph: Graph, nodes: list[Node]) -> None:
             user.replace_input_with(node, result)
         if not node.users:
             graph.erase_node(node)
+
+
+def _allow_any_layout(node: Node) -> None:
+    """PyTorch's kernel lays its result out so that `view` joins the heads, and a trace drops `contiguous` then."""
+    for user in node.users:
+        if user.target == aten.view.default:
+            user.target = aten.reshape.default
+        elif operator_name(user) in ("permute", "transpose"):
+            _allow_any_layout(user)
 
 
 def _attention_nodes(graph: Graph) -> list[Node]:

@@ -1,0 +1,31 @@
+"""Finds the layers of an ONNX graph that a quantiser can take."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx
+from onnx import numpy_helper
+
+from ...errors import AttemptFailedError
+
+
+def load_for_quantising(path: Path) -> onnx.ModelProto:
+    """An output layer that shares the table of embeddings gets weights of its own."""
+    model = onnx.load(path)
+    graph = model.graph
+    # The quantiser transposes the weights of Gemm, and then trips over their old shapes.
+    del graph.value_info[:]
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type == "Transpose" and node.input[0] in weights]:
+        order = next((list(attribute.ints) for attribute in node.attribute if attribute.name == "perm"), None)
+        transposed = numpy_helper.to_array(weights[node.input[0]]).transpose(order)
+        graph.initializer.append(numpy_helper.from_array(transposed, node.output[0]))
+        graph.node.remove(node)
+    return model
+
+
+def layers_of(model: onnx.ModelProto, operators: Collection[str]) -> list[onnx.NodeProto]:
+    weights = {tensor.name for tensor in model.graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
+    if not (layers := [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]):
+        raise AttemptFailedError("it has no weights that this precision applies to")
+    return layers

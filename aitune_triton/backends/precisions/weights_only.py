@@ -1,0 +1,34 @@
+"""Weights in 8 or 4 bits, in blocks, through ONNX Runtime's quantiser.
+
+It needs no calibration. It pays where a call has few rows, as in generation, and so waits for memory.
+"""
+
+from pathlib import Path
+
+from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+from onnxruntime.quantization.onnx_model import ONNXModel
+
+from ..conversion import ConversionJob
+from ..onnx_files import save_model
+from .layers import layers_of, load_for_quantising
+
+# A CPU then multiplies in int8, with a scale for each block of each row. In floats it is slower than fp32.
+_IN_INT8 = 4
+
+
+def convert_to_8_bits(job: ConversionJob) -> Path:
+    return _convert(job, bits=8, block_size=128)
+
+
+def convert_to_4_bits(job: ConversionJob) -> Path:
+    return _convert(job, bits=4, block_size=32)
+
+
+def _convert(job: ConversionJob, bits: int, block_size: int) -> Path:
+    model = load_for_quantising(job.source)
+    ONNXModel(model).replace_gemm_with_matmul()
+    layers_of(model, ["MatMul"])
+    config = DefaultWeightOnlyQuantConfig(block_size, is_symmetric=True, accuracy_level=_IN_INT8, bits=bits)
+    quantizer = MatMulNBitsQuantizer(model, algo_config=config)
+    quantizer.process()
+    return save_model(quantizer.model.model, job.folder)

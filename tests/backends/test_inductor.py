@@ -1,0 +1,156 @@
+"""Each package takes a quarter of a minute to compile, so each test here holds one to several things."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import tritonclient.grpc as triton
+from torch import nn
+
+from aitune_triton.backends.inductor import Inductor
+from aitune_triton.backends.table import BACKENDS
+from aitune_triton.backends.target import choose_target
+from aitune_triton.errors import BadInputError, MissingError
+from aitune_triton.records.options import TuneOptions
+from aitune_triton.runtime.dispatch.hardware import cpu_flags, torch_version, why_unmet
+from aitune_triton.runtime.specs import Needs
+from aitune_triton.server.lifetime import running_server
+from tests.support.clients import infer
+from tests.support.commands import build, read_report, without_validation
+from tests.support.modules import tuned
+
+pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+
+# Each line of `forward` is one that compiled code gets wrong, or dies of, unless the export sees to it.
+AWKWARD = """
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.arange(20.0).reshape(10, 2))
+
+    def forward(self, ids, divisor, x):
+        return {"rows": nn.functional.embedding(ids, self.table), "share": ids // divisor, "tenths": x // 0.1}
+
+def load_model(): return Awkward().eval()
+def sample_inputs():
+    return [(torch.randint(10, (2, n)), torch.randint(1, 4, (2, n)), torch.rand(2, 3)) for n in (3, 5)]
+"""
+FLAGS = ("--backend=inductor", "--device=cpu", "--min-share=0", "--no-perf")
+REQUEST = {"ids": np.array([[9, 4]]), "divisor": np.array([[2, -1]]), "x": np.array([[1, 0.5, 0.25]], "f")}
+
+
+def assert_right(client):
+    answer = infer(client, REQUEST)
+    np.testing.assert_array_equal(answer["rows"], [[[18, 19], [8, 9]]])
+    np.testing.assert_array_equal(answer["share"], [[4, -4]])
+    np.testing.assert_array_equal(answer["tenths"], [[9, 4, 2]])
+
+
+def runs_of(client, name):
+    return sum(model.execution_count for model in client.get_inference_statistics(name).model_stats)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    build(folder := tmp_path_factory.mktemp("inductor"), AWKWARD, base=FLAGS, prepare=[without_validation]).ok()
+    return folder
+
+
+@pytest.mark.xdist_group("inductor")
+def test_a_package_is_a_native_model_that_survives_bad_requests(built):
+    (part,) = (model["name"] for model in read_report(built)["models"] if model["backend"] == "inductor")
+    config = (built / "repo" / part / "config.pbtxt").read_text()
+    assert 'backend: "pytorch"\nplatform: "torch_aoti"' in config
+    assert all(f'name: "{name}"' in config for name in ("INPUT__0", "INPUT__2", "OUTPUT__0"))
+    with running_server(built / "repo") as server, triton.InferenceServerClient(server.url) as client:
+        for bad in ({"divisor": np.array([[0, 1]])}, {"ids": np.array([[10, 0]])}):
+            with pytest.raises(triton.InferenceServerException):
+                infer(client, REQUEST | bad)
+        # Past the glue's guard, straight to the package.
+        direct = {f"INPUT__{n}": array for n, array in enumerate((REQUEST | {"ids": np.array([[99, 0]])}).values())}
+        *_, (_, checks_hold) = sorted(infer(client, direct, part).items())
+        assert not checks_hold.any()
+        before = runs_of(client, part)
+        assert_right(client)
+        assert_right(client)
+        assert runs_of(client, part) > before
+
+
+@pytest.mark.xdist_group("inductor")
+def test_on_another_machine_the_package_is_passed_over(built, tmp_path, caplog):
+    repository = shutil.copytree(built / "repo", tmp_path / "repo")
+    for file in (repository / "model" / "1" / name for name in ("serving.json", "aitune-manifest.json")):
+        file.write_text(file.read_text().replace('"cpu_flags": [', '"cpu_flags": ["avx1024",'))
+    (part,) = json.loads((repository / "model" / "1" / "aitune-manifest.json").read_text())["needs"]
+    (repository / part / "1" / "model.pt2").write_text("It would end the process.")
+    with running_server(repository) as server, triton.InferenceServerClient(server.url) as client:
+        assert_right(client)
+    assert f"{part} is not loaded, as it was compiled for a CPU with avx1024" in caplog.text
+
+
+class NotInOnnx(nn.Module):
+    """Many small steps that fuse well, on an operator that ONNX lacks."""
+
+    def forward(self, x):
+        for _ in range(12):
+            x = (x * 0.9 + 0.1).abs() - 0.05
+        return x + torch.special.i0e(x[:, :1])
+
+
+def default_build(module, samples, folder):
+    return tuned(module, samples, folder, BACKENDS, backends=(), layout="glue", max_batch_size=2)
+
+
+def test_a_default_build_compiles_what_onnx_cannot_express(tmp_path):
+    tuning = default_build(NotInOnnx(), [torch.randn(1, 1 << 20)], tmp_path)
+    assert [module.candidate for module in tuning.modules] == ["inductor fp32"]
+    assert tuning.left_in_pytorch == {}
+    assert why_unmet(tuning.files[0].needs, "cpu") is None
+
+
+def test_a_default_build_does_not_compile_what_cannot_gain(tmp_path):
+    tuning = default_build(NotInOnnx(), [torch.randn(1, 4)], tmp_path)
+    (attempt,) = (attempt for attempt in tuning.attempts if attempt.candidate.startswith("inductor"))
+    assert (attempt.status, tuning.modules) == ("not run", ())
+    assert "too little to gain" in attempt.reason
+
+
+def test_without_a_compiler_it_is_skipped_with_the_reason(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    target = choose_target(TuneOptions(device="cpu"), BACKENDS)
+    assert not target.reserves
+    assert any("Inductor was not tried: it needs a C++ compiler" in note for note in target.notes)
+    with pytest.raises(MissingError, match="no-such-compiler"):
+        choose_target(TuneOptions(("inductor",), device="cpu"), BACKENDS)
+
+
+def test_before_triton_had_packages_they_run_in_the_glue():
+    options = TuneOptions(("inductor",), device="cpu", triton_release="26.02")
+    assert choose_target(options, [Inductor()]).may_run_in_glue("inductor", options)
+    with pytest.raises(BadInputError, match="--layout"):
+        choose_target(replace(options, layout="ensemble"), [Inductor()])
+
+
+@pytest.mark.parametrize(
+    ("needs", "word"),
+    [
+        (Needs(machine="s390x"), "s390x"),
+        (Needs(cpu_flags=(*cpu_flags(), "avx1024")), "with avx1024, which"),
+        (Needs(torch="1.0.0"), torch_version()),
+        (Needs(gpu="9.0"), "here there is none"),
+    ],
+    ids=["machine", "flags", "torch", "gpu"],
+)
+def test_each_need_is_checked(needs, word):
+    assert word in why_unmet(needs, "cpu")
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("flag", ["--triton-release=25.08", "--layout=ensemble"])
+def test_a_package_in_the_glue_and_in_an_ensemble(flag, tmp_path):
+    build(tmp_path, AWKWARD, flag, base=FLAGS).ok()
+    (part,) = (model for model in read_report(tmp_path)["models"] if model["backend"] == "inductor")
+    assert part["in_process"] == ("release" in flag)
