@@ -30,7 +30,12 @@ def tiny_model(auto_class, architecture):
         sizes["conv_dim"] = [16] * len(defaults["conv_dim"])
     if "depths" in defaults:  # These work out their width and their number of layers themselves.
         sizes = {name: size for name, size in sizes.items() if name not in ("hidden_size", "num_layers")} | _STAGED
+    if isinstance(defaults.get("image_size"), list | tuple):
+        sizes["image_size"] = [32, 32]
+    if "num_groups" in defaults:
+        sizes["num_groups"] = 2
     known = {name: size for name, size in sizes.items() if name in defaults}
+    known |= {"decoder_start_token_id": 0} if defaults.get("is_encoder_decoder") else {}
     return auto_class.from_config(transformers.AutoConfig.for_model(architecture, **known)).eval()
 
 

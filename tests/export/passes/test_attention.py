@@ -8,6 +8,19 @@ class Attention(torch.nn.Module):
         return torch.nn.functional.scaled_dot_product_attention(x, x * 2, x + 1, sees)
 
 
+class JoinsHeads(torch.nn.Module):
+    def forward(self, x):
+        heads = x.view(len(x), 5, 2, 4).transpose(1, 2)
+        seen = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return seen.permute(0, 2, 1, 3).contiguous().view(len(x), 5, 8)
+
+
+def test_heads_are_joined_whatever_the_layout_of_the_kernel(tmp_path):
+    tuning = tuned(module := JoinsHeads(), [torch.randn(2, 5, 8)], tmp_path, layout="glue")
+    assert [part.path for part in tuning.modules] == [""]
+    assert_graphs_answer(module, tuning, [(torch.randn(3, 5, 8),)])
+
+
 def test_a_query_that_sees_no_key_gives_zeros(tmp_path):
     x, sees = torch.randn(2, 2, 3, 4), torch.ones(2, 1, 3, 3, dtype=torch.bool)
     tuning = tuned(module := Attention(), [(x, sees)], tmp_path, layout="glue")

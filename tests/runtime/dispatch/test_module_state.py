@@ -10,7 +10,7 @@ import torch
 
 from aitune_triton.export.observation import Observation
 from aitune_triton.export.trace import reads_of
-from aitune_triton.runtime.dispatch.module_state import FrozenState, count_writes_through_data
+from aitune_triton.runtime.dispatch.module_state import FrozenState, ReadState, count_writes_through_data
 
 GAIN, CALLS, HERE = 1.0, 0, sys.modules[__name__]
 
@@ -94,6 +94,23 @@ def test_a_write_in_place_is_noticed(write, net, reads, monkeypatch):
     count_writes_through_data()
     state = FrozenState(net, reads)
     write(net)
+    assert state.has_changed()
+
+
+def test_a_write_by_code_that_python_has_specialised_is_noticed(net, reads):
+    def write(config, value):
+        config.level = value
+
+    class Plain:
+        def __init__(self):
+            self.level = 1.0
+
+    net.config.slotted = Plain()
+    state = FrozenState(net, dataclasses.replace(reads, digest=ReadState(net, reads.names, reads.homes).digest))
+    for _ in range(1000):
+        write(net.config.slotted, 1.0)
+    assert not state.has_changed()
+    write(net.config.slotted, 2.0)
     assert state.has_changed()
 
 
