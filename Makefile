@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
+PEERS := build/benchmarks/peers
 export PATH := $(BIN):$(PATH)
 
 # The versions that the project is developed and measured with. The package itself only bounds them.
@@ -37,9 +38,14 @@ example: $(READY)
 	"$(BIN)/aitune-triton" build examples/tiny_text/model.py --name tiny_text --out model_repository \
 		--backend onnxruntime --device cpu --no-perf --no-cache --report-dir build
 
-bench: $(READY)
+$(PEERS): benchmarks/peers.txt | $(READY)
+	"$(BIN)/python" -m pip install --quiet --no-deps --upgrade --target $@ --requirement $<
+	touch $@
+
+bench: $(READY) $(PEERS)
 	"$(BIN)/python" -m benchmarks.served
 	"$(BIN)/python" -m benchmarks.generation
+	"$(BIN)/python" -m benchmarks.engines
 
 sweep: $(READY)
 	"$(BIN)/python" -m benchmarks.sweep

@@ -1,4 +1,4 @@
-"""`make bench`: each workload served in four ways by one Triton, and measured in alternating rounds."""
+"""`make bench`: each workload served in several ways by one Triton, and measured in alternating rounds."""
 
 import shutil
 import statistics
@@ -12,10 +12,11 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from aitune_triton.checks.comparison import Judge
 from aitune_triton.host.machine import hardware
 from aitune_triton.perf.meter import Meter
-from aitune_triton.records.manifest import read_versions
+from aitune_triton.records.manifest import REPORT_FILE, read_stored, read_versions
+from aitune_triton.records.report import Report
 from aitune_triton.server.entry import Entry
 from aitune_triton.server.lifetime import running_server
-from benchmarks.by_hand.repositories import write_baselines
+from benchmarks.by_hand.repositories import write_baselines, write_peers
 from benchmarks.limit import Limit
 from benchmarks.memory import model_megabytes
 from benchmarks.workloads import WORK, WORKLOADS, build
@@ -25,14 +26,23 @@ def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def compare_ways(name: str, loads: Sequence[int], rounds: int, reuse: bool) -> None:
+def build_ours(name: str, flags: Sequence[str]) -> None:
+    workload, folder = WORKLOADS[name], WORK / name
+    shutil.rmtree(folder, ignore_errors=True)
+    build(workload.path, folder, "--name=ours", *flags)
+    if gate := workload.gated():
+        (folder / "gated.py").write_text(f"{workload.path.read_text()}\n{gate}")
+        build(folder / "gated.py", folder, "--name=int8", "--precision=int8", *flags)
+    else:
+        print(f"{name} is not built in int8{': PHOTOS names no folder of photographs' * (name == 'resnet')}.")
+
+
+def compare_ways(name: str, loads: Sequence[int], rounds: int) -> None:
     workload, repository = WORKLOADS[name], WORK / name / "repo"
-    if not reuse:
-        shutil.rmtree(repository, ignore_errors=True)
-        build(workload.path, repository.parent, "--name=ours")
-    for folder in (folder for folder in repository.iterdir() if not folder.name.startswith("ours")):
+    for folder in (folder for folder in repository.iterdir() if not folder.name.startswith(("ours", "int8"))):
         shutil.rmtree(folder)
-    baselines, limit = write_baselines(repository, workload), Limit(workload) if max(loads) > 1 else None
+    baselines = [*write_baselines(repository, workload), *write_peers(repository, workload)]
+    limit = Limit(workload) if max(loads) > 1 else None
     requests = [{workload.input_name: np.array([row], object)} for row in workload.rows()]
     hub = {"HF_HUB_CACHE": HF_HUB_CACHE}
     with running_server(repository, environment=hub) as server:
@@ -40,6 +50,8 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int, reuse: bool) -> N
         ours = server.entry(manifest)
         entries = [*(replace(ours, name=baseline, models=(baseline,)) for baseline in baselines), ours]
         require_same_answers(entries, requests[:16], Judge(manifest.interface, manifest.tolerance))
+        in_int8 = read_versions(repository / "int8")
+        entries += map(server.entry, in_int8)
         for clients in loads:
             meters = [Meter(entry, requests) for entry in entries]
             readings, limits = {meter: [] for meter in meters}, []
@@ -49,15 +61,20 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int, reuse: bool) -> N
                 limits += [limit.rows_per_second()] if clients > 1 else []
             speeds = {meter: np.array([reading.throughput for reading in readings[meter]]) for meter in meters}
             print(f"\n{name}, {clients} clients; ours is {manifest.settings.describe()}\n")
-            print("| Way | Requests/s | Ours over it | p50 ms | p99 ms | MB |\n" + "| --- " * 6 + "|")
+            print("| Way | Requests/s | Over eager | p50 ms | p99 ms | MB |\n" + "| --- " * 6 + "|")
             for meter in meters:
                 p50, p99 = np.median([(reading.p50_ms, reading.p99_ms) for reading in readings[meter]], axis=0)
                 megabytes = model_megabytes(server.process_id, meter.entry.name)
-                cells = f"{np.median(speeds[meter]):.1f} | {spread(speeds[meters[-1]] / speeds[meter])}"
+                cells = f"{np.median(speeds[meter]):.1f} | {spread(speeds[meter] / speeds[meters[0]])}"
                 print(f"| {meter.entry.name} | {cells} | {p50:.1f} | {p99:.1f} | {megabytes:.0f} |")
             if limits:
-                print(f"| the limit | {np.median(limits):.1f} | {spread(speeds[meters[-1]] / limits)} | | | |")
+                share = spread(speeds[meters[entries.index(ours)]] / limits)
+                print(f"\nOur graphs alone answer {np.median(limits):.1f} a second. Served, ours has {share} of that.")
                 print(f"\nOur Python, in ms for each module call: {spread(limit.overheads_ms)}")
+        for gated in in_int8:
+            report = read_stored(repository / gated.folder / REPORT_FILE, Report)
+            chosen = ", ".join(model.candidate for model in report.models if model.candidate)
+            print(f"\nint8 is {chosen}, as {gated.settings.describe()}; {report.validation.accuracy.describe()}")
 
 
 def require_same_answers(entries: Sequence[Entry], requests: Sequence[dict], judge: Judge) -> None:
@@ -74,10 +91,13 @@ def require_same_answers(entries: Sequence[Entry], requests: Sequence[dict], jud
 @click.option("--clients", type=int, multiple=True, default=(1, 8))
 @click.option("--rounds", default=5)
 @click.option("--reuse", is_flag=True, help="Keep the repositories of the last run.")
-def main(workloads: Sequence[str], clients: Sequence[int], rounds: int, reuse: bool) -> None:
+@click.option("--no-search", is_flag=True, help="Build with --no-perf.")
+def main(workloads: Sequence[str], clients: Sequence[int], rounds: int, reuse: bool, no_search: bool) -> None:
     print(hardware())
     for name in workloads or WORKLOADS:
-        compare_ways(name, clients, rounds, reuse)
+        if not reuse:
+            build_ours(name, ["--no-perf"] * no_search)
+        compare_ways(name, clients, rounds)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import os
 import random
 import re
 import subprocess
@@ -13,6 +14,8 @@ from pydoc_data.topics import topics
 from types import ModuleType
 
 from PIL import Image
+
+from benchmarks.variants import gated_embeddings, gated_photos
 
 ROOT = Path(__file__).parents[1]
 WORK = ROOT / "build" / "benchmarks"
@@ -27,8 +30,17 @@ def lines(fewest_words: int, most_words: int) -> list[bytes]:
     return [" ".join(words[start : start + draw.randint(fewest_words, most_words)]).encode() for start in starts]
 
 
+def photos() -> list[Path]:
+    """The JPEG files of the folder that PHOTOS names, shuffled."""
+    files = sorted(Path(os.environ["PHOTOS"]).absolute().iterdir()) if os.environ.get("PHOTOS") else []
+    files = [file for file in files if file.suffix.lower() in (".jpg", ".jpeg")]
+    return random.Random(0).sample(files, len(files))
+
+
 def pictures() -> list[bytes]:
-    """Fractals, at the sizes of small photos."""
+    """Photographs if there are any; or else fractals, at the sizes of small photos."""
+    if files := photos():
+        return [file.read_bytes() for file in files[-_ROWS // 4 :]]
     draw, files = random.Random(0), [io.BytesIO() for _ in range(_ROWS // 4)]
     for file in files:
         size, left = (draw.randint(300, 640), draw.randint(240, 480)), draw.uniform(-1.5, 0)
@@ -43,6 +55,10 @@ class Workload:
     input_name: str
     rows: Callable[[], list[bytes]]
     is_text: bool
+    peers: tuple[str, ...] = ()
+    """Factories in `by_hand/peers.py`."""
+    gated: Callable[[], str | None] = lambda: None
+    """What the example needs besides for a build in int8; None if there is none."""
 
     @property
     def path(self) -> Path:
@@ -56,8 +72,22 @@ class Workload:
 
 
 WORKLOADS = {
-    "minilm": Workload("text_embedding", "text", lambda: lines(4, 30), True),
-    "resnet": Workload("image_classification", "image", pictures, False),
+    "minilm": Workload(
+        "text_embedding",
+        "text",
+        lambda: lines(4, 30),
+        True,
+        ("sentence_transformers_onnx", "sentence_transformers_openvino", "torch_compile"),
+        lambda: gated_embeddings(lines(3, 32)),
+    ),
+    "resnet": Workload(
+        "image_classification",
+        "image",
+        pictures,
+        False,
+        ("torch_compile",),
+        lambda: gated_photos(photos()) if photos() else None,
+    ),
     "distilgpt2": Workload("text_generation", "prompt", lambda: lines(4, 12), True),
 }
 

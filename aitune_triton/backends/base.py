@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..host.libraries import library_versions
+from ..host.machine import usable_cores
 from ..records.releases import Release
 from ..runtime.specs import Needs, Port, Shape
 from .conversion import Conversion
@@ -100,7 +101,10 @@ class Backend(abc.ABC):
         return [conversion for conversion in known if conversion.fits(self.name, device, release.name)]
 
     def open_runner(self, path: Path, device: str) -> "Runner":
-        runner: Runner = pkgutil.resolve_name(self.runner)(path, device, 0)
+        """With PyTorch's threads. A backend's own default counts cores that this process may not be allowed to use."""
+        import torch
+
+        runner: Runner = pkgutil.resolve_name(self.runner)(path, device, min(torch.get_num_threads(), usable_cores()))
         return runner
 
     def has_triton_model(self, release: Release) -> bool:

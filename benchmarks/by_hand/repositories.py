@@ -58,17 +58,29 @@ def write_baselines(repository: Path, workload: Workload) -> list[str]:
     return ["eager", "merging", "by_hand"]
 
 
-def write_generator(folder: Path, example: Path) -> None:
-    request = {"prompt": _TEXT, "max_new_tokens": ("INT64", [1])}
-    _python(folder, example, "generate", request, {"text": _TEXT}, merges=False)
+def write_peers(repository: Path, workload: Workload) -> list[str]:
+    """Each merges the requests that wait."""
+    for peer in workload.peers:
+        request, answer = {workload.input_name: _TEXT}, _OUTPUTS[workload.example]
+        _python(repository / peer, workload.path, peer, request, answer, merges=True, file="peers.py")
+    return list(workload.peers)
+
+
+def write_generators(repository: Path, example: Path, inputs: Tensors, kind: str) -> list[str]:
+    answer = {"text": _TEXT}
+    _python(repository / "eager", example, f"eager_{kind}", inputs, answer, merges=False)
+    _python(repository / "ctranslate2", example, f"ctranslate2_{kind}", inputs, answer, merges=True, file="peers.py")
+    return ["eager", "ctranslate2"]
 
 
 def _same(tensors: Tensors) -> dict[str, str]:
     return {name: name for name in tensors}
 
 
-def _python(folder: Path, example: Path, factory: str, inputs: Tensors, outputs: Tensors, merges: bool) -> None:
-    settings = {"file": HERE / "steps.py", "factory": factory, "example": example, "merges": merges}
+def _python(
+    folder: Path, example: Path, factory: str, inputs: Tensors, outputs: Tensors, merges: bool, file: str = "steps.py"
+) -> None:
+    settings = {"file": HERE / file, "factory": factory, "example": example, "merges": merges}
     parameters = {key: {"string_value": str(value)} for key, value in settings.items()}
     batching = {"dynamic_batching": {}} if merges else {}
     _config(folder, inputs, outputs, backend="python", parameters=parameters, **batching)

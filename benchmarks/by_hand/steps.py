@@ -18,10 +18,28 @@ def whole(path: str) -> Step:
     )
 
 
-def generate(path: str) -> Step:
+def eager_text(path: str) -> Step:
     example = runpy.run_path(path)
     model = example["load_model"]()
     return lambda rows, counts: example["run"](model, [row.decode() for row in rows[:, 0]], int(counts[0, 0]))
+
+
+def eager_chat(path: str) -> Step:
+    example = runpy.run_path(path)
+    model = example["load_model"]()
+
+    def answer(rows: object, counts: object) -> dict:
+        return {
+            "text": ["".join(piece["text"] for piece in example["run"](model, rows.item().decode(), counts.item()))]
+        }
+
+    return answer
+
+
+def eager_speech(path: str) -> Step:
+    example = runpy.run_path(path)
+    model = example["load_model"]()
+    return lambda audio: example["run"](model, torch.tensor(audio))
 
 
 def tokenize(path: str) -> Step:

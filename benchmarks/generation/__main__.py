@@ -2,37 +2,33 @@
 
 import contextlib
 import functools
-import importlib.util
-import random
 import shutil
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import click
 import numpy as np
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from aitune_triton.host.machine import hardware, usable_cores
+from aitune_triton.host.machine import hardware
 from aitune_triton.records.manifest import read_versions
 from aitune_triton.server.lifetime import running_server
-from benchmarks.by_hand.repositories import write_generator
+from benchmarks.by_hand.repositories import write_generators
 from benchmarks.served import spread
-from benchmarks.workloads import WORK, build, lines
+from benchmarks.workloads import WORK, build
 
-from .peers import CTranslate2, TransformersBatching
+from .transformers_batching import TransformersBatching
+from .workloads import WORKLOADS
 
-MODEL = Path(__file__).with_name("model.py")
 _FLAGS = ("--name=ours", "--no-perf")
-_REQUESTS = {1: 12, 8: 32}
 _SHORT, _LONG, _LONG_REQUESTS = 4, 200, 4
 
 
-def ask(entry, client, prompt, count):
-    request = {"prompt": np.array([prompt.encode()], object), "max_new_tokens": np.array(count)}
-    return entry.send(client, request)["text"].item().decode()
+def ask(entry, client, request):
+    """The whole text, also of a stream."""
+    return b"".join(array.item() for array in entry.send(client, request).values()).decode()
 
 
 def timed(work):
@@ -46,7 +42,7 @@ def compare_throughput(ways, requests, clients, rounds):
     for number in range(rounds):
         for name in list(ways)[:: -1 if number % 2 else 1]:
             with ThreadPoolExecutor(clients) as pool:
-                taken, answers[name] = timed(lambda name=name: list(pool.map(ways[name], *zip(*requests, strict=True))))
+                taken, answers[name] = timed(lambda name=name: list(pool.map(ways[name], requests)))
             seconds[name].append(taken)
     print(f"\n{clients} clients\n\n| Way | Requests/s | Over eager | Texts equal to eager's |\n" + "| --- " * 4 + "|")
     for name, own in seconds.items():
@@ -55,13 +51,17 @@ def compare_throughput(ways, requests, clients, rounds):
         print(f"| {name} | {cells} | {equal} of {len(requests)} |", flush=True)
 
 
-def short_among_long(way, prompts, rounds):
+def short_among_long(way, requests, rounds):
     """The time of a short request while long ones run, over its time alone."""
-    ratios, short = [], functools.partial(way, prompts[0], _SHORT)
+
+    def asking(place, count):
+        return functools.partial(way, requests[place] | {"max_new_tokens": np.array(count)})
+
+    ratios, short = [], asking(0, _SHORT)
     for _ in range(rounds):
         alone = statistics.median(timed(short)[0] for _ in range(5))
         with ThreadPoolExecutor(_LONG_REQUESTS) as pool:
-            long = [pool.submit(way, prompt, _LONG) for prompt in prompts[1 : 1 + _LONG_REQUESTS]]
+            long = [pool.submit(asking(1 + place, _LONG)) for place in range(_LONG_REQUESTS)]
             time.sleep(_LONG / _SHORT * alone / 4)
             ratios.append(statistics.median(timed(short)[0] for _ in range(3)) / alone)
             if any(future.done() for future in long):
@@ -69,38 +69,41 @@ def short_among_long(way, prompts, rounds):
     return ratios
 
 
-@click.command()
-@click.option("--clients", "loads", type=click.Choice(list(_REQUESTS)), multiple=True, default=list(_REQUESTS))
-@click.option("--rounds", default=3)
-@click.option("--reuse", is_flag=True, help="Keep the repository of the last run.")
-def main(loads, rounds, reuse):
-    print(hardware())
-    repository = WORK / "generation" / "repo" if reuse else build(MODEL, WORK / "generation", *_FLAGS)
-    shutil.rmtree(repository / "eager", ignore_errors=True)
-    write_generator(repository / "eager", MODEL)
-    prompts, draw = [line.decode() for line in lines(4, 40)], random.Random(0)
-    requests = [(prompt, draw.randint(6, 40)) for prompt in prompts]
+def compare_ways(name, loads, rounds, reuse):
+    workload, folder = WORKLOADS[name], WORK / "generation" / name
+    repository = folder / "repo" if reuse else build(workload.path, folder, *_FLAGS)
+    for other in (other for other in repository.iterdir() if not other.name.startswith("ours")):
+        shutil.rmtree(other)
+    peers, requests = write_generators(repository, workload.path, workload.inputs, workload.kind), workload.requests()
     (manifest,) = read_versions(repository / "ours")
     with contextlib.ExitStack() as stack:
-        ours = stack.enter_context(running_server(repository, environment={"HF_HUB_CACHE": HF_HUB_CACHE})).entry(
-            manifest
-        )
-        client, eager = stack.enter_context(ours.connect()), replace(ours, name="eager", models=("eager",))
-        ways = {entry.name: functools.partial(ask, entry, client) for entry in (eager, ours)}
-        ways["Transformers' continuous batching"] = batching = TransformersBatching()
-        stack.callback(batching.stop)
-        if importlib.util.find_spec("ctranslate2"):
-            ways["CTranslate2"] = CTranslate2(usable_cores())
-        else:
-            print("CTranslate2 is not installed, and is left out.")
-        print(f"Ours is {manifest.settings.describe()}.")
+        server = stack.enter_context(running_server(repository, environment={"HF_HUB_CACHE": HF_HUB_CACHE}))
+        ours, plain = server.entry(manifest), replace(manifest.interface, streams=False, max_batch_size=8)
+        entries = [*(replace(ours, name=peer, models=(peer,), interface=plain) for peer in peers), ours]
+        client = stack.enter_context(ours.connect())
+        ways = {entry.name: functools.partial(ask, entry, client) for entry in entries}
+        if name == "distilgpt2":
+            ways["Transformers' continuous batching"] = batching = TransformersBatching()
+            stack.callback(batching.stop)
+        print(f"\n{name}; ours is {manifest.settings.describe()}.")
         for way in ways.values():
-            way(*requests[-1])
+            way(requests[-1])
         for clients in loads:
-            compare_throughput(ways, requests[: _REQUESTS[clients]], clients, rounds)
-        print(
-            f"\nA short request among long ones, over alone: {spread(short_among_long(ways['ours'], prompts, rounds))}"
-        )
+            compare_throughput(ways, requests[: workload.counts[clients]], clients, rounds)
+        if name == "distilgpt2":
+            ratios = short_among_long(ways["ours"], requests, rounds)
+            print(f"\nA short request among long ones, over alone: {spread(ratios)}")
+
+
+@click.command()
+@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--clients", "loads", type=click.Choice([1, 8]), multiple=True, default=[1, 8])
+@click.option("--rounds", default=3)
+@click.option("--reuse", is_flag=True, help="Keep the repositories of the last run.")
+def main(workloads, loads, rounds, reuse):
+    print(hardware())
+    for name in workloads or WORKLOADS:
+        compare_ways(name, loads, rounds, reuse)
 
 
 if __name__ == "__main__":

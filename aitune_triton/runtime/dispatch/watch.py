@@ -71,9 +71,7 @@ class _Contents:
     def have_moved(self) -> bool:
         if list(map(len, self._containers)) != self._lengths:
             return True
-        return not _are_same(
-            self._current_objects(), self._objects
-        )
+        return not _are_same(self._current_objects(), self._objects)
 
     def _current_objects(self) -> list[Any]:
         return [*map(operator.getitem, self._tables, self._keys), *itertools.chain.from_iterable(self._views)]

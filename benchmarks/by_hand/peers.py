@@ -1,0 +1,117 @@
+"""Other engines, as Python models would call them. Each factory takes the path of an example, and uses its weights."""
+
+import re
+import runpy
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+Step = Callable[..., dict]
+INSTALLED = Path(__file__).parents[2] / "build" / "benchmarks" / "peers"
+
+
+def _sentence_transformers(path: str, backend: str, options: dict) -> Step:
+    sys.path.insert(0, str(INSTALLED))
+    from sentence_transformers import SentenceTransformer
+
+    (name,) = re.findall(r'^NAME = "(.*)"', Path(path).read_text(), re.MULTILINE)
+    model = SentenceTransformer(name, backend=backend, model_kwargs={"export": True, **options})
+    return lambda rows: {"embedding": model.encode([row.decode() for row in rows[:, 0]], convert_to_tensor=True)}
+
+
+def sentence_transformers_onnx(path: str) -> Step:
+    return _sentence_transformers(path, "onnx", {"provider": "CPUExecutionProvider"})
+
+
+def sentence_transformers_openvino(path: str) -> Step:
+    # Where the CPU has it, OpenVINO would compute in bfloat16.
+    return _sentence_transformers(path, "openvino", {"ov_config": {"INFERENCE_PRECISION_HINT": "f32"}})
+
+
+def torch_compile(path: str) -> Step:
+    example = runpy.run_path(path)
+    model = example["load_model"]()
+    for module in (part for part in model.values() if isinstance(part, torch.nn.Module)):
+        module.compile(dynamic=True)
+
+    def answer(rows: list[bytes]) -> dict:
+        if "preprocess" not in example:
+            return example["run"](model, [row.decode() for row in rows])
+        return example["postprocess"](model, example["run"](model, **example["preprocess"](model, rows)))
+
+    rows = [
+        row.encode() if isinstance(row, str) else row
+        for sample in example["sample_inputs"]()
+        for column in sample.values()
+        for row in column
+    ]
+    with torch.inference_mode():  # So that nothing is compiled while it is measured.
+        for batch in (rows[:1], rows[:1] * 2, rows):
+            answer(batch)
+    return lambda rows: answer(list(rows[:, 0]))
+
+
+def _ctranslate2(path: str, engine: str) -> tuple[dict, object]:
+    """The example's model, and that engine on the same weights in fp32."""
+    example = runpy.run_path(path)
+    sys.path.append(str(INSTALLED))
+    import ctranslate2
+
+    with tempfile.TemporaryDirectory() as folder:
+        ctranslate2.converters.TransformersConverter(example["NAME"]).convert(folder, force=True)
+        loaded = getattr(ctranslate2.models if engine == "Whisper" else ctranslate2, engine)
+        return example["load_model"](), loaded(folder, compute_type="float32", intra_threads=torch.get_num_threads())
+
+
+def _generating(path: str, as_tokens: Callable[[object, str], list[str]]) -> Step:
+    model, generator = _ctranslate2(path, "Generator")
+    tokenizer = model["tokenizer"]
+
+    def generate(rows: object, counts: object) -> dict:
+        """A row leaves its batch when it has its tokens."""
+        left = counts[:, 0].tolist()
+
+        def has_enough(step: object) -> bool:
+            left[step.batch_id] -= 1
+            return left[step.batch_id] <= 0
+
+        tokens = [as_tokens(tokenizer, row.decode()) for row in rows[:, 0]]
+        results = generator.generate_batch(
+            tokens, max_length=max(left), include_prompt_in_result=False, callback=has_enough
+        )
+        return {"text": [tokenizer.decode(result.sequences_ids[0], skip_special_tokens=True) for result in results]}
+
+    return generate
+
+
+def ctranslate2_text(path: str) -> Step:
+    return _generating(path, lambda tokenizer, prompt: tokenizer.tokenize(prompt))
+
+
+def ctranslate2_chat(path: str) -> Step:
+    def as_tokens(tokenizer: object, question: str) -> list[str]:
+        conversation = [{"role": "user", "content": question}]
+        return tokenizer.tokenize(
+            tokenizer.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+        )
+
+    return _generating(path, as_tokens)
+
+
+def ctranslate2_speech(path: str) -> Step:
+    model, whisper = _ctranslate2(path, "Whisper")
+    from ctranslate2 import StorageView
+
+    processor = model["processor"]
+    prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+
+    def transcribe(audio: object) -> dict:
+        features = processor(list(audio), sampling_rate=16_000, return_tensors="np").input_features
+        # It makes at most half of `max_length`, so the example's 24 tokens.
+        results = whisper.generate(StorageView.from_array(features), [prompt] * len(audio), beam_size=1, max_length=48)
+        return {"text": [processor.decode(result.sequences_ids[0], skip_special_tokens=True) for result in results]}
+
+    return transcribe

@@ -1,0 +1,37 @@
+"""The examples with an `accuracy_gate`, for the benchmarks of int8. Each is text to put after the example's own."""
+
+from pathlib import Path
+
+_EMBEDDINGS = """
+from aitune_triton import AccuracyGate
+
+def least_cosine(expected, actual):
+    return min(torch.cosine_similarity(a["embedding"], b["embedding"]).min() for a, b in zip(expected, actual))
+
+accuracy_gate = AccuracyGate(least_cosine, lambda: [{{"text": [line]}} for line in {lines!r}], at_least=0.98)
+"""
+_PHOTOS = """
+from pathlib import Path
+from aitune_triton import AccuracyGate
+
+def photos(files):
+    return [{{"image": [Path(file).read_bytes()]}} for file in files]
+
+def sample_inputs():
+    return photos({samples!r})
+
+def top_1_agreement(expected, actual):
+    return sum(a["label"] == b["label"] for a, b in zip(expected, actual)) / len(expected)
+
+accuracy_gate = AccuracyGate(top_1_agreement, lambda: photos({held_out!r}), at_least=0.98)
+"""
+_SAMPLES, _HELD_OUT = 16, 200
+
+
+def gated_embeddings(lines: list[bytes]) -> str:
+    return _EMBEDDINGS.format(lines=[line.decode() for line in lines])
+
+
+def gated_photos(files: list[Path]) -> str:
+    names = list(map(str, files))
+    return _PHOTOS.format(samples=names[:_SAMPLES], held_out=names[_SAMPLES : _SAMPLES + _HELD_OUT])
