@@ -23,6 +23,7 @@ from .flat_module import Findings, FlatModule, Variables
 from .observation import Observation
 from .passes.attention import mark_fused_attention
 from .passes.index_checks import add_index_checks
+from .passes.unread_positions import skip_unread_positions
 from .passes.value_checks import ValueChecks
 
 
@@ -95,6 +96,7 @@ def trace_module(
     checks = ValueChecks(program.graph, dict(zip(inputs, names, strict=True)))
     index_limits = add_index_checks(program.graph, checks)
     mark_fused_attention(program.graph, module, run_eagerly)
+    skip_unread_positions(program.graph, program.graph.output_node().args[0][len(findings.outcome.outputs) : -1])
     return Trace(
         program,
         tuple(map(input_name, names)),

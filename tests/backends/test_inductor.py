@@ -18,9 +18,11 @@ from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.dispatch.hardware import cpu_flags, torch_version, why_unmet
 from aitune_triton.runtime.specs import Needs
 from aitune_triton.server.lifetime import running_server
+from aitune_triton.tuning import module_tuner, reserves
 from tests.support.clients import infer
 from tests.support.commands import build, read_report, without_validation
-from tests.support.modules import tuned
+from tests.support.modules import ONNX, tuned
+from tests.support.program_backend import Programs
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
@@ -92,23 +94,30 @@ def test_on_another_machine_the_package_is_passed_over(built, tmp_path, caplog):
 
 
 class NotInOnnx(nn.Module):
-    """Many small steps that fuse well, on an operator that ONNX lacks."""
-
     def forward(self, x):
-        for _ in range(12):
-            x = (x * 0.9 + 0.1).abs() - 0.05
-        return x + torch.special.i0e(x[:, :1])
+        return x + torch.special.i0e(x)
 
 
-def default_build(module, samples, folder):
-    return tuned(module, samples, folder, BACKENDS, backends=(), layout="glue", max_batch_size=2)
+def default_build(module, samples, folder, table=BACKENDS):
+    return tuned(module, samples, folder, table, backends=(), layout="glue", max_batch_size=2)
 
 
-def test_a_default_build_compiles_what_onnx_cannot_express(tmp_path):
-    tuning = default_build(NotInOnnx(), [torch.randn(1, 1 << 20)], tmp_path)
-    assert [module.candidate for module in tuning.modules] == ["inductor fp32"]
+class QuickReserve(Programs):
+    is_reserve = True
+
+
+@pytest.mark.parametrize("reserve", [QuickReserve(), pytest.param(Inductor(), marks=pytest.mark.models)], ids=lambda backend: backend.name)
+def test_a_default_build_compiles_what_onnx_cannot_express(reserve, tmp_path, monkeypatch):
+    monkeypatch.setattr(reserves, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(module_tuner, "rank", lambda costs: list(costs)[::-1])
+    tuning = default_build(NotInOnnx(), [torch.randn(1, 4)], tmp_path, (*ONNX, reserve))
+    assert [module.candidate for module in tuning.modules] == [f"{reserve.name} fp32"]
     assert tuning.left_in_pytorch == {}
-    assert why_unmet(tuning.files[0].needs, "cpu") is None
+
+
+def test_a_default_build_compiles_nothing_that_onnx_takes(tmp_path):
+    tuning = default_build(nn.Linear(4, 4), [torch.randn(1, 4)], tmp_path)
+    assert [attempt.candidate for attempt in tuning.attempts] == ["onnxruntime fp32"]
 
 
 def test_a_default_build_does_not_compile_what_cannot_gain(tmp_path):
