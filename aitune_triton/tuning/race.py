@@ -1,5 +1,6 @@
 """Times candidates in alternating rounds, and counts a win only when it is clear of the noise."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +13,9 @@ from .exported_graph import ExportedGraph
 from .replay import Function, Replayer
 
 _MOST_ROUNDS = 21
-# A race ends when it has both the rounds and the seconds of one of these.
+# A race needs both the rounds and the seconds of one of these.
 _ENOUGH = ((5, 4), (3, 15))
+_WORTH_SETTLING, _MOST_SECONDS = 1.1, 90
 _BLOCK_SECONDS = 0.02
 _CLEAR_MARGIN, _CLEAR_SHARE = 1.03, 0.75
 
@@ -38,7 +40,7 @@ def race(
     costs: dict[str, list[float]] = {name: [] for name in candidates}
     start = time.monotonic()
     for number in range(-1, _MOST_ROUNDS):
-        if any(number >= rounds and time.monotonic() - start > seconds for rounds, seconds in _ENOUGH):
+        if _is_over(costs, number, time.monotonic() - start):
             break
         for name in list(candidates)[:: 1 if number % 2 else -1]:
             candidate, by_rows = candidates[name], {}
@@ -51,6 +53,17 @@ def race(
             if number >= 0:  # The first round warms up.
                 costs[name].append(statistics.geometric_mean(by_rows[rows] for rows in candidate.rows))
     return costs
+
+
+def _is_over(costs: Mapping[str, Sequence[float]], rounds: int, seconds: float) -> bool:
+    if not any(rounds >= enough and seconds > long_enough for enough, long_enough in _ENOUGH):
+        return False
+    # On a busy machine, one or two disturbed rounds of a few would hide a gain that more of them show.
+    pairs = itertools.permutations(costs.values(), 2)
+    is_open = any(
+        speedup(ours, theirs) > _WORTH_SETTLING and not is_clearly_faster(ours, theirs) for ours, theirs in pairs
+    )
+    return not is_open or seconds > _MOST_SECONDS
 
 
 def busiest_call(graphs: Sequence[ExportedGraph]) -> tuple[int, RecordedCall]:

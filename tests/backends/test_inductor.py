@@ -106,7 +106,9 @@ class QuickReserve(Programs):
     is_reserve = True
 
 
-@pytest.mark.parametrize("reserve", [QuickReserve(), pytest.param(Inductor(), marks=pytest.mark.models)], ids=lambda backend: backend.name)
+@pytest.mark.parametrize(
+    "reserve", [QuickReserve(), pytest.param(Inductor(), marks=pytest.mark.models)], ids=lambda backend: backend.name
+)
 def test_a_default_build_compiles_what_onnx_cannot_express(reserve, tmp_path, monkeypatch):
     monkeypatch.setattr(reserves, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(module_tuner, "rank", lambda costs: list(costs)[::-1])

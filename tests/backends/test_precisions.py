@@ -37,6 +37,15 @@ def test_the_weights_are_converted_and_the_output_keeps_its_dtype(conversion, we
     np.testing.assert_allclose(run_graph(converted, job), run_graph(job.source, job), atol=0.05, strict=True)
 
 
+def test_rounding_a_convolutions_weights_does_not_shift_its_output(tmp_path, monkeypatch):
+    """Beside one large weight, all the others round to zero."""
+    layer = nn.Conv2d(64, 1, 1)
+    layer.weight.data = torch.tensor([1.0, *[0.005] * 63]).reshape(1, 64, 1, 1)
+    job = networks.backend_job(layer, [torch.rand(2, 64, 8, 8)], tmp_path, monkeypatch)
+    shift = (run_graph(convert(job, tmp_path / "converted", "int8"), job) - run_graph(job.source, job)).mean()
+    assert abs(shift) < 0.01  # Uncorrected, it is 63 * 0.005 * 0.5.
+
+
 class TiedHead(nn.Module):
     def __init__(self):
         super().__init__()

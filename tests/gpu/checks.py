@@ -105,6 +105,8 @@ CHECKS = {
         served, ["--backend=torch", "--backend=onnxruntime"]
     ),
     "pytorch served": functools.partial(served, ["--backend=torch"]),
+    "inductor runs a transformer": functools.partial(runner, "inductor", networks.transformer),
+    "inductor served in glue": functools.partial(served, ["--layout=glue", "--backend=inductor"]),
     "onnxruntime in fp16": functools.partial(lower_precisions, "onnxruntime", ["fp16"]),
     "tensorrt in tf32 and fp16": functools.partial(lower_precisions, "tensorrt", ["tf32", "fp16"]),
     "tensorrt in bf16": functools.partial(lower_precisions, "tensorrt", ["bf16"]),

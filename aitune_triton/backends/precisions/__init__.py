@@ -28,8 +28,10 @@ def _static_int8(share_in_float: float, *larger_shares: float) -> Conversion:
 
 
 def _weights_only(bits: int, first_release: str) -> Conversion:
-    function = f"{__name__}.weights_only:convert_to_{bits}_bits"
-    return Conversion(f"int{bits} weights", f"int{bits}", function, only_for="onnxruntime", first_release=first_release)
+    function, suits = (f"{__name__}.weights_only:{name}" for name in (f"convert_to_{bits}_bits", "is_mostly_products"))
+    return Conversion(
+        f"int{bits} weights", f"int{bits}", function, suits, only_for="onnxruntime", first_release=first_release
+    )
 
 
 # From the most exact to the roughest. The rounding of a low precision grows with the whole tensor's magnitude.

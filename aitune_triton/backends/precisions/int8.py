@@ -1,5 +1,6 @@
 """int8 for weights and activations, through ONNX Runtime's quantiser."""
 
+import itertools
 import math
 import tempfile
 from collections.abc import Callable, Collection
@@ -12,12 +13,15 @@ from onnxruntime import quantization
 from ...runtime.values.wire import Arrays
 from ..conversion import ConversionJob
 from ..onnx_files import save_model
+from .bias_correction import correct_biases
 from .layers import layers_of, load_for_quantising
 from .sensitivity import most_sensitive_first
 
 _PRODUCTS = ["MatMul", "Gemm"]
 # Between two convolutions, each of these would cost a trip to floats and back.
 _BETWEEN_CONVOLUTIONS = ["Add", "Relu", "MaxPool"]
+# Each is run once for each layer.
+_RANKING_FEEDS = 2
 
 
 class _Calibration:
@@ -39,9 +43,13 @@ def convert_dynamically(job: ConversionJob) -> Path:
 def convert_statically(job: ConversionJob) -> Path:
     model = load_for_quantising(job.source)
     layers = [node.name for node in layers_of(model, ["Conv", *_PRODUCTS])]
+    levels = 127 if job.symmetric else 64
     if job.share_in_float:
         spared = min(math.ceil(job.share_in_float * len(layers)), len(layers) - 1)
-        layers = most_sensitive_first(model, layers, job.read_feeds())[spared:]
+        layers = most_sensitive_first(model, layers, list(itertools.islice(job.read_feeds(), _RANKING_FEEDS)), levels)[
+            spared:
+        ]
+    correct_biases(model, layers, job.read_feeds(), levels)
     return _quantize(
         job,
         model,

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from ...errors import AttemptFailedError
+from ...runtime.values.wire import Array
 
 
 def load_for_quantising(path: Path) -> onnx.ModelProto:
@@ -29,3 +31,12 @@ def layers_of(model: onnx.ModelProto, operators: Collection[str]) -> list[onnx.N
     if not (layers := [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]):
         raise AttemptFailedError("it has no weights that this precision applies to")
     return layers
+
+
+def rounded_weights(layer: onnx.NodeProto, weight: Array, levels: int) -> Array:
+    """As the quantiser rounds them: to `levels` steps on each side of zero, with a scale for each output channel."""
+    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in layer.attribute)
+    channels = 0 if layer.op_type == "Conv" or is_transposed else weight.ndim - 1
+    peaks = np.abs(weight).max(axis=tuple(axis for axis in range(weight.ndim) if axis != channels), keepdims=True)
+    step = np.where(peaks > 0, peaks / levels, 1)
+    return np.asarray(np.round(weight / step) * step, weight.dtype)

@@ -1,8 +1,7 @@
-"""Measures what int8 costs each layer: a twin of it runs beside it, on rounded inputs and weights."""
+"""Measures what each layer in int8 costs the graph's outputs. A switch puts one at a time into int8."""
 
-import itertools
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,51 +11,68 @@ from onnx import helper, numpy_helper
 from ...runtime.dispatch.onnx_session import open_session
 from ...runtime.values.wire import Array, Arrays
 from ..onnx_files import save_model
+from .layers import rounded_weights
 
-_MOST_FEEDS = 8
-_WEIGHT_LEVELS = 63
+_SWITCH = "aitune/rounded layer"
 
 
-def most_sensitive_first(model: onnx.ModelProto, layers: Sequence[str], feeds: Iterable[Arrays]) -> list[str]:
-    """By the relative error of a layer's own output."""
-    watched = onnx.ModelProto()
-    watched.CopyFrom(model)
-    weights = {tensor.name: tensor for tensor in model.graph.initializer}
-    nodes = {node.name: node for node in model.graph.node}
-    errors = [_add_twin(watched.graph, nodes[name], weights[nodes[name].input[1]]) for name in layers]
+def most_sensitive_first(
+    model: onnx.ModelProto, layers: Sequence[str], feeds: Sequence[Arrays], levels: int
+) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
-        session = open_session(save_model(watched, Path(scratch)))
-        measured = [session.run(errors, feed) for feed in itertools.islice(feeds, _MOST_FEEDS)]
-    return [layers[place] for place in np.argsort(-np.nan_to_num(measured).mean(axis=0), kind="stable")]
+        session = open_session(save_model(_with_switches(model, layers, levels), Path(scratch)))
+        harm = np.zeros(len(layers))
+        for feed in feeds:
+            exact = session.run(None, feed | {_SWITCH: np.array(-1)})
+            harm += [_error(exact, session.run(None, feed | {_SWITCH: np.array(n)})) for n in range(len(layers))]
+    return [layers[place] for place in np.argsort(-harm, kind="stable")]
 
 
-def _add_twin(graph: onnx.GraphProto, layer: onnx.NodeProto, weight: onnx.TensorProto) -> str:
-    """Returns the output that holds its error."""
-
-    def add(operator: str, inputs: Sequence[str], name: str, **attributes: int) -> str:
-        graph.node.append(helper.make_node(operator, inputs, [own(name)], **attributes))  # type: ignore[arg-type]
-        return own(name)
-
-    def own(name: str) -> str:
-        return f"{layer.name}/twin/{name}"
-
-    parts = [own("integers"), own("scale"), own("zero")]
-    graph.node.append(helper.make_node("DynamicQuantizeLinear", layer.input[:1], parts))
-    graph.initializer.append(numpy_helper.from_array(_rounded(layer, numpy_helper.to_array(weight)), own("weight")))
-    inputs = [add("DequantizeLinear", parts, "input"), own("weight"), *layer.input[2:]]
-    twin = helper.make_node(layer.op_type, inputs, [own("output")])
-    twin.attribute.extend(layer.attribute)
-    graph.node.append(twin)
-    noise = add("ReduceSumSquare", [add("Sub", [own("output"), layer.output[0]], "difference")], "noise", keepdims=0)
-    error = add("Div", [noise, add("ReduceSumSquare", layer.output[:1], "signal", keepdims=0)], "error")
-    graph.output.append(helper.make_tensor_value_info(error, onnx.TensorProto.FLOAT, []))
-    return error
+def _error(exact: Sequence[Array], rounded: Sequence[Array]) -> float:
+    """Relative for floats; otherwise the share of values that differ."""
+    total = 0.0
+    for want, got in zip(exact, rounded, strict=True):
+        if want.shape != got.shape:
+            total += 1
+        elif want.dtype.kind == "f":
+            want, got = (np.nan_to_num(side.astype(np.float64), posinf=0, neginf=0) for side in (want, got))
+            total += np.square(got - want).sum() / (np.square(want).sum() or 1)
+        else:
+            total += np.count_nonzero(got != want) / (want.size or 1)
+    return total
 
 
-def _rounded(layer: onnx.NodeProto, weight: Array) -> Array:
-    """With a scale for each output channel."""
-    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in layer.attribute)
-    channels = 0 if layer.op_type == "Conv" or is_transposed else weight.ndim - 1
-    peaks = np.abs(weight).max(axis=tuple(axis for axis in range(weight.ndim) if axis != channels), keepdims=True)
-    step = np.where(peaks > 0, peaks / _WEIGHT_LEVELS, 1)
-    return np.asarray(np.round(weight / step) * step, weight.dtype)
+def _with_switches(model: onnx.ModelProto, layers: Sequence[str], levels: int) -> onnx.ModelProto:
+    switched = onnx.ModelProto()
+    switched.CopyFrom(model)
+    graph, weights = switched.graph, {tensor.name: tensor for tensor in model.graph.initializer}
+    graph.input.append(helper.make_tensor_value_info(_SWITCH, onnx.TensorProto.INT64, []))
+    del graph.node[:]
+    for node in model.graph.node:
+        if node.name not in layers:
+            graph.node.append(node)
+            continue
+        rounded = rounded_weights(node, numpy_helper.to_array(weights[node.input[1]]), levels)
+        place, is_on, weight, given = (f"{node.name}/{name}" for name in ("place", "is on", "weight", "input"))
+        graph.initializer.append(numpy_helper.from_array(np.array(layers.index(node.name)), place))
+        graph.initializer.append(numpy_helper.from_array(rounded, weight))
+        parts = [f"{node.name}/{name}" for name in ("integers", "scale", "zero")]
+        rounding = [
+            helper.make_node("DynamicQuantizeLinear", node.input[:1], parts),
+            helper.make_node("DequantizeLinear", parts, [given]),
+        ]
+        twin = _branch(node, "twin", [given, weight, *node.input[2:]], rounding)
+        graph.node.append(helper.make_node("Equal", [_SWITCH, place], [is_on]))
+        graph.node.append(
+            helper.make_node("If", [is_on], node.output, then_branch=twin, else_branch=_branch(node, "own", node.input))
+        )
+    return switched
+
+
+def _branch(
+    layer: onnx.NodeProto, name: str, inputs: Sequence[str], before: Sequence[onnx.NodeProto] = ()
+) -> onnx.GraphProto:
+    copy = helper.make_node(layer.op_type, inputs, [output := f"{layer.name}/{name}"])
+    copy.attribute.extend(layer.attribute)
+    result = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None)
+    return helper.make_graph([*before, copy], output, [], [result])

@@ -3,17 +3,26 @@
 It needs no calibration. It pays where a call has few rows, as in generation, and so waits for memory.
 """
 
+import math
 from pathlib import Path
 
 from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
 from onnxruntime.quantization.onnx_model import ONNXModel
 
 from ..conversion import ConversionJob
-from ..onnx_files import save_model
+from ..onnx_files import read_structure, save_model
 from .layers import layers_of, load_for_quantising
 
 # A CPU then multiplies in int8, with a scale for each block of each row. In floats it is slower than fp32.
 _IN_INT8 = 4
+
+
+def is_mostly_products(path: Path) -> bool:
+    """Convolutions stay as they are."""
+    graph = read_structure(path).graph
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    in_convolutions = sum(sizes.get(node.input[1], 0) for node in graph.node if node.op_type == "Conv")
+    return 2 * in_convolutions <= sum(sizes.values())
 
 
 def convert_to_8_bits(job: ConversionJob) -> Path:
