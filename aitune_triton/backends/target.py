@@ -7,6 +7,7 @@ from ..errors import BadInputError, MissingError
 from ..host.devices import choose_device
 from ..records.options import PYTORCH, Layout, TuneOptions, require_known
 from ..records.releases import Release, find_release
+from ..records.tuning import GraphFile
 from .base import Backend
 from .conversion import Conversion
 from .precisions import FULL_PRECISION, PRECISIONS, TF32
@@ -62,6 +63,10 @@ class Target:
     def may_run_in_glue(self, name: str, options: TuneOptions) -> bool:
         backend = self.backend(name)
         return backend.runs_in_glue and (options.allows_pytorch or not backend.has_triton_model(self.release))
+
+    def prefers_a_glue(self, file: GraphFile) -> bool:
+        """Only a glue has somewhere to turn on a machine that it does not fit. A plan gains more from an ensemble."""
+        return file.needs is not None and self.backend(file.backend).runs_in_glue
 
     def candidates(self, own_precision: str) -> list[Candidate]:
         """The more exact first: a later one has to be clearly faster."""

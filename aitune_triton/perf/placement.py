@@ -45,9 +45,8 @@ class Choices:
         settings = replace(self.fixed or ServingSettings(Layout.GLUE), uses_graphs=bool(self.tuning.modules))
         settings = replace(settings, interleaves=self.may_interleave and self._should_interleave())
         settings = self._placed(settings, tuple(module.path for module in self._movable()))
-        # Only a glue has somewhere to turn on a machine that compiled code does not fit.
-        may_turn = self.options.layout == Layout.AUTO and any(file.needs for file in self.tuning.files)
-        return replace(settings, layout=Layout.GLUE) if may_turn else settings
+        is_glue = self.options.layout == Layout.AUTO and any(map(self.target.prefers_a_glue, self.tuning.files))
+        return replace(settings, layout=Layout.GLUE) if is_glue else settings
 
     @property
     def merges(self) -> bool:

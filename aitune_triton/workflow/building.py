@@ -169,7 +169,7 @@ class Build:
         reason = "--model-version" if options.model_version else tuning.layout_reason
         if settings.layout != tuning.layout:
             reason = "the dataflow is static, but the hops of an ensemble cost more than they gain"
-            if any(file.needs for file in tuning.files):
+            if any(map(self._target.prefers_a_glue, tuning.files)):
                 reason = (
                     "the dataflow is static, but only a glue can pass over code that was compiled for another machine"
                 )

@@ -14,10 +14,14 @@ from tests.support.clients import infer
 from tests.support.modules import tuned
 from tests.support.program_backend import Programs
 
+_WARM_UPS = 1
 
-def test_a_model_is_built_and_served_with_it(tmp_path):
-    table, network = (*BACKENDS, Programs()), torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh())
-    tuning = TuneOptions(backends=("programs",), device="cpu", min_share=0)
+
+def test_a_model_is_served_with_it_and_elsewhere_with_the_next_backend(tmp_path):
+    table, network = (Programs(), *BACKENDS), torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh())
+    tuning = TuneOptions(
+        backends=("programs", "onnxruntime"), device="cpu", min_share=0, layout="glue", strategy="first"
+    )
     options = BuildOptions("model", tmp_path / "repo", tmp_path, tuning, perf=False, cache=False)
     with as_user_model(network, [torch.randn(2, 4)], {}) as model:
         report = Build(options, table).run(model)
@@ -28,7 +32,16 @@ def test_a_model_is_built_and_served_with_it(tmp_path):
         answer = infer(client, {"input": x.numpy()})
         assert client.get_model_config(part.name).config.backend == "programs"
     np.testing.assert_allclose(answer["output"], network(x).detach(), rtol=1e-5)
-    assert report.validation.executions[part.name] > 0
+    (backup,) = (model for model in report.models if model.backend == "onnxruntime")
+    assert report.validation.executions[part.name] > report.validation.executions[backup.name] == _WARM_UPS
+
+    for file in (options.out / "model" / "1").glob("*.json"):
+        file.write_text(file.read_text().replace('"machine": null', '"machine": "s390x"'))
+    with running_server(options.out, table=table) as server, triton.InferenceServerClient(server.url) as client:
+        answers = [infer(client, {"input": x.numpy()}) for _ in range(3)]
+        assert not client.is_model_ready(part.name)
+        assert client.get_inference_statistics(backup.name).model_stats[0].execution_count > _WARM_UPS
+    np.testing.assert_allclose(answers[0]["output"], network(x).detach(), rtol=1e-4)
 
 
 class Profiled(OnnxRuntime):

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from aitune_triton.backends.base import Backend, Compiled, SourceFormat
-from aitune_triton.runtime.specs import Port
+from aitune_triton.runtime.dispatch.hardware import torch_version
+from aitune_triton.runtime.specs import Needs, Port
 from aitune_triton.runtime.values.dtypes import dtype_name
 
 
@@ -42,7 +43,8 @@ class Programs(Backend):
         runner = self.open_runner(job.folder / self.file_name, job.device)
         with np.load(job.feeds[0]) as feed:
             runner({name: torch.from_numpy(array) for name, array in feed.items()})
-        return Compiled(job.folder / self.file_name, tuple(runner.inputs), tuple(runner.outputs))
+        needs = Needs(torch=torch_version())
+        return Compiled(job.folder / self.file_name, tuple(runner.inputs), tuple(runner.outputs), needs=needs)
 
 
 def describe(name, tensor):
