@@ -35,6 +35,11 @@ class Candidate:
         return self.conversion is not None and self.precision != FULL_PRECISION
 
     @property
+    def exact(self) -> "Candidate":
+        """Of one that loses precision."""
+        return Candidate(self.backend, FULL_PRECISION)
+
+    @property
     def gentler(self) -> "Candidate | None":
         conversion = self.conversion and self.conversion.gentler
         return replace(self, conversion=conversion) if conversion else None

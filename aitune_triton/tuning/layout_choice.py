@@ -25,7 +25,8 @@ from .context import TuningContext
 from .ensemble_obstacles import why_steps_share_state
 from .goals import EnsembleGoal, Goal
 from .replay import open_routes
-from .search import ModuleSearch, Problem
+from .search import ModuleSearch
+from .whole_answers import Problem
 
 logger = logging.getLogger(__name__)
 

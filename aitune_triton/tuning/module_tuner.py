@@ -25,6 +25,7 @@ from .joining_proof import with_joinings
 from .proof import Proof, compile_and_prove
 from .race import TimedCandidate, busiest_call, race, rank, speedup
 from .replay import Replayer, open_routes
+from .whole_answers import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -45,14 +46,6 @@ class ModuleResult:
     """Why some calls stay in PyTorch."""
     has_a_trace: bool = False
     """Without one, no other backend could take it either."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """How whole answers fare with a lower precision."""
-
-    problem: str | None = None
-    score: float | None = None
 
 
 class ModuleTuner:
@@ -139,6 +132,8 @@ class ModuleTuner:
             and self._context.is_served
         ):
             raise NotRunError("it takes its scale from the whole batch, and so would turn merging off")
+        if self._tolerance(candidate) is None and self._attempts[candidate.exact].status is Status.FAILED:
+            raise NotRunError(f"{candidate.exact.name} is wrong already")
         if candidate.loses_precision or not (plain := proven.get(replace(candidate, conversion=None))):
             return
         # A change that keeps the precision often gains nothing, and timing one call is far cheaper than a proof.
@@ -161,13 +156,26 @@ class ModuleTuner:
             logger.info("Checking %s as %s", display_path(self._recording.path), candidate.name)
             try:
                 self._proofs[key] = compile_and_prove(
-                    graph, candidate, context.target, self._replayer, self._tolerance(candidate), context.scratch
+                    self._as_far_as_exact(graph, candidate),
+                    candidate,
+                    context.target,
+                    self._replayer,
+                    self._tolerance(candidate),
+                    context.scratch,
                 )
             except AttemptFailedError as error:
                 self._proofs[key] = type(error)(str(error))  # Without its traceback, which holds sessions open.
         if isinstance(outcome := self._proofs[key], AttemptFailedError):
             raise outcome
         return outcome
+
+    def _as_far_as_exact(self, graph: ExportedGraph, candidate: Candidate) -> ExportedGraph:
+        """A lower precision takes no size at which full precision was wrong, which its own tolerance may hide."""
+        exact = self._proofs.get((graph, candidate.exact)) if candidate.loses_precision else None
+        if not isinstance(exact, Proof):
+            return graph
+        takes = Guard(exact.graph.contract).takes
+        return replace(graph, contract=exact.graph.contract, calls=[call for call in graph.calls if takes(call.sizes)])
 
     def _require_provable(self, graph: ExportedGraph) -> None:
         self._first_proof(graph, [candidate for candidate in self._candidates if not candidate.conversion])

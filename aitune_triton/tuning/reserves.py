@@ -1,10 +1,7 @@
 """Tries the backends that are slow to compile, on a module that the others left, and only where they could win."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
-
-import torch
 
 from ..errors import require_sound_storage
 from ..host.devices import wait_for_gpu
@@ -19,13 +16,10 @@ from .replay import Replayer
 _LEAST_SECONDS = 0.003
 
 
-def try_reserves(
-    recording: Recording, context: TuningContext, goal: Goal, tuned: Sequence[torch.nn.Module]
-) -> ModuleResult:
-    """`tuned` are the modules that have graphs."""
+def try_reserves(recording: Recording, context: TuningContext, goal: Goal, has_tuned_parts: bool) -> ModuleResult:
     target = context.target
     names = " or ".join(backend.name for backend in target.reserves)
-    if reason := _why_hopeless(recording, context, tuned):
+    if reason := _why_hopeless(recording, context, has_tuned_parts):
         return ModuleResult((), [Attempt(recording.path, names, Status.NOT_RUN, reason)], reason)
     own_target = replace(target, backends=target.reserves, reserves=())
     result = ModuleTuner(recording, replace(context, target=own_target), goal).tune()
@@ -36,8 +30,8 @@ def try_reserves(
     return replace(result, attempts=attempts)
 
 
-def _why_hopeless(recording: Recording, context: TuningContext, tuned: Sequence[torch.nn.Module]) -> str | None:
-    if any(member in tuned for member in recording.module.modules()):
+def _why_hopeless(recording: Recording, context: TuningContext, has_tuned_parts: bool) -> str | None:
+    if has_tuned_parts:
         return "its heavy parts are tuned"
     if _usual_seconds(recording, context) < _LEAST_SECONDS:
         return f"a call takes under {_LEAST_SECONDS * 1e3:g} ms in PyTorch, too little to gain from compiling it"

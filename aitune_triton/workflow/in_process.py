@@ -22,7 +22,7 @@ from ..runtime.values.leaves import UnsupportedValueError, kind_of, split, to_ar
 from ..runtime.values.wire import Arrays
 from ..tuning.context import TuningContext
 from ..tuning.replay import Replayer
-from ..tuning.search import Problem
+from ..tuning.whole_answers import Problem
 
 logger = logging.getLogger(__name__)
 
