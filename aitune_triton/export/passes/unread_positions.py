@@ -3,6 +3,7 @@
 The layer treats each position alone, so choosing first and multiplying after gives the same values.
 """
 
+import sys
 from collections.abc import Collection
 
 import torch
@@ -36,8 +37,10 @@ def _only_choice(layer: Node, taps: Collection[Node]) -> Node | None:
         return None
     choice, rank = readers[0], layer.meta["val"].ndim
     axis, *places = choice.args[1:] or (0,)
-    is_fixed = not any(isinstance(place, Node) for place in places)
-    return choice if isinstance(axis, int) and is_fixed and 0 < axis % rank < rank - 1 else None
+    if not isinstance(axis, int) or any(isinstance(place, Node) for place in places):
+        return None
+    takes_every_row = axis == 0 and places == [0, sys.maxsize]  # The trace of `[:, ...]` starts with that.
+    return choice if axis % rank < rank - 1 and (axis % rank > 0 or takes_every_row) else None
 
 
 def _only_marks(node: Node, taps: Collection[Node]) -> bool:

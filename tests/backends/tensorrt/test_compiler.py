@@ -5,9 +5,10 @@ from dataclasses import replace
 import onnx
 import pytest
 
-from aitune_triton.backends.precisions import PRECISIONS
+from aitune_triton.backends.tensorrt import TensorRT
 from aitune_triton.backends.tensorrt.compiler import compile_job
 from aitune_triton.errors import AttemptFailedError
+from aitune_triton.records.releases import find_release
 from tests.support import networks
 from tests.support import tensorrt_bindings as bindings
 
@@ -27,7 +28,7 @@ def test_our_exports_compile(exported, precision, tmp_path):
     job, expected_profiles = exported
     if precision == "bf16":
         pytest.importorskip("modelopt.onnx.autocast", reason="the modelopt extra is not installed")
-    conversion = next(iter(PRECISIONS[precision].conversions), None)
+    conversion = next(iter(TensorRT().conversions(precision, "cuda:0", find_release("26.08"))), None)
     watched, job = bindings.Watched(trt), replace(job, folder=tmp_path, conversion=conversion)
     plan, profiles = compile_job(watched, job, tmp_path / "timings")
     assert (("IBuilderConfig", "clear_flag") in watched.used) == (precision != "tf32")
