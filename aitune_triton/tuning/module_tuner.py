@@ -126,11 +126,9 @@ class ModuleTuner:
     def _require_promising(
         self, candidate: Candidate, proven: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]
     ) -> None:
-        if (
-            candidate.mixes_rows
-            and (self._context.merged_rows > 1 or self._context.joins_calls)
-            and self._context.is_served
-        ):
+        context = self._context
+        merges_requests = context.is_served and (context.merged_rows > 1 or context.joins_calls)
+        if candidate.mixes_rows and merges_requests:
             raise NotRunError("it takes its scale from the whole batch, and so would turn merging off")
         if self._tolerance(candidate) is None and self._attempts[candidate.exact].status is Status.FAILED:
             raise NotRunError(f"{candidate.exact.name} is wrong already")
@@ -210,7 +208,8 @@ class ModuleTuner:
         backups = []
         for graph in graphs if unlimited and self._goal.most_graphs > 1 else ():
             is_limited = first.needs is not None or (backend.has_size_profiles and bool(graph.axes))
-            if candidates := (others if is_limited else []) if graph.is_usual else unlimited:
+            candidates = others if graph.is_usual else unlimited
+            if candidates and (is_limited or not graph.is_usual):
                 try:
                     backups.append(self._first_proof(graph, candidates).graph)
                 except AttemptFailedError as error:

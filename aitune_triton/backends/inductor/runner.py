@@ -17,8 +17,8 @@ class PackageRunner:
     """It runs on PyTorch's own threads."""
 
     def __init__(self, path: Path, device: str = "cpu", threads: int = 0) -> None:
-        self._device = torch.device(device)
-        gpu = -1 if self._device.index is None else self._device.index
+        index = torch.device(device).index
+        gpu = -1 if index is None else index
         # `aoti_load_package` imports the whole compiler and runs g++, which a server need not have.
         self._package = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, gpu)
         inputs, outputs, self._devices = json.loads(self._package.get_metadata()[PORTS_KEY])

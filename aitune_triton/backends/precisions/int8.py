@@ -46,9 +46,8 @@ def convert_statically(job: ConversionJob) -> Path:
     levels = 127 if job.symmetric else 64
     if job.share_in_float:
         spared = min(math.ceil(job.share_in_float * len(layers)), len(layers) - 1)
-        layers = most_sensitive_first(model, layers, list(itertools.islice(job.read_feeds(), _RANKING_FEEDS)), levels)[
-            spared:
-        ]
+        feeds = list(itertools.islice(job.read_feeds(), _RANKING_FEEDS))
+        layers = most_sensitive_first(model, layers, feeds, levels)[spared:]
     correct_biases(model, layers, job.read_feeds(), levels)
     return _quantize(
         job,
