@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 
 # The versions that the project is developed and measured with. The package itself only bounds them.
 PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transformers==5.27.1 diffusers==0.43.0 \
-	tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
+	openvino==2026.4.1 tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
 
 .PHONY: demo test test-gpu gpu-check test-models lint example bench sweep
 

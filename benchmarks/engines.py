@@ -7,12 +7,14 @@ import time
 import click
 import numpy as np
 
+from aitune_triton.backends.openvino.runner import import_openvino
 from aitune_triton.host.machine import hardware, usable_cores
 from aitune_triton.runtime.dispatch.onnx_session import open_session
 from benchmarks.by_hand.peers import INSTALLED
 from benchmarks.served import spread
 from benchmarks.workloads import WORK
 
+OPENVINO = import_openvino().Core()
 _ROUNDS = 7
 _SHAPES = {"minilm": [(1, 18), (8, 32), (8, 128)], "resnet": [(1, 3, 224, 224), (4, 3, 224, 224)]}
 
@@ -46,7 +48,6 @@ def compare_engines(name, precision, session, compiled):
 def in_int8(source, name):
     """Each engine's own quantiser, calibrated on one made-up input. Only their speed means anything."""
     import nncf
-    import openvino
 
     from aitune_triton.backends.conversion import ConversionJob
     from aitune_triton.backends.precisions.int8 import convert_statically
@@ -55,7 +56,7 @@ def in_int8(source, name):
     folder.mkdir(exist_ok=True)
     np.savez(folder / "feed.npz", **feed)
     kind = nncf.ModelType.TRANSFORMER if name == "minilm" else None
-    theirs = nncf.quantize(openvino.Core().read_model(source), nncf.Dataset([feed]), model_type=kind, subset_size=1)
+    theirs = nncf.quantize(OPENVINO.read_model(source), nncf.Dataset([feed]), model_type=kind, subset_size=1)
     return convert_statically(ConversionJob(source, folder / "int8", [folder / "feed.npz"])), theirs
 
 
@@ -63,8 +64,6 @@ def in_int8(source, name):
 @click.argument("workloads", nargs=-1, type=click.Choice(list(_SHAPES)))
 def main(workloads):
     sys.path.append(str(INSTALLED))
-    import openvino
-
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": usable_cores(),
@@ -79,7 +78,7 @@ def main(workloads):
         source = WORK / name / "repo" / "by_hand_graph" / "1" / "model.onnx"
         for precision, (ours, theirs) in (("fp32", (source, source)), ("int8", in_int8(source, name))):
             session = open_session(ours, threads=usable_cores())
-            compare_engines(name, precision, session, openvino.Core().compile_model(theirs, "CPU", settings))
+            compare_engines(name, precision, session, OPENVINO.compile_model(theirs, "CPU", settings))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from benchmarks.limit import Limit
 from benchmarks.memory import model_megabytes
 from benchmarks.workloads import WORK, WORKLOADS, build
 
+_BUILT = ("ours", "openvino", "int8")
+
 
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
@@ -30,6 +32,7 @@ def build_ours(name: str, flags: Sequence[str]) -> None:
     workload, folder = WORKLOADS[name], WORK / name
     shutil.rmtree(folder, ignore_errors=True)
     build(workload.path, folder, "--name=ours", *flags)
+    build(workload.path, folder, "--name=openvino", "--backend=openvino", *flags)
     if gate := workload.gated():
         (folder / "gated.py").write_text(f"{workload.path.read_text()}\n{gate}")
         build(folder / "gated.py", folder, "--name=int8", "--precision=int8", *flags)
@@ -39,7 +42,7 @@ def build_ours(name: str, flags: Sequence[str]) -> None:
 
 def compare_ways(name: str, loads: Sequence[int], rounds: int) -> None:
     workload, repository = WORKLOADS[name], WORK / name / "repo"
-    for folder in (folder for folder in repository.iterdir() if not folder.name.startswith(("ours", "int8"))):
+    for folder in (folder for folder in repository.iterdir() if not folder.name.startswith(_BUILT)):
         shutil.rmtree(folder)
     baselines = [*write_baselines(repository, workload), *write_peers(repository, workload)]
     limit = Limit(workload) if max(loads) > 1 else None
@@ -49,6 +52,7 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int) -> None:
         (manifest,) = read_versions(repository / "ours")
         ours = server.entry(manifest)
         entries = [*(replace(ours, name=baseline, models=(baseline,)) for baseline in baselines), ours]
+        entries += map(server.entry, read_versions(repository / "openvino"))
         require_same_answers(entries, requests[:16], Judge(manifest.interface, manifest.tolerance))
         in_int8 = read_versions(repository / "int8")
         entries += map(server.entry, in_int8)

@@ -80,6 +80,8 @@ class Backend(abc.ABC):
     runs_on_torch_threads = False
     is_reserve = False
     """Unless it is asked for, it is tried only on what the others leave in PyTorch."""
+    only_when_named = False
+    """A default build does not try it, even if it is installed."""
     platform: tuple[str, str] | None = None
     """The `backend` and `platform` of a config, where the native backend does not have this one's name."""
     has_size_profiles = False

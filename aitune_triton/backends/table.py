@@ -3,7 +3,8 @@
 from .base import Backend
 from .inductor import Inductor
 from .onnxruntime import OnnxRuntime
+from .openvino import OpenVino
 from .tensorrt import TensorRT
 
-BACKENDS: tuple[Backend, ...] = (TensorRT(), OnnxRuntime(), Inductor())
+BACKENDS: tuple[Backend, ...] = (TensorRT(), OnnxRuntime(), OpenVino(), Inductor())
 """In a tie, the earlier one wins."""

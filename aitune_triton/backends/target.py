@@ -89,7 +89,7 @@ def choose_target(options: TuneOptions, table: Sequence[Backend]) -> Target:
     device = choose_device(options.device)
     backends, notes = [], []
     for backend in table:
-        if options.backends and backend.name not in options.backends:
+        if backend.name not in options.backends and (options.backends or backend.only_when_named):
             continue
         if not (reason := backend.why_unavailable(device)):
             backends.append(backend)
@@ -103,7 +103,7 @@ def choose_target(options: TuneOptions, table: Sequence[Backend]) -> Target:
     if options.layout == Layout.ENSEMBLE:
         backends = [backend for backend in backends if backend.has_triton_model(release)]
         if not backends:
-            raise BadInputError(f"Triton {release.name} has no model for these graphs. Use --layout auto or glue.")
+            raise BadInputError(f"On Triton {release.name} these graphs run only in a glue. Use --layout auto or glue.")
     usual = [name for name, precision in PRECISIONS.items() if precision.is_default_on_gpu and device != "cpu"]
     precisions = tuple(name for name in PRECISIONS if name in (FULL_PRECISION, *(options.precisions or usual)))
     races_pytorch = not options.backends or PYTORCH in options.backends

@@ -16,6 +16,7 @@ INSTALLED = Path(__file__).parents[2] / "build" / "benchmarks" / "peers"
 
 def _sentence_transformers(path: str, backend: str, options: dict) -> Step:
     sys.path.insert(0, str(INSTALLED))
+    sys.modules["openvino_telemetry"] = None  # It would report each import over the network.
     from sentence_transformers import SentenceTransformer
 
     (name,) = re.findall(r'^NAME = "(.*)"', Path(path).read_text(), re.MULTILINE)

@@ -14,7 +14,7 @@ import torch
 
 from aitune_triton.export.faithful_operators import LIST_FILE
 
-from .path import Exported
+from .path import RUNNERS, Exported
 from .patterns import pattern_subjects
 from .subjects import database_subjects
 from .trial import Result, try_subject
@@ -81,14 +81,16 @@ def summary(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for titles such as 'atan2 float32'")
+    parser.add_argument("--backend", choices=list(RUNNERS), default=Exported.backend)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--results", type=Path, help="a file of JSON lines; subjects that it holds are not run again")
     parser.add_argument("--write", action="store_true", help=f"write {LIST_FILE.name}")
     options = parser.parse_args()
-    if options.write and options.only:
-        parser.error("--write needs every subject")
+    if options.write and (options.only or options.backend != Exported.backend):
+        parser.error("--write needs every subject, in ONNX Runtime")
     torch.set_num_threads(1)
     Exported(torch.neg, torch.ones(1))  # So that no child pays for the first export.
+    Exported.backend = options.backend
     gc.freeze()
     lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
     results = [Result(**json.loads(line)) for line in lines]

@@ -1,4 +1,4 @@
-"""The product's path from a module to a guarded graph in ONNX Runtime, without the rest of a build."""
+"""The product's path from a module to a guarded graph, without the rest of a build."""
 
 import inspect
 import tempfile
@@ -7,6 +7,9 @@ from pathlib import Path
 
 import torch
 
+from aitune_triton.backends.openvino.compiler import translate
+from aitune_triton.backends.openvino.faithful_graphs import require_faithful
+from aitune_triton.backends.openvino.runner import OpenVinoRunner
 from aitune_triton.export.faithful_operators import operators_in
 from aitune_triton.export.flat_module import Variables
 from aitune_triton.export.onnx_export import write_onnx
@@ -18,6 +21,15 @@ from aitune_triton.runtime.values.calls import Binder, flatten_call
 from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.tuning.exported_graph import open_contract
 from aitune_triton.tuning.sizes import equal_axes
+
+
+def _in_openvino(path):
+    require_faithful(path)
+    translate(path, path.with_suffix(".xml"))
+    return OpenVinoRunner(path.with_suffix(".xml"), threads=1)
+
+
+RUNNERS = {"onnxruntime": lambda path: OnnxRunner(path, threads=1), "openvino": _in_openvino}
 
 
 class Function(torch.nn.Module):
@@ -38,6 +50,8 @@ class Exported:
     Outputs may hold NaN and inf, as they may once a recorded call had them: that is the guard at its most lenient.
     """
 
+    backend = "onnxruntime"
+
     def __init__(self, function, *example, open_axes=()):
         module = Function(function).eval()
         self._binder, self._classes = Binder(inspect.signature(module.forward)), ClassTable()
@@ -51,7 +65,7 @@ class Exported:
             self.operators = operators_in(trace.program)
             source = write_onnx(trace, module, "model", Path(folder))
             self.file_bytes = source.pieces[0].path.read_bytes()
-            self._runner = OnnxRunner(source.pieces[0].path, threads=1)
+            self._runner = RUNNERS[self.backend](source.pieces[0].path)
         contract = open_contract(trace, group, [call], variables, [condition.text for condition in trace.conditions()])
         self.guard = Guard(replace(contract, may_be_infinite=tuple(name for name, _, _ in trace.outcome.outputs)))
         self.checks, self.notes = trace.checks, source.notes

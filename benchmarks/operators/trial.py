@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 import warnings
 from dataclasses import dataclass, field
 
@@ -20,8 +21,9 @@ from .open_results import is_left_open
 from .path import Exported
 
 TOLERANCE = tolerance_for([])
-_RUNTIME_ERRORS = tuple(
-    kind for kind in vars(runtime_errors).values() if isinstance(kind, type) and issubclass(kind, Exception)
+_RUNTIME_ERRORS = (
+    RuntimeError,  # OpenVINO's.
+    *(kind for kind in vars(runtime_errors).values() if isinstance(kind, type) and issubclass(kind, Exception)),
 )
 _SIZES_TRIED, _MOST_ELEMENTS = 16, 400_000
 _ROUNDING_FACTOR = 8
@@ -102,7 +104,7 @@ class _Trial:
                 return []
             # An operator that has no translation fails in every case, and each try is slow.
             first = self.on_values(cases[:1])
-            is_hopeless = not first and "No ONNX function" in self.result.not_exported[-1]
+            is_hopeless = not first and re.search("No ONNX function|OpenVINO", self.result.not_exported[-1])
             return first + ([] if is_hopeless else [kept for case in cases[1:] for kept in self.on_values([case])])
         for place, case in enumerate(cases):
 

@@ -104,12 +104,12 @@ class Guard:
         if not self.takes(sizes := sizes_of(call)):
             raise UnprovenError(self.why_not_taken(sizes))
         for index, limit in contract.index_limits:
-            least, most = _extremes(call.tensors[index])
+            least, most = extremes(call.tensors[index])
             if least < 0 or most >= limit:
                 raise UnprovenError(f"the values of {contract.tensor_names[index]!r} must be from 0 to {limit - 1}")
         feed = graph_inputs(contract, call.tensors, call.numbers)
         for name, tensor in feed.items():
-            if not _is_finite(tensor) and (name not in contract.may_be_infinite or tensor.isnan().any()):
+            if not is_finite(tensor) and (name not in contract.may_be_infinite or tensor.isnan().any()):
                 raise UnprovenError(f"{name.removeprefix(input_name(''))!r} must be finite, but holds NaN or inf")
         return feed
 
@@ -120,7 +120,7 @@ class Guard:
             raise UnprovenError(", or ".join(contract.value_checks))
         tensors = list(call.tensors)
         for name, rank, device in outcome.outputs:
-            if name not in contract.may_be_infinite and not _is_finite(outputs[name]):
+            if name not in contract.may_be_infinite and not is_finite(outputs[name]):
                 raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
             tensor = outputs[name] if rank else outputs[name].reshape(())
             tensors.append(tensor if device == "cpu" and tensor.is_cpu else tensor.to(device))
@@ -132,7 +132,7 @@ class Guard:
         return builder.build(outcome.result)
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def is_finite(tensor: torch.Tensor) -> bool:
     """Runtimes differ in how NaN passes through max, relu or sort, and a lower precision can overflow."""
     if not tensor.is_floating_point():
         return True
@@ -148,7 +148,7 @@ def as_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     return tensor.numpy(force=not is_plain)
 
 
-def _extremes(tensor: torch.Tensor) -> tuple[int, int]:
+def extremes(tensor: torch.Tensor) -> tuple[int, int]:
     if tensor.is_cpu and tensor.numel() <= _FEW_VALUES:
         values = as_numpy(tensor).ravel().tolist()
         return min(values), max(values)
