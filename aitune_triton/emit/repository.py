@@ -10,6 +10,7 @@ from pathlib import Path
 from ..backends.target import Target
 from ..host.files import file_digest
 from ..host.libraries import distributions_of
+from ..host.machine import usable_cores
 from ..records.capture import Survey, UserModel
 from ..records.example_request import EXAMPLE_FILE, example_request
 from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, MANIFEST_FILE, PART_VERSION, Manifest
@@ -137,6 +138,10 @@ class Emitter:
     def _serving(self, settings: ServingSettings) -> Serving:
         bundle = self._bundle
         needs_threads = bool(settings.in_process) and any(backend.runs_on_torch_threads for backend in self._backends)
+        has_own_threads = bool(settings.in_process) and not needs_threads and self._tuning.device == "cpu"
+        takes_batches = not (settings.interleaves or self._survey.interface.streams)
+        all_threads = min(settings.instances * settings.threads, usable_cores())
+        borrows_cores = all_threads > settings.threads and has_own_threads and takes_batches
         return Serving(
             role=Role.GLUE,
             interface=self._survey.interface,
@@ -147,6 +152,7 @@ class Emitter:
             # Where the graphs do the work, PyTorch's idle threads would only spin on their cores.
             threads=1 if settings.uses_graphs and self._is_mostly_tuned and not needs_threads else settings.threads,
             graph_threads=settings.threads,
+            graph_threads_alone=all_threads if borrows_cores else 0,
             modules={},
             load_arguments=self._load_arguments,
         )

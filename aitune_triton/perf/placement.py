@@ -78,19 +78,18 @@ class Choices:
             return
         if self.may_interleave and max(self.options.concurrency) > 1 and not self.survey.interface.streams:
             yield lambda best: replace(best, interleaves=not best.interleaves)
+        on_cpu, clients = self.tuning.device == "cpu", max(self.options.concurrency)
+        most = 1 if self.fixed else min(clients, self.cores if on_cpu else _MOST_GPU_INSTANCES)
+        for doubling in range(1, most.bit_length()):
+            yield self._more_instances(2**doubling)
         yield functools.partial(self._other_placement, latency)
         if self.fixed:
             return
-        clients = max(self.options.concurrency)
         if self.merges and clients > 1:
             # Long enough for the clients of the last batch to come back, and a small loss for one that is alone.
             share = 0.02 if min(self.options.concurrency) == 1 else 0.2
             delay = int(min(latency * share, 0.01) * 1e6)
             yield lambda best: None if best.interleaves else replace(best, queue_delay_us=delay)
-        on_cpu = self.tuning.device == "cpu"
-        most = min(clients, self.cores if on_cpu else _MOST_GPU_INSTANCES)
-        for doubling in range(1, most.bit_length()):
-            yield self._more_instances(2**doubling)
         if self.merges and clients > 1:
             yield functools.partial(_merging_fewer, clients)
         if on_cpu and self.cores >= 4:

@@ -283,3 +283,5 @@ class Serving:
     """The requests that a glue works on at once, in turns. 0: it takes a batch, and answers all of it together."""
     weights_on_host: bool = False
     """For an ensemble's step that never touches them, and so needs no copy on the GPU."""
+    graph_threads_alone: int = 0
+    """For the graphs of one instance, while the others are idle. 0: as at other times."""

@@ -18,6 +18,7 @@ from ..pipeline import Pipeline
 from ..specs import GraphModel, Joining, ServedGraph, Serving
 from .interleaving.joining import Call, Joiner, with_masks
 from .interleaving.scheduler import Scheduler
+from .occupancy import Occupancy
 from .remote_graph import piecewise, remote_graph
 from .tally import Metric
 from .triton_link import TritonLink
@@ -30,6 +31,7 @@ def route_modules(
     link: TritonLink,
     before_call: Callable[[], None],
     scheduler: Scheduler | None = None,
+    occupancy: Occupancy | None = None,
 ) -> Pipeline:
     modules = {path: found.module for path, found in pipeline.modules.items()}
     if WHOLE_RUN in serving.modules:
@@ -57,8 +59,9 @@ def route_modules(
     def runner(step: GraphModel) -> Runner:
         if step.file is None or step.runner is None:
             return piecewise(remote_graph(step, link), step)
-        own: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
-        return piecewise(own, step)
+        with_threads = functools.partial(pkgutil.resolve_name(step.runner), folder / step.file, serving.device)
+        own = with_threads(serving.graph_threads)
+        return piecewise(occupancy.either(with_threads(serving.graph_threads_alone), own) if occupancy else own, step)
 
     count_writes_through_data()
     for path, proven in serving.modules.items():

@@ -18,6 +18,8 @@ PYTHON_VARIABLE = "AITUNE_TRITON_PYTHON"
 
 Services = dict[Ask, Callable[..., Any]]
 _SECONDS_BETWEEN_LOOKS = 1
+# Most Linux systems give huge pages only to a process that asks for them.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class WorkerLostError(RuntimeError):
@@ -32,9 +34,13 @@ class Worker:
         descriptors = (their_work.fileno(), their_link.fileno())
         python = os.environ.get(PYTHON_VARIABLE) or sys.executable
         # From its own folder, so that the copy of the runtime there wins over an installed release.
-        command = [python, "-X", "utf8", "-B", "-u", "-m", f"{__package__}.worker", *map(str, descriptors)]
+        command = [python, "-X", "utf8", "-B", "-u", "-m", f"{__package__}.worker"]
+        command += map(str, (os.getppid(), *descriptors))
+        environment = _HUGE_PAGES | os.environ
         with their_work, their_link:
-            self._process = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, pass_fds=descriptors)
+            self._process = subprocess.Popen(
+                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, pass_fds=descriptors
+            )
         self._is_loaded = False
         self._arrivals = select.poll()
         self._arrivals.register(self._link, select.POLLIN)

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from .api.tune import tune
     from .errors import AituneError
     from .records.inspection import ModuleInfo
+    from .runtime.accuracy_gate import AccuracyGate
     from .runtime.declared_shapes import BatchDim, DynamicDim
     from .runtime.onnx_module import OnnxModule
     from .runtime.values.refusal import RefusedError
 
 __version__ = "0.1.0"
 __all__ = [
+    "AccuracyGate",
     "AituneError",
     "BatchDim",
     "DynamicDim",
@@ -33,6 +35,7 @@ __all__ = [
 
 # Imported on first use: `--help` must not wait for torch, and a repository holds only `runtime`.
 _HOMES = {
+    "AccuracyGate": ".runtime.accuracy_gate",
     "AituneError": ".errors",
     "BatchDim": ".runtime.declared_shapes",
     "DynamicDim": ".runtime.declared_shapes",

@@ -185,6 +185,17 @@ class Contract:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """The machine that compiled code runs on. None: any."""
+
+    machine: str | None = None
+    cpu_flags: tuple[str, ...] = ()
+    torch: str | None = None
+    gpu: str | None = None
+    """Its compute capability."""
+
+
+@dataclass(frozen=True)
 class GraphModel:
     """A graph as a Triton model, or as a file that the glue runs itself."""
 
@@ -196,6 +207,9 @@ class GraphModel:
     """Within the glue's folder."""
     runner: str | None = None
     """The class that runs that file, as `module:name`."""
+    needs: Needs | None = None
+    config_names: dict[str, str] = field(default_factory=dict)
+    """The inputs and outputs that its Triton model knows by another name."""
 
 
 TensorAxis = tuple[str, int]
@@ -269,3 +283,5 @@ class Serving:
     """The requests that a glue works on at once, in turns. 0: it takes a batch, and answers all of it together."""
     weights_on_host: bool = False
     """For an ensemble's step that never touches them, and so needs no copy on the GPU."""
+    graph_threads_alone: int = 0
+    """For the graphs of one instance, while the others are idle. 0: as at other times."""

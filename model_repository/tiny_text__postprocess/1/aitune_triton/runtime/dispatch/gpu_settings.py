@@ -42,10 +42,6 @@ def without_tf32() -> Iterator[None]:
         was_allowed = cudnn.allow_tf32
     except RuntimeError:  # The user has chosen through `fp32_precision`, after which this flag cannot be read.
         was_allowed = False
-    if was_allowed:
-        cudnn.allow_tf32 = False
-    try:
+    as_they_are = dict.fromkeys(("enabled", "benchmark", "benchmark_limit", "deterministic", "fp32_precision"))
+    with cudnn.flags(allow_tf32=False, **as_they_are) if was_allowed else contextlib.nullcontext():
         yield
-    finally:
-        if was_allowed:
-            cudnn.allow_tf32 = True

@@ -10,7 +10,7 @@ import torch
 
 from ..specs import Port
 from ..values.dtypes import dtype_name
-from .guard import Tensors
+from .guard import Tensors, as_numpy
 from .onnx_session import ONNX_BFLOAT16, open_session, session_ports
 
 
@@ -35,7 +35,7 @@ class OnnxRunner:
     def __call__(self, feed: Tensors) -> Tensors:
         if self._binds_memory:
             return self._run_bound({p.name: feed[p.name].detach().to(self._device).contiguous() for p in self.inputs})
-        arrays = self._session.run(self._output_names, {p.name: feed[p.name].numpy(force=True) for p in self.inputs})
+        arrays = self._session.run(self._output_names, {p.name: as_numpy(feed[p.name]) for p in self.inputs})
         return dict(zip(self._output_names, map(torch.from_numpy, arrays), strict=True))
 
     def _run_bound(self, tensors: Tensors) -> Tensors:

@@ -33,11 +33,13 @@ def _as_tensor(array: Array) -> torch.Tensor:
 
 
 def remote_graph(graph: GraphModel, link: TritonLink) -> Runner:
-    output_names = [port.name for port in graph.outputs]
+    listed = {port.name: graph.config_names.get(port.name, port.name) for port in (*graph.inputs, *graph.outputs)}
+    output_names = [listed[port.name] for port in graph.outputs]
 
     def run(feed: Tensors) -> Tensors:
         inputs = send_ports(graph.inputs, feed, graph.max_batch_size > 0)
-        return receive_ports(graph.outputs, link.call_model(graph.name, inputs, output_names))
+        made = link.call_model(graph.name, {listed[name]: array for name, array in inputs.items()}, output_names)
+        return receive_ports(graph.outputs, {port.name: made[listed[port.name]] for port in graph.outputs})
 
     return run
 

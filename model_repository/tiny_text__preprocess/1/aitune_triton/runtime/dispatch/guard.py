@@ -22,6 +22,8 @@ Sizes = Sequence[Sequence[Any]]
 CHECKS_HOLD = "in_range"
 """The output that says, row by row, whether the graph's own checks held."""
 
+_FEW_VALUES = 512
+
 
 class UnprovenError(RefusedError):
     """The graph was not proven for this call. The glue then uses PyTorch; an ensemble refuses."""
@@ -102,12 +104,12 @@ class Guard:
         if not self.takes(sizes := sizes_of(call)):
             raise UnprovenError(self.why_not_taken(sizes))
         for index, limit in contract.index_limits:
-            values = _fastest_view(call.tensors[index])
-            if values.min() < 0 or values.max() >= limit:
+            least, most = extremes(call.tensors[index])
+            if least < 0 or most >= limit:
                 raise UnprovenError(f"the values of {contract.tensor_names[index]!r} must be from 0 to {limit - 1}")
         feed = graph_inputs(contract, call.tensors, call.numbers)
         for name, tensor in feed.items():
-            if not _is_finite(tensor) and (name not in contract.may_be_infinite or tensor.isnan().any()):
+            if not is_finite(tensor) and (name not in contract.may_be_infinite or tensor.isnan().any()):
                 raise UnprovenError(f"{name.removeprefix(input_name(''))!r} must be finite, but holds NaN or inf")
         return feed
 
@@ -118,7 +120,7 @@ class Guard:
             raise UnprovenError(", or ".join(contract.value_checks))
         tensors = list(call.tensors)
         for name, rank, device in outcome.outputs:
-            if name not in contract.may_be_infinite and not _is_finite(outputs[name]):
+            if name not in contract.may_be_infinite and not is_finite(outputs[name]):
                 raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
             tensor = outputs[name] if rank else outputs[name].reshape(())
             tensors.append(tensor if device == "cpu" and tensor.is_cpu else tensor.to(device))
@@ -130,17 +132,28 @@ class Guard:
         return builder.build(outcome.result)
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def is_finite(tensor: torch.Tensor) -> bool:
     """Runtimes differ in how NaN passes through max, relu or sort, and a lower precision can overflow."""
     if not tensor.is_floating_point():
         return True
-    values = _fastest_view(tensor)
-    return bool((values.isfinite() if values is tensor else np.isfinite(values)).all())
+    if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
+        return bool(tensor.isfinite().all())
+    # On small tensors NumPy takes a fraction of PyTorch's time, and a search of bytes less than NumPy's `all`.
+    return b"\0" not in np.isfinite(as_numpy(tensor)).tobytes()
 
 
-def _fastest_view(tensor: torch.Tensor) -> Any:
-    """On small tensors NumPy takes a fraction of PyTorch's time."""
-    return tensor.numpy(force=True) if tensor.is_cpu and tensor.dtype != torch.bfloat16 else tensor
+def as_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Forcing goes through four operators, which takes longer than the rest."""
+    is_plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj())
+    return tensor.numpy(force=not is_plain)
+
+
+def extremes(tensor: torch.Tensor) -> tuple[int, int]:
+    if tensor.is_cpu and tensor.numel() <= _FEW_VALUES:
+        values = as_numpy(tensor).ravel().tolist()
+        return min(values), max(values)
+    least, most = tensor.aminmax()
+    return int(least), int(most)
 
 
 def graph_inputs(contract: Contract, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Tensors:

@@ -7,15 +7,13 @@ has a digest, which has to be the one from the build. Between calls, a far quick
 
 import collections
 import contextlib
-import enum
 import functools
 import hashlib
 import itertools
 import logging
-import operator
 import os
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +23,7 @@ from ..specs import Reads
 from ..values.discovery import Opaque
 from ..values.tree import slots_of
 from .stand_in import ForwardStandIn
+from .watch import PLAIN, Watch
 
 MOST_WATCHED_ITEMS = 4096
 """Of one tensor, array or container. A larger tensor is watched by its version, the others by their size."""
@@ -34,9 +33,15 @@ CHANGED_STATE = "an attribute, global or weight that the code reads is not as it
 ENVIRONMENT_PREFIX = "$"
 """Among the names, it marks a variable of the environment."""
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, torch.dtype, torch.device)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
-_version_of = operator.attrgetter("_version")
+# Calling any module mentions these. Two matter only with gradients; the others change only with the forward hooks.
+_IDLE_TABLES = {
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+}
 
 
 def count_writes_through_data() -> None:
@@ -65,47 +70,27 @@ class ReadState:
     def __init__(self, module: torch.nn.Module, names: Collection[str], homes: Collection[str]) -> None:
         self.data_names: set[str] = set()
         """The names under which data was found, rather than code."""
-        self._module, self._names, self._homes = module, frozenset(names), frozenset(homes)
-        self._tables: list[Mapping[str, Any]] = []
-        self._keys: list[str] = []
-        self._sized: list[Collection[Any]] = []
-        self._views: list[Iterable[Any]] = []
-        self._getters: list[Callable[[], Any]] = []
-        self._tensors: list[torch.Tensor] = []
-        self._small_arrays: list[np.ndarray[Any, Any]] = []
+        self._module, self._names, self._homes = module, frozenset(names) - _IDLE_TABLES, frozenset(homes)
+        self._watch = Watch()
         self._large_tensors: list[torch.Tensor] = []
         self.digest = self._walk()
         self.large_tensors = [(tensor.data_ptr(), tensor._version) for tensor in self._large_tensors]
         """The digest holds only a few of their values."""
-        self._objects, self._figures = self._current_objects(), self._current_figures()
+        self._watch.start()
 
     def has_moved(self) -> bool:
-        try:
-            objects = self._current_objects()
-        except (KeyError, AttributeError, ValueError):  # Something was deleted.
-            return True
-        if self._current_figures() != self._figures:
-            return True
-        return not (all(map(operator.is_, objects, self._objects)) or all(map(_is_same, objects, self._objects)))
-
-    def _current_objects(self) -> list[Any]:
-        named = map(operator.getitem, self._tables, self._keys)
-        return [*named, *itertools.chain.from_iterable(self._views), *(get() for get in self._getters)]
-
-    def _current_figures(self) -> list[Any]:
-        versions, places = map(_version_of, self._tensors), map(torch.Tensor.data_ptr, self._tensors)
-        return [*map(len, self._sized), *versions, *places, *map(np.ndarray.tobytes, self._small_arrays)]
+        return self._watch.has_moved()
 
     def _walk(self) -> str:
         digest = hashlib.sha256()
         seen: dict[int, Any] = {}
         pending: list[tuple[object, Any]] = [("", self._module)]
         for marked in sorted(name for name in self._names if name.startswith(ENVIRONMENT_PREFIX)):
-            self._getters.append(functools.partial(os.environ.get, marked.removeprefix(ENVIRONMENT_PREFIX)))
-            pending.append((marked, self._getters[-1]()))
+            self._watch.getters.append(functools.partial(os.environ.get, marked.removeprefix(ENVIRONMENT_PREFIX)))
+            pending.append((marked, self._watch.getters[-1]()))
         while pending:
             name, value = pending.pop()
-            if isinstance(value, _PLAIN):
+            if isinstance(value, PLAIN):
                 digest.update(f"{name}={value!r};".encode(errors="replace"))
             elif id(value) not in seen:
                 if not isinstance(value, tuple | frozenset):  # Equal ones are one object or several, by chance.
@@ -139,11 +124,10 @@ class ReadState:
             yield from self._of_object(value) if type(value) not in _CONTAINERS else ()
 
     def _named(self, table: Mapping[str, Any], names: Collection[str]) -> Iterator[tuple[object, Any]]:
-        self._sized.append(table)
+        self._watch.sized[id(table)] = table
         for name in sorted(filter(names.__contains__, table)):
             value = table[name]
-            self._tables.append(table)
-            self._keys.append(name)
+            self._watch.entries.append((table, name))
             if not callable(value) and not isinstance(value, types.ModuleType):
                 self.data_names.add(name)
             while isinstance(value, ForwardStandIn) and value.was_own_attribute:
@@ -154,16 +138,18 @@ class ReadState:
                 yield name, value
 
     def _items(self, container: Any) -> Iterator[tuple[object, Any]]:
-        self._sized.append(container)
+        can_change = not isinstance(container, tuple | frozenset)
+        if can_change:
+            self._watch.sized[id(container)] = container
         yield "length", len(container)
         if len(container) > MOST_WATCHED_ITEMS or not container:
             return
         views: list[Any] = (
             [dict.keys(container), dict.values(container)] if isinstance(container, dict) else [container]
         )
-        self._views += views
+        self._watch.views += [(container, view) for view in views if can_change]
         if isinstance(container, set | frozenset):
-            yield "members", str(sorted(repr(item) for item in container if isinstance(item, _PLAIN)))
+            yield "members", str(sorted(repr(item) for item in container if isinstance(item, PLAIN)))
         else:
             yield from enumerate(itertools.chain.from_iterable(views))
 
@@ -173,14 +159,14 @@ class ReadState:
             yield from self._named(table, self._names)
         for name, slot in slots_of(type(value)):  # type: ignore[arg-type]
             if name in self._names and hasattr(value, name):
-                self._getters.append(functools.partial(slot.__get__, value))
+                self._watch.getters.append(functools.partial(slot.__get__, value))
                 yield name, slot.__get__(value)
         if isinstance(value, torch.nn.Module):
             self.data_names.update(value._parameters, value._buffers)
             yield "tables", (value._parameters, value._buffers, value._modules)
             # The module's own hooks run outside `forward`, so also around a graph.
             for hooks in () if value is self._module else (value._forward_hooks, value._forward_pre_hooks):
-                self._sized.append(hooks)
+                self._watch.sized[id(hooks)] = hooks
                 yield "hooks", len(hooks)
 
     def _of_class(self, cls: type) -> Iterator[tuple[object, Any]]:
@@ -189,7 +175,7 @@ class ReadState:
             return
         yield "bases", cls.__bases__
         is_users = cls.__module__ in self._homes
-        yield from (pair for pair in self._named(vars(cls), self._names) if is_users or isinstance(pair[1], _PLAIN))
+        yield from (pair for pair in self._named(vars(cls), self._names) if is_users or isinstance(pair[1], PLAIN))
 
     def _of_function(self, function: types.FunctionType) -> Iterator[tuple[object, Any]]:
         yield from (("name", function.__code__.co_name), ("wrapped", getattr(function, "__wrapped__", None)))
@@ -201,7 +187,7 @@ class ReadState:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # An empty cell.
                 yield name, cell.cell_contents
-                self._getters.append(functools.partial(getattr, cell, "cell_contents"))
+                self._watch.getters.append(functools.partial(getattr, cell, "cell_contents"))
                 self.data_names.add(name)
 
     def _watch_tensor(self, tensor: torch.Tensor) -> str:
@@ -210,27 +196,23 @@ class ReadState:
             return ""
         is_small, flat = tensor.numel() <= MOST_WATCHED_ITEMS, tensor.detach().reshape(-1)
         if not tensor.is_inference():
-            self._tensors.append(tensor)
+            self._watch.tensors.append(tensor)
             self._large_tensors += [] if is_small else [tensor]
         if is_small and tensor.is_cpu:
-            self._small_arrays.append(_as_array(tensor))
+            self._watch.small_arrays.append(_as_array(tensor))
         some = flat if is_small else flat[:: len(flat) // 64]
         return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(_as_array(some.cpu()).tobytes()).hexdigest()}"
 
     def _watch_array(self, array: np.ndarray[Any, Any]) -> str:
         if array.dtype == object:
             return ""
-        self._small_arrays += [array] if array.size <= MOST_WATCHED_ITEMS else []
+        self._watch.small_arrays += [array] if array.size <= MOST_WATCHED_ITEMS else []
         return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """A view. NumPy has no bfloat16."""
     return (tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    return first is second or (type(first) is type(second) and isinstance(first, _PLAIN) and bool(first == second))
 
 
 class FrozenState:

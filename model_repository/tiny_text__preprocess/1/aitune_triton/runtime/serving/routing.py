@@ -4,11 +4,13 @@ import functools
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ..dispatch.guard import Runner, Tensors, chain
+from ..dispatch.hardware import why_unmet
 from ..dispatch.module_state import FrozenState, count_writes_through_data
 from ..dispatch.proxy import Proxy
 from ..dispatch.run_step import WHOLE_RUN, through_run_step
@@ -16,6 +18,7 @@ from ..pipeline import Pipeline
 from ..specs import GraphModel, Joining, ServedGraph, Serving
 from .interleaving.joining import Call, Joiner, with_masks
 from .interleaving.scheduler import Scheduler
+from .occupancy import Occupancy
 from .remote_graph import piecewise, remote_graph
 from .tally import Metric
 from .triton_link import TritonLink
@@ -28,6 +31,7 @@ def route_modules(
     link: TritonLink,
     before_call: Callable[[], None],
     scheduler: Scheduler | None = None,
+    occupancy: Occupancy | None = None,
 ) -> Pipeline:
     modules = {path: found.module for path, found in pipeline.modules.items()}
     if WHOLE_RUN in serving.modules:
@@ -48,14 +52,20 @@ def route_modules(
             logged.add(kind_of_reason)
             link.log_warning(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
 
+    def on_unfit(path: str, name: str, reason: str) -> None:
+        instead = "Its calls go to the next proven graph, or else to PyTorch"
+        link.log_warning(f"graph {name} of module {path or '(root)'!r} is not used: {reason}. {instead}.")
+
     def runner(step: GraphModel) -> Runner:
         if step.file is None or step.runner is None:
             return piecewise(remote_graph(step, link), step)
-        own: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
-        return piecewise(own, step)
+        with_threads = functools.partial(pkgutil.resolve_name(step.runner), folder / step.file, serving.device)
+        own = with_threads(serving.graph_threads)
+        return piecewise(occupancy.either(with_threads(serving.graph_threads_alone), own) if occupancy else own, step)
 
     count_writes_through_data()
-    for path, graphs in serving.modules.items():
+    for path, proven in serving.modules.items():
+        graphs = _for_this_machine(proven, serving.device, functools.partial(on_unfit, path))
         runners = [chain(list(map(runner, graph.steps))) for graph in graphs]
         runners = _through(scheduler, modules[path], graphs, runners) if scheduler else runners
         routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
@@ -63,6 +73,23 @@ def route_modules(
         Proxy(modules[path], routes, pipeline.classes, *hooks).install()
         count(path, "pytorch", 0)  # An alert on a rise needs a series that starts at zero.
     return pipeline
+
+
+def _for_this_machine(
+    graphs: Sequence[ServedGraph], device: str, on_unfit: Callable[[str, str], None]
+) -> list[ServedGraph]:
+    """Without those that cannot run here, and without their backups where they can."""
+    kept: dict[int, ServedGraph] = {}
+    for place, graph in enumerate(graphs):
+        if unfit := [(step.name, reason) for step in graph.steps if (reason := why_unmet(step.needs, device))]:
+            on_unfit(*unfit[0])
+        elif all(graph.contract != earlier.contract for earlier in kept.values()):
+            kept[place] = graph
+
+    def renumbered(joining: Joining | None) -> Joining | None:
+        return replace(joining, graph=list(kept).index(joining.graph)) if joining and joining.graph in kept else None
+
+    return [replace(graph, joining=renumbered(graph.joining)) for graph in kept.values()]
 
 
 def _through(

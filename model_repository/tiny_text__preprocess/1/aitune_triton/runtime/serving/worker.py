@@ -1,6 +1,7 @@
-"""The process that runs the user's code, with the user's own packages: `worker.py WORK_DESCRIPTOR LINK_DESCRIPTOR`.
+"""The process that runs the user's code, with the user's own packages.
 
-It starts in the model's folder, and ends when Triton's process closes the connection.
+`worker.py SERVER_ID WORK_DESCRIPTOR LINK_DESCRIPTOR` starts in the model's folder, and ends when Triton's process
+closes the connection.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ class Job(Protocol):
     def execute(self, requests: Sequence[Request]) -> Sequence[Arrays | BaseException]: ...
 
 
-def _load(folder: Path, link: TritonLink) -> Callable[[Connection], None]:
+def _load(folder: Path, link: TritonLink, server_id: int) -> Callable[[Connection], None]:
     """The function that serves the work which comes through a connection."""
     serving = read_json(folder / SERVING_FILE, Serving)
     if serving.python not in (None, python := "{}.{}".format(*sys.version_info)):
@@ -42,35 +43,41 @@ def _load(folder: Path, link: TritonLink) -> Callable[[Connection], None]:
     from .ensemble_steps import Postprocess, Preprocess
     from .glue import Glue
     from .interleaving.glue import InterleavingGlue
+    from .occupancy import Occupancy
     from .routing import route_modules
 
     pipeline = load_pipeline(folder, serving, serving.weights_on_host)
     set_up_worker(serving.device)
     if serving.most_in_flight:
         return InterleavingGlue(pipeline, serving, folder, link).serve
+    occupancy = Occupancy(server_id) if serving.graph_threads_alone else None
     if serving.role == Role.GLUE:
-        job: Job = Glue(functools.partial(route_modules, pipeline, serving, folder, link), serving.interface, link)
+        route = functools.partial(route_modules, pipeline, serving, folder, link, occupancy=occupancy)
+        job: Job = Glue(route, serving.interface, link)
     else:
         job = (Preprocess if serving.role == Role.PREPROCESS else Postprocess)(pipeline, serving, link)
-    return functools.partial(_serve_batches, job, link)
+    execute = occupancy.at_work()(job.execute) if occupancy else job.execute
+    return functools.partial(_serve_batches, execute, link)
 
 
-def _serve_batches(job: Job, link: TritonLink, work: Connection) -> None:
+def _serve_batches(
+    execute: Callable[[Sequence[Request]], Sequence[Arrays | BaseException]], link: TritonLink, work: Connection
+) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            link.finish(job.execute(receive(work)))
+            link.finish(execute(receive(work)))
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Triton finishes the requests that it has accepted, and then ends us.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    descriptors = list(map(int, sys.argv[1:]))
+    server_id, *descriptors = map(int, sys.argv[1:])
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     work, link = Connection(descriptors[0]), TritonLink(Connection(descriptors[1]))
     gc.disable()
     try:
-        serve = _load(Path.cwd(), link)
+        serve = _load(Path.cwd(), link, server_id)
     except Exception as error:
         traceback.print_exc()
         link.finish([error])

@@ -67,17 +67,19 @@ class Joiner:
         for feed, own_gaps in zip(feeds, gaps, strict=True):
             places.append(_Place(slice(start, start := start + self.rows(feed)), self._lengths, own_gaps))
         joined = feeds[0] | {name: _join(name, [feed[name] for feed in feeds], places) for name in self._names}
-        if not self.takes(joined):
+        if not self._takes(joined):
             return None
         outputs = self._runner(joined)
         if CHECKS_HOLD in outputs and not outputs[CHECKS_HOLD].all():
             return None
         return [{name: tensor[place.index(name)] for name, tensor in outputs.items()} for place in places]
 
-    def takes(self, feed: Tensors) -> bool:
+    def _takes(self, feed: Tensors) -> bool:
         contract = self._guard.contract
         shapes = [feed[input_name(name)].shape for name in contract.tensor_names]
-        return self._guard.takes([*shapes, contract.constants])
+        pairs = zip(contract.number_names, contract.constants, strict=True)
+        numbers = [feed[input_name(name)].item() if constant is None else constant for name, constant in pairs]
+        return self._guard.takes([*shapes, numbers])
 
 
 def _size_of(length: Length, feed: Tensors) -> int:
