@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from google.protobuf import json_format, text_format
+from huggingface_hub import snapshot_download
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from benchmarks.workloads import Workload
@@ -60,6 +61,9 @@ def write_baselines(repository: Path, workload: Workload) -> list[str]:
 
 def write_peers(repository: Path, workload: Workload) -> list[str]:
     """Each merges the requests that wait."""
+    if any(peer.startswith("sentence_transformers") for peer in workload.peers):
+        # The server is offline, and the example itself has no use for the files that describe the pooling.
+        snapshot_download(workload.source().NAME, allow_patterns="*.json")
     for peer in workload.peers:
         request, answer = {workload.input_name: _TEXT}, _OUTPUTS[workload.example]
         _python(repository / peer, workload.path, peer, request, answer, merges=True, file="peers.py")
