@@ -19,6 +19,7 @@ _WORTH_A_HOP_SECONDS = 0.02
 _MOSTLY_TUNED = 0.8
 _OUT_OF_PYTORCHS_REACH = 1.2
 _MOST_GPU_INSTANCES = 4
+_MERGING_PAYS = 1.25
 
 
 def is_mostly_tuned(inspection: Inspection, tuning: Tuning) -> bool:
@@ -72,8 +73,12 @@ class Choices:
         is_ahead = all((module.speedup or 0) > _OUT_OF_PYTORCHS_REACH for module in self.tuning.modules)
         return self.options.allows_pytorch and not is_ahead
 
-    def moves(self, latency: float) -> Iterator[Move]:
-        """The likeliest gains first. `latency` is that of one request alone, in seconds."""
+    def moves(self, latency: float, gain_under_load: float) -> Iterator[Move]:
+        """The likeliest gains first.
+
+        `latency` is that of one request alone, in seconds. `gain_under_load` is the first settings' throughput with the
+        most clients, over that with one.
+        """
         if self.options.strategy == Strategy.FIRST:
             return
         if self.may_interleave and max(self.options.concurrency) > 1 and not self.survey.interface.streams:
@@ -81,7 +86,7 @@ class Choices:
         on_cpu, clients = self.tuning.device == "cpu", max(self.options.concurrency)
         most = 1 if self.fixed else min(clients, self.cores if on_cpu else _MOST_GPU_INSTANCES)
         for doubling in range(1, most.bit_length()):
-            yield self._more_instances(2**doubling)
+            yield self._more_instances(2**doubling, gain_under_load)
         yield functools.partial(self._other_placement, latency)
         if self.fixed:
             return
@@ -89,15 +94,21 @@ class Choices:
             # Long enough for the clients of the last batch to come back, and a small loss for one that is alone.
             share = 0.02 if min(self.options.concurrency) == 1 else 0.2
             delay = int(min(latency * share, 0.01) * 1e6)
-            yield lambda best: None if best.interleaves else replace(best, queue_delay_us=delay)
+            yield lambda best: replace(best, queue_delay_us=delay) if _merges_in_the_queue(best) else None
         if self.merges and clients > 1:
             yield functools.partial(_merging_fewer, clients)
         if on_cpu and self.cores >= 4:
             yield lambda best: replace(best, threads=best.threads // 2) if best.threads > 1 else None
 
-    def _more_instances(self, count: int) -> Move:
-        threads = max(1, self.cores // count)
-        return lambda best: replace(best, instances=count, threads=threads) if best.instances * 2 == count else None
+    def _more_instances(self, count: int, gain_under_load: float) -> Move:
+        def move(best: ServingSettings) -> ServingSettings | None:
+            more = replace(best, instances=count, threads=max(1, self.cores // count))
+            if self.merges and not best.interleaves and gain_under_load < _MERGING_PAYS:
+                # Or else one instance takes all that wait, and the rest stand idle.
+                more = replace(more, most_merged=1)
+            return more if best.instances * 2 == count else None
+
+        return move
 
     def _other_placement(self, latency: float, best: ServingSettings) -> ServingSettings | None:
         if best.layout == Layout.ENSEMBLE and self.options.layout == Layout.AUTO:
@@ -117,7 +128,11 @@ class Choices:
 
 
 def _merging_fewer(clients: int, best: ServingSettings) -> ServingSettings | None:
-    return None if best.interleaves else replace(best, most_merged=max(1, clients // best.instances // 2))
+    return replace(best, most_merged=max(1, clients // best.instances // 2)) if _merges_in_the_queue(best) else None
+
+
+def _merges_in_the_queue(settings: ServingSettings) -> bool:
+    return not settings.interleaves and settings.most_merged != 1
 
 
 def _holds_state(module: TunedModule) -> bool:

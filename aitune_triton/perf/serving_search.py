@@ -93,7 +93,8 @@ class ServingSearch:
         self._trials.append(Trial(first.describe(), "the starting point", throughput, None))
         trial_seconds, notes = 1.5 * (time.monotonic() - start), []
         losses = 0
-        for move in choices.moves(self._meter.latency):
+        gain_under_load = throughput[str(max(self._loads))] / throughput.get("1", 1 / self._meter.latency)
+        for move in choices.moves(self._meter.latency, gain_under_load):
             if (settings := move(self._best)) in (None, self._best):
                 continue
             assert settings is not None
