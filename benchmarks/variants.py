@@ -25,11 +25,26 @@ def top_1_agreement(expected, actual):
 
 accuracy_gate = AccuracyGate(top_1_agreement, lambda: photos({held_out!r}), at_least=0.98)
 """
+_TEXTS = """
+from aitune_triton import AccuracyGate
+
+def equal_texts(expected, actual):
+    return sum(a == b for a, b in zip(expected, actual)) / len(expected)
+
+def held_out():
+    return [{{"prompt": [line], "max_new_tokens": 8}} for line in {lines!r}]
+
+accuracy_gate = AccuracyGate(equal_texts, held_out, at_least=0.75)
+"""
 _SAMPLES, _HELD_OUT = 16, 200
 
 
 def gated_embeddings(lines: list[bytes]) -> str:
     return _EMBEDDINGS.format(lines=[line.decode() for line in lines])
+
+
+def gated_texts(lines: list[bytes]) -> str:
+    return _TEXTS.format(lines=[line.decode() for line in lines])
 
 
 def gated_photos(files: list[Path]) -> str:

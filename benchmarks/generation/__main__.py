@@ -17,12 +17,12 @@ from aitune_triton.records.manifest import read_versions
 from aitune_triton.server.lifetime import running_server
 from benchmarks.by_hand.repositories import write_generators
 from benchmarks.served import spread
-from benchmarks.workloads import WORK, build
+from benchmarks.variants import gated_texts
+from benchmarks.workloads import WORK, build, lines
 
 from .transformers_batching import TransformersBatching
 from .workloads import WORKLOADS
 
-_FLAGS = ("--name=ours", "--no-perf")
 _SHORT, _LONG, _LONG_REQUESTS = 4, 200, 4
 
 
@@ -69,9 +69,19 @@ def short_among_long(way, requests, rounds):
     return ratios
 
 
+def build_ours(name, folder):
+    path = WORKLOADS[name].path
+    build(path, folder, "--name=ours", "--no-perf")
+    if name == "distilgpt2":
+        (folder / "gated.py").write_text(f"{path.read_text()}\n{gated_texts(lines(5, 20))}")
+        build(folder / "gated.py", folder, "--name=ours_int8", "--precision=int8", "--no-perf")
+
+
 def compare_ways(name, loads, rounds, reuse):
     workload, folder = WORKLOADS[name], WORK / "generation" / name
-    repository = folder / "repo" if reuse else build(workload.path, folder, *_FLAGS)
+    if not reuse:
+        build_ours(name, folder)
+    repository = folder / "repo"
     for other in (other for other in repository.iterdir() if not other.name.startswith("ours")):
         shutil.rmtree(other)
     peers, requests = write_generators(repository, workload.path, workload.inputs, workload.kind), workload.requests()
@@ -80,6 +90,7 @@ def compare_ways(name, loads, rounds, reuse):
         server = stack.enter_context(running_server(repository, environment={"HF_HUB_CACHE": HF_HUB_CACHE}))
         ours, plain = server.entry(manifest), replace(manifest.interface, streams=False, max_batch_size=8)
         entries = [*(replace(ours, name=peer, models=(peer,), interface=plain) for peer in peers), ours]
+        entries += map(server.entry, read_versions(repository / "ours_int8"))
         client = stack.enter_context(ours.connect())
         ways = {entry.name: functools.partial(ask, entry, client) for entry in entries}
         if name == "distilgpt2":
