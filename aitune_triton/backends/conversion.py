@@ -22,6 +22,7 @@ class ConversionJob:
     """The backend takes only symmetric quantisation, with biases in floats."""
     share_in_float: float = 0
     """Of the layers: those that a lower precision hurts most."""
+    last_in_float: bool = False
 
     def read_feeds(self) -> Iterator["Arrays"]:
         import numpy as np
@@ -47,6 +48,7 @@ class Conversion:
     first_release: str = ""
     """Of Triton, that loads its result."""
     share_in_float: float = 0
+    last_in_float: bool = False
     gentler: "Conversion | None" = None
     """What to try if this one is too rough."""
 
@@ -56,7 +58,7 @@ class Conversion:
 
     def apply(self, job: ConversionJob) -> Path:
         convert: Callable[[ConversionJob], Path] = pkgutil.resolve_name(self.function)
-        return convert(replace(job, share_in_float=self.share_in_float))
+        return convert(replace(job, share_in_float=self.share_in_float, last_in_float=self.last_in_float))
 
     def could_help(self, source: Path) -> bool:
         return self.suits is None or bool(pkgutil.resolve_name(self.suits)(source))

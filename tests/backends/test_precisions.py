@@ -68,6 +68,25 @@ def test_weights_alone_are_converted_and_rows_stay_apart(bits, error, tmp_path, 
     np.testing.assert_allclose(together[:1], alone, atol=1e-4)
 
 
+def test_the_gentler_way_for_weights_spares_the_last_layer(tmp_path, monkeypatch):
+    job = networks.backend_job(TiedHead(), [torch.randint(2048, (3, 4))], tmp_path, monkeypatch)
+    gentler = PRECISIONS["int4"].conversions[0].gentler
+    graph = onnx.load(gentler.apply(ConversionJob(job.source, tmp_path / "converted", job.feeds))).graph
+    assert [node.op_type for node in graph.node if node.op_type.startswith("MatMul")] == ["MatMulNBits", "MatMul"]
+
+
+class NothingSeen(nn.Linear):
+    def forward(self, x, seen):
+        return super().forward(nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=seen) + x)
+
+
+def test_calibration_passes_over_the_nan_of_a_masked_query(tmp_path, monkeypatch):
+    sample = (torch.randn(2, 3, 8), torch.ones(2, 3, 3, dtype=torch.bool).tril(-1))
+    job = networks.backend_job(NothingSeen(8, 8), [sample], tmp_path, monkeypatch)
+    converted = convert(job, tmp_path / "converted", "int8")
+    np.testing.assert_allclose(run_graph(converted, job), run_graph(job.source, job), atol=0.1)
+
+
 def test_layers_that_would_overflow_stay_in_fp32(tmp_path, monkeypatch):
     module = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
     module[0].weight.data = torch.eye(4) * 1e6

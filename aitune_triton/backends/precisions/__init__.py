@@ -1,7 +1,7 @@
 """The table of precisions. Each lower one has a file here that puts it into an ONNX graph."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...records.tolerance import Tolerance
 from ..conversion import Conversion
@@ -29,9 +29,11 @@ def _static_int8(share_in_float: float, *larger_shares: float) -> Conversion:
 
 def _weights_only(bits: int, first_release: str) -> Conversion:
     function, suits = (f"{__name__}.weights_only:{name}" for name in (f"convert_to_{bits}_bits", "is_mostly_products"))
-    return Conversion(
+    whole = Conversion(
         f"int{bits} weights", f"int{bits}", function, suits, only_for="onnxruntime", first_release=first_release
     )
+    # Nothing averages its errors out, and a language model's reads a few huge values among small ones.
+    return replace(whole, gentler=replace(whole, name=f"{whole.name} with the last layer in fp32", last_in_float=True))
 
 
 # From the most exact to the roughest. The rounding of a low precision grows with the whole tensor's magnitude.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnxruntime import quantization
 
@@ -49,20 +50,32 @@ def convert_statically(job: ConversionJob) -> Path:
         feeds = list(itertools.islice(job.read_feeds(), _RANKING_FEEDS))
         layers = most_sensitive_first(model, layers, feeds, levels)[spared:]
     correct_biases(model, layers, job.read_feeds(), levels)
+    operators = ["Conv", *_PRODUCTS, *_BETWEEN_CONVOLUTIONS]
+    in_int8 = layers if job.symmetric else [*layers, *_after_convolutions(model.graph, layers)]
     return _quantize(
         job,
         model,
         quantization.quantize_static,
         calibration_data_reader=_Calibration(job),
-        op_types_to_quantize=["Conv", *_PRODUCTS, *_BETWEEN_CONVOLUTIONS],
-        nodes_to_quantize=layers if job.symmetric else [*layers, *_after_convolutions(model.graph, layers)],
+        op_types_to_quantize=operators,
+        nodes_to_quantize=in_int8,
         activation_type=quantization.QuantType.QInt8 if job.symmetric else quantization.QuantType.QUInt8,
         extra_options={
             "ActivationSymmetric": job.symmetric,
             "QuantizeBias": not job.symmetric,
             "OpTypesToExcludeOutputQuantization": ["Conv", *_PRODUCTS] if job.symmetric else _PRODUCTS,
+            "TensorQuantOverrides": _unused_ranges(model.graph, operators, in_int8),
         },
     )
+
+
+def _unused_ranges(graph: onnx.GraphProto, operators: Collection[str], in_int8: Collection[str]) -> dict[str, Any]:
+    """The quantiser also works out scales for what stays in floats, and fails on the NaN of a masked query."""
+    staying, needed = set[str](), {tensor.name for tensor in graph.initializer} | {""}
+    for node in graph.node:
+        if node.op_type in operators:
+            (needed if node.name in in_int8 else staying).update(node.input, node.output)
+    return {name: [{"rmin": np.array(0, np.float32), "rmax": np.array(1, np.float32)}] for name in staying - needed}
 
 
 def _after_convolutions(graph: onnx.GraphProto, layers: Collection[str]) -> list[str]:

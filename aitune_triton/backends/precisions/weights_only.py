@@ -9,6 +9,7 @@ from pathlib import Path
 from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
 from onnxruntime.quantization.onnx_model import ONNXModel
 
+from ...errors import AttemptFailedError
 from ..conversion import ConversionJob
 from ..onnx_files import read_structure, save_model
 from .layers import layers_of, load_for_quantising
@@ -36,8 +37,11 @@ def convert_to_4_bits(job: ConversionJob) -> Path:
 def _convert(job: ConversionJob, bits: int, block_size: int) -> Path:
     model = load_for_quantising(job.source)
     ONNXModel(model).replace_gemm_with_matmul()
-    layers_of(model, ["MatMul"])
+    *earlier, last = layers_of(model, ["MatMul"])
+    if job.last_in_float and not earlier:
+        raise AttemptFailedError("it has only one layer")
+    spared = [last.name] if job.last_in_float else []
     config = DefaultWeightOnlyQuantConfig(block_size, is_symmetric=True, accuracy_level=_IN_INT8, bits=bits)
-    quantizer = MatMulNBitsQuantizer(model, algo_config=config)
+    quantizer = MatMulNBitsQuantizer(model, algo_config=config, nodes_to_exclude=spared)
     quantizer.process()
     return save_model(quantizer.model.model, job.folder)
