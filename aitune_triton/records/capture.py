@@ -2,8 +2,8 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -110,11 +110,15 @@ class RecordedCall:
             if length := tensors[place].shape[axis]:
                 repeated = torch.arange(size, device=tensors[place].device) % length
                 tensors[place] = tensors[place].index_select(axis, repeated)
-        file = self.file.with_name(f"{uuid.uuid4().hex}.pt")
-        torch.save(tensors, file)
         rows = sizes.get((0, 0), self.entry_rows) if self.shapes[0][:1] == (self.entry_rows,) else self.entry_rows
+        return replace(self.with_values(tensors, self.numbers, origin), entry_rows=rows)
+
+    def with_values(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float], origin: str) -> "RecordedCall":
+        """A new call, stored beside this one."""
+        file = self.file.with_name(f"{uuid.uuid4().hex}.pt")
+        torch.save(list(tensors), file)
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-        return RecordedCall(file, shapes, self.numbers, rows, True, False, origin, 0)
+        return RecordedCall(file, shapes, tuple(numbers), self.entry_rows, True, False, origin, 0)
 
     def tensors(self) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = torch.load(self.file, mmap=True)

@@ -21,6 +21,7 @@ from .context import TuningContext
 from .exported_graph import ExportedGraph, open_contract, why_batches_are_limited
 from .goals import Goal
 from .holes import call_in_a_hole
+from .later_steps import with_later_steps
 from .made_up_batches import joined_calls
 from .replay import Replayer
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
@@ -86,7 +87,8 @@ class GraphChooser:
     def choose(self) -> list[ExportedGraph]:
         """Those that the samples need come first."""
         self._goal.check_recording(self._recording)
-        groups = sorted(self._recording.groups, key=lambda group: -_weight(group.calls))
+        groups = [with_later_steps(group, self._replayer, self._context.classes) for group in self._recording.groups]
+        groups.sort(key=lambda group: -_weight(group.calls))
         total, lost = sum(_weight(group.calls) for group in groups), 0
         for group in groups:
             self._take_all(group, [call for call in group.calls if call.must_answer])

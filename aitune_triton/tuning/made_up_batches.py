@@ -6,7 +6,6 @@ One request alone often has one row and no mask, so its own calls lead to no gra
 import inspect
 import itertools
 import logging
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -74,10 +73,9 @@ class _Maker:
             if self._result(self._arguments(call, requests, masks, is_padded=True)) is None:
                 return None
             flat = flatten_call(self._arguments(call, requests, masks, is_padded=True), self._classes)
-            torch.save(flat.parts.tensors, file := call.file.with_name(f"{uuid.uuid4().hex}.pt"))
-            shapes = tuple(tuple(tensor.shape) for tensor in flat.parts.tensors)
-            joined = replace(call, file=file, shapes=shapes, entry_rows=call.entry_rows * requests)
-            made.append(replace(joined, origin=f"{call.origin}, joined with others", typical=False, weight=0))
+            joined = call.with_values(flat.parts.tensors, call.numbers, f"{call.origin}, joined with others")
+            rows = call.entry_rows * requests
+            made.append(replace(joined, entry_rows=rows, must_answer=call.must_answer, is_beyond=call.is_beyond))
         if not made:
             return None
         return CallGroup(flat.signature, tuple(flat.parts.tensor_paths), tuple(flat.parts.number_paths), tuple(made))
