@@ -81,3 +81,11 @@ def test_it_competes_only_when_named_and_not_in_an_ensemble():
 def test_its_telemetry_is_not_imported():
     code = "from aitune_triton.backends.openvino.runner import *; import_openvino(); print(*sys.modules)"
     assert "openvino_telemetry." not in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_it_runs_calibrated_int8(tmp_path):
+    module, options = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 2, 1)), {"precisions": ("int8",)}
+    tuning = tuned(module, [torch.rand(2, 3, 8, 8)], tmp_path, (OpenVino(),), layout="glue", **options)
+    (attempt,) = (attempt for attempt in tuning.attempts if attempt.candidate == "openvino int8")
+    assert attempt.status in ("passed", "chosen"), attempt.reason
+    assert 1e-5 < attempt.largest_error < 0.05

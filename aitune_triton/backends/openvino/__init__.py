@@ -19,7 +19,7 @@ class OpenVino(Backend):
     file_name = "model.xml"
     runner = f"{__name__}.runner:OpenVinoRunner"
     runs_in_glue = True
-    # It gains only on large batches, and other libraries install it too.
+    # It gains only on large batches and some CPUs, and other libraries install it too.
     only_when_named = True
     distributions = ("openvino",)
 
