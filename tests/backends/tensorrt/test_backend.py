@@ -34,6 +34,6 @@ def test_a_plan_is_held_to_the_gpu_that_will_run_it(backend, monkeypatch):
 
 def test_tf32_is_a_precision_of_tensorrt_alone():
     offered = {b.name: bool(b.conversions("tf32", "cuda:0", find_release("26.08"))) for b in BACKENDS}
-    assert offered == {"tensorrt": True, "onnxruntime": False, "inductor": False}
+    assert offered == {"tensorrt": True, "onnxruntime": False, "openvino": False, "inductor": False}
     with pytest.raises(MissingError, match="tf32 needs TensorRT"):
         choose_target(TuneOptions(precisions=("tf32",), device="cpu"), BACKENDS)
