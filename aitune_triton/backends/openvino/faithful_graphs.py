@@ -73,9 +73,10 @@ def _require_no_hidden_nan(graph: ir.Graph) -> None:
     """The runner holds inputs to finite values, so the others can only arise inside."""
     doubtful: set[ir.Value] = set()
     for node in graph:
-        if doubtful.intersection(node.inputs) or _may_make_inf(node):
-            if doubtful.intersection(node.inputs) and _hides_nan(node):
-                raise AttemptFailedError(f"an inf or NaN could reach {node.op_type}, where OpenVINO would hide it")
+        is_reached = not doubtful.isdisjoint(node.inputs)
+        if is_reached and _hides_nan(node):
+            raise AttemptFailedError(f"an inf or NaN could reach {node.op_type}, where OpenVINO would hide it")
+        if is_reached or _may_make_inf(node):
             doubtful.update(value for value in node.outputs if value.dtype == ir.DataType.FLOAT)
 
 

@@ -32,7 +32,7 @@ def _weights_only(bits: int, first_release: str) -> Conversion:
     whole = Conversion(
         f"int{bits} weights", f"int{bits}", function, suits, only_for="onnxruntime", first_release=first_release
     )
-    # Nothing averages its errors out, and a language model's reads a few huge values among small ones.
+    # A language model's last layer loses most, as its input holds a few huge values among small ones.
     return replace(whole, gentler=replace(whole, name=f"{whole.name} with the last layer in fp32", last_in_float=True))
 
 
