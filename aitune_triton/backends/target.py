@@ -101,7 +101,9 @@ def choose_target(options: TuneOptions, table: Sequence[Backend]) -> Target:
         raise MissingError(" ".join([*notes, "Install one of them, or use --device cpu."]))
     release = find_release(options.triton_release)
     if options.layout == Layout.ENSEMBLE:
-        backends = [backend for backend in backends if backend.has_triton_model(release)]
+        glue_only = [backend for backend in backends if not backend.has_triton_model(release)]
+        notes += [f"{b.title} was not tried: on Triton {release.name} it runs only in a glue." for b in glue_only]
+        backends = [backend for backend in backends if backend not in glue_only]
         if not backends:
             raise BadInputError(f"On Triton {release.name} these graphs run only in a glue. Use --layout auto or glue.")
     usual = [name for name, precision in PRECISIONS.items() if precision.is_default_on_gpu and device != "cpu"]

@@ -76,6 +76,9 @@ def test_it_competes_only_when_named_and_not_in_an_ensemble():
     assert "openvino" not in [backend.name for backend in choose_target(TuneOptions(), BACKENDS).every_backend]
     with pytest.raises(BadInputError, match="only in a glue"):
         choose_target(TuneOptions(("openvino",), device="cpu", layout="ensemble"), BACKENDS)
+    target = choose_target(TuneOptions(("onnxruntime", "openvino"), device="cpu", layout="ensemble"), BACKENDS)
+    assert [backend.name for backend in target.every_backend] == ["onnxruntime"]
+    assert target.notes == (f"OpenVINO was not tried: on Triton {target.release.name} it runs only in a glue.",)
 
 
 def test_its_telemetry_is_not_imported():
