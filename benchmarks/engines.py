@@ -9,7 +9,7 @@ import numpy as np
 
 from aitune_triton.backends.openvino.runner import import_openvino
 from aitune_triton.host.machine import hardware, usable_cores
-from aitune_triton.runtime.dispatch.onnx_session import open_session
+from aitune_triton.runtime.graphs.onnx_session import open_session
 from benchmarks.by_hand.peers import INSTALLED
 from benchmarks.served import spread
 from benchmarks.workloads import WORK

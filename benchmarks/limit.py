@@ -8,8 +8,8 @@ import torch
 
 import aitune_triton
 from aitune_triton.backends.tensorrt.runner import TensorRTRunner
-from aitune_triton.runtime.dispatch.onnx_runner import OnnxRunner
-from aitune_triton.runtime.dispatch.proxy import Proxy
+from aitune_triton.runtime.graphs.onnx_runner import OnnxRunner
+from aitune_triton.runtime.graphs.proxy import Proxy
 from benchmarks.workloads import Workload
 
 _ROWS = 16

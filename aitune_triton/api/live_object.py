@@ -12,7 +12,7 @@ import torch
 from ..capture.loading.model_file import make_pipeline, put_in_eval_mode
 from ..capture.loading.samples import each_sample
 from ..records.capture import UserModel
-from ..runtime.dispatch.stand_in import ForwardStandIn
+from ..runtime.graphs.stand_in import ForwardStandIn
 from ..runtime.pipeline import WithoutModel
 from ..runtime.values.discovery import find_modules
 

@@ -16,7 +16,7 @@ from ..capture.recording.recorder import Recorder
 from ..errors import BadInputError
 from ..records.inspection import ModuleInfo
 from ..records.options import Strategy, require_known
-from ..runtime.dispatch.stand_in import ForwardStandIn
+from ..runtime.graphs.stand_in import ForwardStandIn
 from ..runtime.values.calls import rebuild_call
 from ..runtime.values.class_names import ClassTable
 from ..runtime.values.discovery import find_modules

@@ -17,9 +17,9 @@ from ..errors import BadInputError
 from ..records.inspection import display_path
 from ..records.options import Strategy, TuneOptions
 from ..records.tuning import Attempt, TunedModule
-from ..runtime.dispatch.gpu_settings import working_on
-from ..runtime.dispatch.index_guard import guarding_probes
-from ..runtime.dispatch.proxy import Proxy
+from ..runtime.graphs.gpu_settings import working_on
+from ..runtime.graphs.index_guard import guarding_probes
+from ..runtime.graphs.proxy import Proxy
 from ..runtime.values.discovery import find_modules
 from ..tuning.context import TuningContext
 from ..tuning.goals import Goal

@@ -18,7 +18,7 @@ from .native_rules import NativeRules
 from .precisions import PRECISIONS
 
 if TYPE_CHECKING:
-    from ..runtime.dispatch.guard import Runner
+    from ..runtime.graphs.guard import Runner
 
 Shapes = dict[str, Shape]
 

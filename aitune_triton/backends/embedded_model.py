@@ -9,8 +9,8 @@ import torch
 import triton_python_backend_utils as pb_utils
 from torch.utils.dlpack import from_dlpack
 
-from ..runtime.serving.exchange import respond
-from ..runtime.serving.merging import answer_alone, answer_together
+from ..runtime.relay.exchange import respond
+from ..runtime.values.merging import answer_alone, answer_together
 from .base import Backend
 from .native_rules import renamed
 

@@ -10,7 +10,7 @@ import torch
 
 from ..host.devices import wait_for_gpu
 from ..records.inspection import Inspection, ModuleInfo
-from ..runtime.dispatch.stand_in import ForwardStandIn
+from ..runtime.graphs.stand_in import ForwardStandIn
 from ..runtime.values.discovery import FoundModule, find_modules
 from ..runtime.values.dtypes import dtype_name
 from .observing import observe

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ..errors import InternalError, UserCodeError
-from ..runtime.dispatch.stand_in import ForwardStandIn, installed
+from ..runtime.graphs.stand_in import ForwardStandIn, installed
 
 T = TypeVar("T")
 

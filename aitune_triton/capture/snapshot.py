@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime.dispatch.stand_in import ForwardStandIn
+from ..runtime.graphs.stand_in import ForwardStandIn
 from ..runtime.values.discovery import data_globals, walk
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)

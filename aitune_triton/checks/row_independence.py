@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from ..records.stored_calls import size_in_bytes
-from ..runtime.serving.merging import answer_alone, merge, merge_key, split_rows
+from ..runtime.values.merging import answer_alone, merge, merge_key, split_rows
 from ..runtime.values.wire import Array, Arrays, count_rows, take_rows
 from .comparison import Compare
 

@@ -16,7 +16,7 @@ import torch
 from ..errors import BadInputError, require_sound_storage, summarize
 from ..host.files import PACKAGE_FOLDER, users_modules
 from ..records.capture import Source, UserModel
-from ..runtime.serving.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
+from ..runtime.worker.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
         PACKAGE_FOLDER / "runtime", folder / "aitune_triton" / "runtime", ignore=shutil.ignore_patterns("__pycache__")
     )
     shutil.copyfile(PACKAGE_FOLDER / "__init__.py", folder / "aitune_triton" / "__init__.py")
-    shutil.copyfile(PACKAGE_FOLDER / "runtime" / "serving" / "triton_model.py", folder / "model.py")
+    shutil.copyfile(PACKAGE_FOLDER / "runtime" / "relay" / "triton_model.py", folder / "model.py")
     if model.source is None:
         _save_live_object(folder, model)
         return Bundle(None, True, _python_needed(folder), ())

@@ -9,7 +9,7 @@ from ..backends.target import Target
 from ..records.options import Layout
 from ..records.settings import ServingSettings
 from ..records.tuning import GraphFile, TunedGraph, TunedModule, Tuning
-from ..runtime.dispatch.guard import CHECKS_HOLD
+from ..runtime.graphs.guard import CHECKS_HOLD
 from ..runtime.specs import (
     ANSWERED,
     ROWS,

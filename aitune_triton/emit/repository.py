@@ -19,11 +19,11 @@ from ..records.report import ServedModel
 from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
 from ..records.tuning import GraphFile, Tuning
-from ..runtime.serving.bundle import SOURCE_FOLDER
 from ..runtime.specs import SERVING_FILE, Role, Serving
 from ..runtime.values.limits import MOST_REQUEST_BYTES
 from ..runtime.values.storage import write_json
 from ..runtime.values.wire import count_rows
+from ..runtime.worker.bundle import SOURCE_FOLDER
 from .bundling import bundle_runner, write_bundle
 from .configs import write_config
 from .layout import GRAPHS_FOLDER, Arranger, TritonModel

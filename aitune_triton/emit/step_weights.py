@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ..records.capture import Survey
-from ..runtime.dispatch.gpu_settings import is_large
+from ..runtime.graphs.gpu_settings import is_large
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Role
 

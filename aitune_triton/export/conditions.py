@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from ..runtime.dispatch.guard import Sizes, compile_condition
+from ..runtime.graphs.guard import Sizes, compile_condition
 from . import torch_compat
 
 Axis = tuple[int, int]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from ..runtime.dispatch.guard import CHECKS_HOLD
+from ..runtime.graphs.guard import CHECKS_HOLD
 
 
 def cut(

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..runtime.dispatch.guard import output_name
-from ..runtime.dispatch.stand_in import ForwardStandIn, installed
+from ..runtime.graphs.guard import output_name
+from ..runtime.graphs.stand_in import ForwardStandIn, installed
 from ..runtime.specs import Node, Outcome
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable

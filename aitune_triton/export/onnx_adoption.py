@@ -9,7 +9,7 @@ from ..backends.onnx_files import all_nodes, opset_of, save_model
 from ..errors import AttemptFailedError, summarize
 from ..records.capture import CallGroup, RecordedCall
 from ..records.releases import Release
-from ..runtime.dispatch.guard import input_name, output_name
+from ..runtime.graphs.guard import input_name, output_name
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome
 from ..runtime.values.calls import Binder, rebuild_call

@@ -8,7 +8,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from ..backends.onnx_files import save_model
 from ..errors import AttemptFailedError
-from ..runtime.dispatch.guard import CHECKS_HOLD
+from ..runtime.graphs.guard import CHECKS_HOLD
 from .cutting import cut
 from .exporter_settings import exporting
 from .faithful_operators import notes_on_operators

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..runtime.dispatch.guard import CHECKS_HOLD
+from ..runtime.graphs.guard import CHECKS_HOLD
 from .trace import Trace
 
 

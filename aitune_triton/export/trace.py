@@ -11,8 +11,8 @@ import torch
 from ..errors import AttemptFailedError
 from ..host.files import is_installed_code, users_modules
 from ..records.capture import CallGroup, RecordedCall
-from ..runtime.dispatch.guard import input_name, number_tensor
-from ..runtime.dispatch.module_state import ENVIRONMENT_PREFIX, ReadState, names_in
+from ..runtime.graphs.guard import input_name, number_tensor
+from ..runtime.graphs.module_state import ENVIRONMENT_PREFIX, ReadState, names_in
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome, Reads
 from ..runtime.values.calls import Binder, rebuild_call

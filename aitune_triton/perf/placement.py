@@ -10,7 +10,7 @@ from ..records.inspection import Inspection
 from ..records.options import Layout, Strategy, TuneOptions
 from ..records.settings import ServingSettings
 from ..records.tuning import TunedModule, Tuning
-from ..runtime.dispatch.run_step import WHOLE_RUN
+from ..runtime.graphs.run_step import WHOLE_RUN
 
 Move = Callable[[ServingSettings], ServingSettings | None]
 

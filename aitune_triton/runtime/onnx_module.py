@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .dispatch.guard import Tensors
-from .dispatch.onnx_runner import OnnxRunner
+from .graphs.guard import Tensors
+from .graphs.onnx_runner import OnnxRunner
 from .specs import Port
 from .values.discovery import Opaque
 from .values.dtypes import dtype_name

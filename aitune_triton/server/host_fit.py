@@ -8,7 +8,7 @@ from ..backends.base import Backend
 from ..errors import MissingError
 from ..records.manifest import Manifest, read_manifests
 from ..records.options import Layout
-from ..runtime.dispatch.hardware import why_unmet
+from ..runtime.graphs.hardware import why_unmet
 from .programs import installed_program
 
 logger = logging.getLogger(__name__)

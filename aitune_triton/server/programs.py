@@ -13,7 +13,7 @@ from pathlib import Path
 from ..backends.base import Backend
 from ..errors import MissingError
 from ..host.files import import_root
-from ..runtime.serving.supervisor import PYTHON_VARIABLE
+from ..runtime.relay.supervisor import PYTHON_VARIABLE
 from . import wheels
 
 

@@ -9,7 +9,7 @@ from ..export.observation import Observation
 from ..host.files import is_installed_code
 from ..records.capture import Survey, UserModel
 from ..records.options import Layout, TuneOptions
-from ..runtime.dispatch.module_state import ReadState, names_in
+from ..runtime.graphs.module_state import ReadState, names_in
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Kind, Reads
 

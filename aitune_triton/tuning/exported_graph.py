@@ -11,7 +11,7 @@ from ..export.flat_module import Variables
 from ..export.sources import Source
 from ..export.trace import Trace
 from ..records.capture import CallGroup, RecordedCall
-from ..runtime.dispatch.guard import Guard, describe_condition, input_name
+from ..runtime.graphs.guard import Guard, describe_condition, input_name
 from ..runtime.specs import UNBOUNDED, Contract
 from .sizes import conditions_with_gaps, families, size_ranges
 

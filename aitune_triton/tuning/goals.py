@@ -9,7 +9,7 @@ from ..errors import AttemptFailedError
 from ..export.conditions import satisfies
 from ..export.trace import Trace
 from ..records.capture import CallGroup, RecordedCall, Recording, Survey
-from ..runtime.dispatch.guard import describe_condition
+from ..runtime.graphs.guard import describe_condition
 from .sizes import Family, conditions_with_gaps
 
 _MOST_STEPS_PER_MODULE = 2

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..records.capture import CallGroup, RecordedCall
-from ..runtime.dispatch.guard import Guard
+from ..runtime.graphs.guard import Guard
 from .exported_graph import ExportedGraph
 from .replay import Replayer
 from .sizes import families, varying_axes

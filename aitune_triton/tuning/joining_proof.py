@@ -14,9 +14,9 @@ from ..checks.comparison import compare
 from ..errors import AttemptFailedError
 from ..records.capture import RecordedCall
 from ..records.tuning import TunedGraph, TunedModule
-from ..runtime.dispatch.guard import Guard, Runner, Tensors, graph_inputs, input_name
-from ..runtime.serving.interleaving.joining import Joiner, with_masks
+from ..runtime.graphs.guard import Guard, Runner, Tensors, graph_inputs, input_name
 from ..runtime.specs import Contract, Joining, Length, Mask, TensorAxis
+from ..runtime.worker.interleaving.joining import Joiner, with_masks
 from .exported_graph import ExportedGraph
 from .replay import as_array, open_file
 from .sizes import Family, families, varying_axes

@@ -16,9 +16,9 @@ from ..records.options import PYTORCH, Layout, TuneOptions
 from ..records.stored_calls import SEED, EntryCall
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Tuning
-from ..runtime.dispatch.proxy import Proxy
-from ..runtime.dispatch.run_step import WHOLE_RUN, through_run_step
-from ..runtime.dispatch.stand_in import installed
+from ..runtime.graphs.proxy import Proxy
+from ..runtime.graphs.run_step import WHOLE_RUN, through_run_step
+from ..runtime.graphs.stand_in import installed
 from ..runtime.pipeline import Pipeline
 from ..runtime.values.dtypes import own_precision
 from .context import TuningContext

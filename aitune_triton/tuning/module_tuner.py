@@ -14,7 +14,7 @@ from ..records.inspection import display_path
 from ..records.options import PYTORCH, Strategy
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
-from ..runtime.dispatch.guard import Guard
+from ..runtime.graphs.guard import Guard
 from ..runtime.values.dtypes import own_precision
 from .context import TuningContext
 from .exported_graph import ExportedGraph

@@ -20,7 +20,7 @@ from ..host.child import run_in_child
 from ..records.capture import RecordedCall
 from ..records.tolerance import Tolerance
 from ..records.tuning import GraphFile, TunedGraph
-from ..runtime.dispatch.guard import Guard, Runner, Tensors, UnprovenError, chain, graph_inputs
+from ..runtime.graphs.guard import Guard, Runner, Tensors, UnprovenError, chain, graph_inputs
 from ..runtime.values.wire import Arrays
 from .exported_graph import ExportedGraph
 from .replay import Replayer, as_array, open_file

@@ -14,9 +14,9 @@ from ..errors import AttemptFailedError, summarize
 from ..records.capture import CallGroup, RecordedCall
 from ..records.tolerance import Tolerance
 from ..records.tuning import GraphFile, TunedModule
-from ..runtime.dispatch.guard import Guard, Runner, chain
-from ..runtime.dispatch.index_guard import guarding_probes
-from ..runtime.dispatch.proxy import Route
+from ..runtime.graphs.guard import Guard, Runner, chain
+from ..runtime.graphs.index_guard import guarding_probes
+from ..runtime.graphs.proxy import Route
 from ..runtime.specs import Node
 from ..runtime.values.calls import Binder, flatten_call, rebuild_call
 from ..runtime.values.class_names import ClassTable

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..export.conditions import Axis, axes_in
-from ..runtime.dispatch.guard import Sizes, compile_condition
+from ..runtime.graphs.guard import Sizes, compile_condition
 
 FARTHEST = 1 << 20
 """No search for a limit goes past this size."""

@@ -14,10 +14,10 @@ from ..records.capture import Recording
 from ..records.options import TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import TunedModule
-from ..runtime.dispatch.index_guard import guarding_probes
-from ..runtime.dispatch.module_state import CHANGED_STATE
-from ..runtime.dispatch.proxy import Proxy
-from ..runtime.dispatch.stand_in import installed
+from ..runtime.graphs.index_guard import guarding_probes
+from ..runtime.graphs.module_state import CHANGED_STATE
+from ..runtime.graphs.proxy import Proxy
+from ..runtime.graphs.stand_in import installed
 from ..runtime.values.dtypes import own_precision
 from .context import TuningContext
 from .replay import open_routes

@@ -15,7 +15,7 @@ from ..errors import is_our_fault, summarize, user_code
 from ..records.capture import Recording
 from ..records.stored_calls import SEED
 from ..records.tolerance import Tolerance
-from ..runtime.dispatch.stand_in import installed
+from ..runtime.graphs.stand_in import installed
 from ..runtime.pipeline import Pipeline, seed_everything
 from ..runtime.specs import Kind
 from ..runtime.values.leaves import UnsupportedValueError, kind_of, split, to_array

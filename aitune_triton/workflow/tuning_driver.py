@@ -23,8 +23,8 @@ from ..records.capture import Recording, Survey, UserModel
 from ..records.inspection import Inspection
 from ..records.options import BuildOptions
 from ..records.tuning import Tuning
-from ..runtime.dispatch.gpu_settings import working_on
-from ..runtime.dispatch.index_guard import guarding_probes
+from ..runtime.graphs.gpu_settings import working_on
+from ..runtime.graphs.index_guard import guarding_probes
 from ..runtime.pipeline import Pipeline
 from ..tuning.cache import BuildCache, NoCache
 from ..tuning.context import TuningContext

@@ -66,8 +66,8 @@ def verify(
 def _answered_by_pytorch(repository: Path, manifest: Manifest, file: Path) -> list[EntryCall]:
     """By the model and the code that the repository holds, with no graph in them."""
     requests, folder = read_requests(file, manifest.interface), repository / manifest.python_folders[0]
-    from ..runtime.dispatch.gpu_settings import working_on
-    from ..runtime.serving.bundle import load_pipeline
+    from ..runtime.graphs.gpu_settings import working_on
+    from ..runtime.worker.bundle import load_pipeline
 
     sys.dont_write_bytecode = True
     serving, calls = read_stored(folder / SERVING_FILE, Serving), []
@@ -115,7 +115,7 @@ def _with_stored_gate(validation: Validation, entry: Entry, repository: Path, ma
 
 
 def _imported(path: Path) -> ModuleType:
-    from ..runtime.serving.bundle import import_bundled_source
+    from ..runtime.worker.bundle import import_bundled_source
 
     sys.dont_write_bytecode = True
     with user_code(f"while {path.name} was imported"):

@@ -15,8 +15,8 @@ from aitune_triton.export.flat_module import Variables
 from aitune_triton.export.onnx_export import write_onnx
 from aitune_triton.export.trace import trace_module
 from aitune_triton.records.capture import CallGroup, RecordedCall
-from aitune_triton.runtime.dispatch.guard import Guard
-from aitune_triton.runtime.dispatch.onnx_runner import OnnxRunner
+from aitune_triton.runtime.graphs.guard import Guard
+from aitune_triton.runtime.graphs.onnx_runner import OnnxRunner
 from aitune_triton.runtime.values.calls import Binder, flatten_call
 from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.tuning.exported_graph import open_contract

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from aitune_triton.backends.precisions import tolerance_for
 from aitune_triton.errors import AttemptFailedError, summarize
-from aitune_triton.runtime.dispatch.guard import UnprovenError
+from aitune_triton.runtime.graphs.guard import UnprovenError
 from aitune_triton.runtime.values.tree import NotFlattenableError
 
 from . import values

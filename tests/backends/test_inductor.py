@@ -15,7 +15,7 @@ from aitune_triton.backends.table import BACKENDS
 from aitune_triton.backends.target import choose_target
 from aitune_triton.errors import BadInputError, MissingError
 from aitune_triton.records.options import TuneOptions
-from aitune_triton.runtime.dispatch.hardware import cpu_flags, torch_version, why_unmet
+from aitune_triton.runtime.graphs.hardware import cpu_flags, torch_version, why_unmet
 from aitune_triton.runtime.specs import Needs
 from aitune_triton.server.lifetime import running_server
 from aitune_triton.tuning import module_tuner, reserves

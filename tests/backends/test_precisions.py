@@ -7,7 +7,7 @@ from torch import nn
 from aitune_triton.backends.conversion import ConversionJob
 from aitune_triton.backends.onnx_files import save_model
 from aitune_triton.backends.precisions import PRECISIONS
-from aitune_triton.runtime.dispatch.onnx_session import open_session
+from aitune_triton.runtime.graphs.onnx_session import open_session
 from tests.support import networks
 from tests.support.commands import build, read_report
 

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 
-from aitune_triton.runtime.serving.user_source import load_arguments
+from aitune_triton.runtime.worker.user_source import load_arguments
 from aitune_triton.workflow.loading import loaded
 
 SOURCE = """

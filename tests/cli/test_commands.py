@@ -66,7 +66,7 @@ def test_verify_names_changed_and_missing_files(copy_of_doubler):
 
 
 def test_verify_catches_a_server_that_answers_otherwise(doubler, copy_of_doubler):
-    entry = copy_of_doubler / "model" / "1" / "aitune_triton" / "runtime" / "serving" / "glue.py"
+    entry = copy_of_doubler / "model" / "1" / "aitune_triton" / "runtime" / "worker" / "glue.py"
     entry.write_text(
         entry.read_text().replace("response_to_wire(answer,", "response_to_wire({'output': -answer['output']},")
     )

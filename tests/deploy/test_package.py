@@ -15,7 +15,7 @@ from aitune_triton.deploy.files import write_deployment
 from aitune_triton.deploy.requirements import Requirements
 from aitune_triton.records.manifest import read_manifests
 from aitune_triton.records.options import PackageOptions
-from aitune_triton.runtime.serving.supervisor import PYTHON_VARIABLE
+from aitune_triton.runtime.relay.supervisor import PYTHON_VARIABLE
 from aitune_triton.server import lifetime as server
 from tests.support.clients import connected
 from tests.support.commands import run

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aitune_triton.emit.step_weights import steps_without_weights
-from aitune_triton.runtime.dispatch.gpu_settings import large_ones_on_host
+from aitune_triton.runtime.graphs.gpu_settings import large_ones_on_host
 from aitune_triton.runtime.pipeline import Pipeline
 
 INDEX = torch.ones(1024, 512)

@@ -1,7 +1,7 @@
 import onnx_ir as ir
 
 from aitune_triton.export.cutting import cut
-from aitune_triton.runtime.dispatch.guard import CHECKS_HOLD
+from aitune_triton.runtime.graphs.guard import CHECKS_HOLD
 
 TAPS = [("first", ["tap0"]), ("second", ["tap1"])]
 MODEL = f"""

@@ -12,8 +12,8 @@ from aitune_triton.export.flat_module import Variables
 from aitune_triton.export.onnx_export import write_onnx
 from aitune_triton.export.trace import trace_module
 from aitune_triton.records.capture import CallGroup, RecordedCall
-from aitune_triton.runtime.dispatch.guard import input_name
-from aitune_triton.runtime.dispatch.onnx_runner import OnnxRunner
+from aitune_triton.runtime.graphs.guard import input_name
+from aitune_triton.runtime.graphs.onnx_runner import OnnxRunner
 from aitune_triton.runtime.values.calls import flatten_call
 from aitune_triton.runtime.values.class_names import ClassTable
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from aitune_triton.runtime.dispatch.guard import UnprovenError
+from aitune_triton.runtime.graphs.guard import UnprovenError
 from benchmarks.operators.path import Exported
 
 IDS = torch.zeros(2, 3, dtype=torch.int64)

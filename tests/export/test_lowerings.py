@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from aitune_triton.errors import AttemptFailedError
-from aitune_triton.runtime.dispatch.guard import UnprovenError
+from aitune_triton.runtime.graphs.guard import UnprovenError
 from benchmarks.operators.path import Exported
 
 tensor = torch.tensor

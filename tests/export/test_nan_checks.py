@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from aitune_triton.runtime.dispatch.guard import UnprovenError
+from aitune_triton.runtime.graphs.guard import UnprovenError
 from benchmarks.operators.path import Exported
 
 ROWS = [(0, 0)]

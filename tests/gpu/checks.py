@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 import aitune_triton
 from aitune_triton.backends.table import BACKENDS
-from aitune_triton.runtime.dispatch.gpu_settings import without_tf32
+from aitune_triton.runtime.graphs.gpu_settings import without_tf32
 from tests.support import networks
 from tests.support.clients import connected, infer
 from tests.support.commands import build, read_report, run

@@ -12,13 +12,13 @@ from aitune_triton.capture.survey.surveyor import survey_model
 from aitune_triton.records.capture import UserModel
 from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.pipeline import Pipeline
-from aitune_triton.runtime.serving.glue import Glue
-from aitune_triton.runtime.serving.messages import Request
-from aitune_triton.runtime.serving.row_watch import RowWatch
-from aitune_triton.runtime.serving.tally import Tally
 from aitune_triton.runtime.values.calls import flatten_call
 from aitune_triton.runtime.values.class_names import ClassTable
+from aitune_triton.runtime.values.messages import Request
 from aitune_triton.runtime.values.wire import to_wire
+from aitune_triton.runtime.worker.glue import Glue
+from aitune_triton.runtime.worker.row_watch import RowWatch
+from aitune_triton.runtime.worker.tally import Tally
 from aitune_triton.tuning.cache import NoCache
 from tests.support.clients import as_request
 

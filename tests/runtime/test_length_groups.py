@@ -1,6 +1,6 @@
 import numpy as np
 
-from aitune_triton.runtime.serving.length_groups import LengthGroups
+from aitune_triton.runtime.worker.length_groups import LengthGroups
 
 
 def request(length):

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aitune_triton.runtime.serving.merging import answer_together, merge, split_rows
 from aitune_triton.runtime.specs import Field, Interface
 from aitune_triton.runtime.values.limits import MOST_REQUEST_BYTES, MOST_TEXT_BYTES
+from aitune_triton.runtime.values.merging import answer_together, merge, split_rows
 from aitune_triton.runtime.values.refusal import RefusedError
 from aitune_triton.runtime.values.wire import request_from_wire, to_wire
 

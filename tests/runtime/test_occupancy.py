@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from aitune_triton.host.machine import usable_cores
-from aitune_triton.runtime.serving.occupancy import Occupancy
+from aitune_triton.runtime.worker.occupancy import Occupancy
 from tests.support.clients import connected, infer
 from tests.support.commands import build, keep_graphs_in_the_glue, linear, without_validation
 
 AT_WORK = """
 import os
-from aitune_triton.runtime.serving.occupancy import Occupancy
+from aitune_triton.runtime.worker.occupancy import Occupancy
 with Occupancy(os.getppid()).at_work():
     input("!")
 """

@@ -18,10 +18,10 @@ from aitune_triton.records.manifest import read_versions
 from aitune_triton.records.stored_calls import SEED
 from aitune_triton.records.tolerance import Tolerance
 from aitune_triton.runtime.pipeline import Pipeline, seed_everything
-from aitune_triton.runtime.serving.user_source import steps_of
 from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.runtime.values.discovery import find_modules
 from aitune_triton.runtime.values.leaves import kind_of, result_arrays, split, to_array
+from aitune_triton.runtime.worker.user_source import steps_of
 from aitune_triton.server.entry import is_refusal
 from aitune_triton.server.lifetime import running_server
 

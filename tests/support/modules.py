@@ -8,8 +8,8 @@ from aitune_triton.api.live_object import as_user_model
 from aitune_triton.backends.onnxruntime import OnnxRuntime
 from aitune_triton.backends.target import choose_target
 from aitune_triton.records.options import BuildOptions, TuneOptions
-from aitune_triton.runtime.dispatch.proxy import Proxy
-from aitune_triton.runtime.dispatch.stand_in import installed
+from aitune_triton.runtime.graphs.proxy import Proxy
+from aitune_triton.runtime.graphs.stand_in import installed
 from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.runtime.values.discovery import find_modules
 from aitune_triton.tuning.replay import open_routes

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from aitune_triton.backends.base import Backend, Compiled, SourceFormat
-from aitune_triton.runtime.dispatch.hardware import torch_version
+from aitune_triton.runtime.graphs.hardware import torch_version
 from aitune_triton.runtime.specs import Needs, Port
 from aitune_triton.runtime.values.dtypes import dtype_name
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from aitune_triton.backends.target import choose_target
 from aitune_triton.records.options import TuneOptions
-from aitune_triton.runtime.dispatch.guard import graph_inputs
-from aitune_triton.runtime.serving.interleaving.joining import Joiner, with_masks
+from aitune_triton.runtime.graphs.guard import graph_inputs
+from aitune_triton.runtime.worker.interleaving.joining import Joiner, with_masks
 from aitune_triton.tuning.replay import open_file
 from tests.support.modules import ONNX, tuned
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...errors import AttemptFailedError
-from ...runtime.dispatch.hardware import compute_capability, cpu_flags, torch_version
+from ...runtime.graphs.hardware import compute_capability, cpu_flags, torch_version
 from ...runtime.specs import Needs, Port
 from ...runtime.values.dtypes import dtype_name
 from ..base import Compiled, Job

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ...runtime.dispatch.guard import Tensors
+from ...runtime.graphs.guard import Tensors
 from ...runtime.specs import Port
 from ...runtime.values.dtypes import dtype_name
 

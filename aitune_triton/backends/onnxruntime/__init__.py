@@ -24,7 +24,7 @@ class OnnxRuntime(Backend):
     source = SourceFormat.ONNX
     file_name = "model.onnx"
     # In `runtime`, as `OnnxModule` runs on it too.
-    runner = "aitune_triton.runtime.dispatch.onnx_runner:OnnxRunner"
+    runner = "aitune_triton.runtime.graphs.onnx_runner:OnnxRunner"
     runs_in_glue = True
     distributions = ("onnxruntime", "onnxruntime-gpu")
     rules = OnnxRuntimeRules()
@@ -35,7 +35,7 @@ class OnnxRuntime(Backend):
         return compile_job(job)
 
     def why_unavailable(self, device: str) -> str | None:
-        from ...runtime.dispatch.onnx_session import has_cuda_provider
+        from ...runtime.graphs.onnx_session import has_cuda_provider
 
         if device != "cpu" and not has_cuda_provider():
             return "this onnxruntime has no CUDA provider (pip uninstall onnxruntime; pip install onnxruntime-gpu)"
@@ -50,7 +50,7 @@ class OnnxRuntime(Backend):
         return {"intra_op_thread_count": str(threads)} if threads else {}
 
     def cuda_options(self) -> dict[str, str]:
-        from ...runtime.dispatch.onnx_session import CUDA_OPTIONS
+        from ...runtime.graphs.onnx_session import CUDA_OPTIONS
 
         return CUDA_OPTIONS
 

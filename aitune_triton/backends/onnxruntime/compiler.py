@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...runtime.dispatch.onnx_session import open_session, session_ports
+from ...runtime.graphs.onnx_session import open_session, session_ports
 from ...runtime.values.device_names import gpu_index
 from ..base import Compiled, Job
 from ..conversion import ConversionJob

@@ -8,11 +8,11 @@ from typing import Any
 import onnxruntime
 import triton_python_backend_utils as pb_utils
 
-from ...runtime.dispatch.onnx_session import open_session, run_with_bfloat16, session_ports
-from ...runtime.serving.exchange import read_request, respond
-from ...runtime.serving.merging import answer_alone, answer_together
-from ...runtime.serving.messages import BFLOAT16
+from ...runtime.graphs.onnx_session import open_session, run_with_bfloat16, session_ports
+from ...runtime.relay.exchange import read_request, respond
 from ...runtime.values.dtypes import DTYPES
+from ...runtime.values.merging import answer_alone, answer_together
+from ...runtime.values.messages import BFLOAT16
 from ...runtime.values.wire import Arrays
 from ..native_rules import Config
 from .rules import OnnxRuntimeRules

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import onnx
 import onnxruntime
 
-from ...runtime.dispatch.onnx_session import open_session
+from ...runtime.graphs.onnx_session import open_session
 from ...runtime.values.onnx_graphs import all_graphs
 
 WEIGHTS_FILE = "weights.data"

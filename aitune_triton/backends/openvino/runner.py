@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...runtime.dispatch.guard import Tensors, UnprovenError, as_numpy, extremes, is_finite
+from ...runtime.graphs.guard import Tensors, UnprovenError, as_numpy, extremes, is_finite
 
 LARGEST_INTEGER = 1 << 24
 """OpenVINO holds integers in 32 bits, and computes with some of them in float32."""

@@ -7,7 +7,7 @@ import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
-from ...runtime.dispatch.onnx_session import open_session
+from ...runtime.graphs.onnx_session import open_session
 from ..conversion import ConversionJob
 from ..onnx_files import read_structure, save_model
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ...runtime.dispatch.onnx_session import open_session
+from ...runtime.graphs.onnx_session import open_session
 from ...runtime.values.wire import Array, Arrays
 from ..onnx_files import save_model
 from .layers import rounded_weights

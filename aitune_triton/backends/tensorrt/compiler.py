@@ -14,7 +14,7 @@ from filelock import FileLock
 from ...errors import AttemptFailedError
 from ...host.devices import cuda_seconds, gpu_name
 from ...host.files import cache_folder
-from ...runtime.dispatch.hardware import compute_capability
+from ...runtime.graphs.hardware import compute_capability
 from ...runtime.specs import Needs
 from ..base import Compiled, Job
 from ..conversion import ConversionJob

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.dispatch.guard import Tensors
+from ...runtime.graphs.guard import Tensors
 from ...runtime.specs import Port
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}

@@ -11,8 +11,8 @@ from ...records.capture import UserModel
 from ...records.stored_calls import SEED
 from ...runtime.accuracy_gate import AccuracyGate
 from ...runtime.pipeline import STEPS, Pipeline, seed_everything
-from ...runtime.serving.user_source import import_source, load_arguments, steps_of
 from ...runtime.values.discovery import find_modules
+from ...runtime.worker.user_source import import_source, load_arguments, steps_of
 from .source_tracker import SourceTracker
 
 

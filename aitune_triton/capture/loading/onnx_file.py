@@ -10,7 +10,7 @@ import torch
 
 from ...errors import BadInputError, summarize
 from ...records.capture import UserModel
-from ...runtime.dispatch.guard import Tensors
+from ...runtime.graphs.guard import Tensors
 from ...runtime.onnx_module import OnnxModule
 from ...runtime.pipeline import Pipeline
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...errors import BadInputError, user_code
-from ...runtime.dispatch.stand_in import ForwardStandIn
+from ...runtime.graphs.stand_in import ForwardStandIn
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Field, Interface, Kind, Node
 from ...runtime.values.discovery import FoundModule

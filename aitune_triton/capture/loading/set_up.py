@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...runtime.serving.users_code import is_users
+from ...runtime.worker.users_code import is_users
 from ..snapshot import Snapshot
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef

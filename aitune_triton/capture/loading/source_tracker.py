@@ -16,8 +16,8 @@ import torch
 
 from ...host.files import STAGING_PREFIX, cache_folder, is_inside, is_installed_code
 from ...records.capture import Source
-from ...runtime.serving.user_source import MODULE_NAME
 from ...runtime.values.discovery import data_globals, walk
+from ...runtime.worker.user_source import MODULE_NAME
 from ..snapshot import Snapshot
 from .samples import each_sample
 from .set_up import SetUpWatch

@@ -12,10 +12,10 @@ import torch
 from ...errors import user_code
 from ...records.capture import CallGroup, RecordedCall, Recording
 from ...records.stored_calls import SEED, EntryCall
-from ...runtime.dispatch.guard import Sizes
-from ...runtime.dispatch.proxy import unusual_mode
-from ...runtime.dispatch.run_step import WHOLE_RUN
-from ...runtime.dispatch.stand_in import ForwardStandIn
+from ...runtime.graphs.guard import Sizes
+from ...runtime.graphs.proxy import unusual_mode
+from ...runtime.graphs.run_step import WHOLE_RUN
+from ...runtime.graphs.stand_in import ForwardStandIn
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Interface, Node
 from ...runtime.values.calls import FlatCall, flatten_call

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ...checks.comparison import Compare
 from ...checks.row_independence import why_rows_depend
 from ...host.devices import wait_for_gpu
-from ...runtime.serving.merging import answer_alone
+from ...runtime.values.merging import answer_alone
 from ...runtime.values.wire import Arrays
 from .probes import Axes, move_together, one_of_each_form, resize
 

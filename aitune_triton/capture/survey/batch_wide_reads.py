@@ -9,10 +9,10 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from ...checks.comparison import Compare
-from ...runtime.serving.loop_exits import LoopExits
-from ...runtime.serving.merging import answer_alone, merge, split_rows
-from ...runtime.serving.users_code import checking_lines, is_users, place_of
+from ...runtime.values.merging import answer_alone, merge, split_rows
 from ...runtime.values.wire import Arrays
+from ...runtime.worker.loop_exits import LoopExits
+from ...runtime.worker.users_code import checking_lines, is_users, place_of
 
 _READS = ("__bool__", "__int__", "__float__", "__index__", "item")
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from ...checks.comparison import Compare
 from ...records.capture import UserModel
 from ...records.stored_calls import EntryCall
-from ...runtime.serving.interleaving.shared_state import SharedState
-from ...runtime.serving.merging import answer_alone
+from ...runtime.values.merging import answer_alone
 from ...runtime.values.wire import Arrays
+from ...runtime.worker.interleaving.shared_state import SharedState
 
 _MOST_CALLS = 2
 

@@ -18,13 +18,13 @@ from ...checks.comparison import Compare
 from ...errors import is_our_fault, summarize
 from ...records.capture import UserModel
 from ...records.stored_calls import EntryCall
-from ...runtime.dispatch.module_state import names_in
+from ...runtime.graphs.module_state import names_in
 from ...runtime.pipeline import Pipeline
-from ...runtime.serving.merged_steps import MergedSteps, NotMergeableError
-from ...runtime.serving.merging import answer_alone
-from ...runtime.serving.row_watch import Rows, RowWatch
-from ...runtime.serving.users_code import is_users, place_of, users_frame
 from ...runtime.specs import Interface, MergePlan, Reads, Step
+from ...runtime.values.merging import answer_alone
+from ...runtime.worker.merged_steps import MergedSteps, NotMergeableError
+from ...runtime.worker.row_watch import Rows, RowWatch
+from ...runtime.worker.users_code import is_users, place_of, users_frame
 from .row_templates import library_given_the_templates
 
 # With these, code can name a value and put it into its result, and do nothing else with it.

@@ -11,7 +11,7 @@ import functools
 import linecache
 from types import CodeType, FrameType
 
-from ...runtime.serving.users_code import is_users
+from ...runtime.worker.users_code import is_users
 
 _IN_A_TEMPLATE = (
     *(ast.JoinedStr, ast.FormattedValue, ast.Constant, ast.Name, ast.Load, ast.Attribute, ast.Subscript, ast.Slice),

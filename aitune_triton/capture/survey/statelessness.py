@@ -12,7 +12,7 @@ import torch
 from ...checks.comparison import Compare
 from ...errors import BadInputError
 from ...records.stored_calls import SEED
-from ...runtime.dispatch.stand_in import ForwardStandIn
+from ...runtime.graphs.stand_in import ForwardStandIn
 from ...runtime.pipeline import seed_everything
 from ...runtime.values.discovery import FoundModule, walk
 from ...runtime.values.wire import Arrays

@@ -21,15 +21,15 @@ from ...records.options import TuneOptions
 from ...records.stored_calls import SEED, EntryCall
 from ...runtime.declared_shapes import BatchDim
 from ...runtime.pipeline import is_stream
-from ...runtime.serving.merged_steps import NotMergeableError
-from ...runtime.serving.merging import merge_key
 from ...runtime.specs import Field, Kind, Node
 from ...runtime.values.dtypes import own_precision
 from ...runtime.values.leaves import UnsupportedValueError, split
 from ...runtime.values.limits import USUAL_ACCEPTED_ROWS
+from ...runtime.values.merging import merge_key
 from ...runtime.values.refusal import RefusedError
 from ...runtime.values.streams import joined, responses_in
 from ...runtime.values.wire import Arrays, check_bounds, count_rows, take_rows
+from ...runtime.worker.merged_steps import NotMergeableError
 from ..loading.declared import Declared, read_declared, resolve_bounds
 from ..loading.samples import Samples, describe_leaf, read_samples, widen
 from ..snapshot import Snapshot

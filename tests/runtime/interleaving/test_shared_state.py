@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from aitune_triton.runtime.pipeline import Pipeline
-from aitune_triton.runtime.serving.interleaving.shared_state import SharedState
+from aitune_triton.runtime.worker.interleaving.shared_state import SharedState
 
 
 def state_of(**parts):

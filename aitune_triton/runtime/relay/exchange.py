@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
+from ..values.messages import BFLOAT16, Failure
 from ..values.wire import Array, Arrays
-from .messages import BFLOAT16, Failure
 
 # From DLPack's header: where a DLTensor has its type code, and two of the codes.
 _CODE_OFFSET, _UNSIGNED, _BFLOAT = 20, 1, 4

@@ -10,7 +10,7 @@ import torch
 
 from aitune_triton.export.observation import Observation
 from aitune_triton.export.trace import reads_of
-from aitune_triton.runtime.dispatch.module_state import FrozenState, ReadState, count_writes_through_data
+from aitune_triton.runtime.graphs.module_state import FrozenState, ReadState, count_writes_through_data
 
 GAIN, CALLS, HERE = 1.0, 0, sys.modules[__name__]
 

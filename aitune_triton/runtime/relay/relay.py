@@ -10,13 +10,13 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from ..specs import TIME_LIMIT_PARAMETER
+from ..values.messages import Ask, Failure, Fault, Request
 from ..values.wire import Arrays
-from .cancellation import Cancelled
+from ..worker.cancellation import Cancelled
+from ..worker.tally import Metric
 from .exchange import from_arrays, read_request, respond, to_arrays
-from .messages import Ask, Failure, Fault, Request
 from .metrics import Metrics
 from .supervisor import Services, Worker, WorkerLostError
-from .tally import Metric
 
 _SLOW_SECONDS = 0.02
 

@@ -7,10 +7,10 @@ from ..pipeline import Pipeline
 from ..specs import Interface
 from ..values.leaves import result_arrays
 from ..values.limits import MOST_STREAM_BYTES
+from ..values.messages import Request
 from ..values.refusal import RefusedError
 from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire, size_in_bytes
 from .glue import seed_of
-from .messages import Request
 
 
 def stream(pipeline: Pipeline, interface: Interface, send: Callable[[Arrays], None], request: Request) -> Arrays:

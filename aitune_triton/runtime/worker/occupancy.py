@@ -10,7 +10,7 @@ import os
 import struct
 from collections.abc import Iterator
 
-from ..dispatch.guard import Runner
+from ..graphs.guard import Runner
 
 # The kernel's `struct flock`: the type, and then zeros for the whole file.
 _ANY_LOCK = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)

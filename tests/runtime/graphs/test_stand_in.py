@@ -10,7 +10,7 @@ import torch
 
 from aitune_triton.capture.observing import observe
 from aitune_triton.errors import InternalError, UserCodeError, user_code
-from aitune_triton.runtime.dispatch.stand_in import ForwardStandIn, installed
+from aitune_triton.runtime.graphs.stand_in import ForwardStandIn, installed
 
 
 class Negating(ForwardStandIn):

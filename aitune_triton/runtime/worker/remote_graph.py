@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ..dispatch.guard import Runner, Tensors
+from ..graphs.guard import Runner, Tensors
 from ..specs import GraphModel, Port
+from ..values.merging import in_pieces
+from ..values.messages import BFLOAT16
 from ..values.wire import Array, Arrays, wire_shape
-from .merging import in_pieces
-from .messages import BFLOAT16
 from .triton_link import TritonLink
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...dispatch.guard import CHECKS_HOLD, Guard, Runner, Tensors, input_name
+from ...graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, input_name
 from ...specs import Contract, Length, Mask
 
 # Padded, a group may be this many times its own size. Past that, two calls are quicker than one.

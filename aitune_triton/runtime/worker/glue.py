@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..pipeline import Pipeline
 from ..specs import Interface, Kind
+from ..values.merging import answer_alone, answer_groups, equal_groups, merge
+from ..values.messages import Request
 from ..values.refusal import RefusedError
 from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire
 from .cancellation import Cancellation, Cancelled
 from .interleaving.tasks import keep_turn
 from .length_groups import LengthGroups
 from .merged_steps import MergedSteps, NotMergeableError
-from .merging import answer_alone, answer_groups, equal_groups, merge
-from .messages import Request
 from .triton_link import TritonLink
 
 Route = Callable[[Callable[[], None]], Pipeline]

@@ -11,12 +11,12 @@ from typing import Any
 
 from ...pipeline import Pipeline
 from ...specs import Serving
+from ...values.merging import answer_alone
+from ...values.messages import Request, receive
 from ...values.wire import Arrays
 from ..bundle import SOURCE_FOLDER
 from ..cancellation import Cancelled
 from ..glue import Glue
-from ..merging import answer_alone
-from ..messages import Request, receive
 from ..routing import route_modules
 from ..streaming import stream
 from ..triton_link import TritonLink

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..dispatch.module_state import ReadState
+from ..graphs.module_state import ReadState
 from ..pipeline import Pipeline
 from ..specs import Interface, Kind, Node, Step
 from ..values.class_names import ClassTable
 from ..values.leaves import LIST_KINDS, UnsupportedValueError, join, kind_of, result_arrays, split
+from ..values.merging import equal_groups, in_pieces, merge, split_rows
 from ..values.wire import Arrays, count_rows
 from .loop_exits import LoopExits
-from .merging import equal_groups, in_pieces, merge, split_rows
 from .row_watch import Rows, RowWatch
 
 _FORM = ""

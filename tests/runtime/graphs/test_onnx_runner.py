@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from aitune_triton.runtime.dispatch import onnx_session
-from aitune_triton.runtime.dispatch.onnx_runner import OnnxRunner
-from aitune_triton.runtime.serving.messages import BFLOAT16
+from aitune_triton.runtime.graphs.onnx_runner import OnnxRunner
+from aitune_triton.runtime.values.messages import BFLOAT16
 
 GRAPH = """
 <ir_version: 10, opset_import: ["" : 20]>

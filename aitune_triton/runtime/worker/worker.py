@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Protocol
 
 from ..specs import SERVING_FILE, Role, Serving
+from ..values.messages import Request, receive
 from ..values.storage import read_json
 from ..values.wire import Arrays
-from .messages import Request, receive
 from .triton_link import TritonLink
 
 
@@ -38,7 +38,7 @@ def _load(folder: Path, link: TritonLink, server_id: int) -> Callable[[Connectio
         for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
             os.environ.setdefault(variable, str(serving.threads))
 
-    from ..dispatch.gpu_settings import set_up_worker
+    from ..graphs.gpu_settings import set_up_worker
     from .bundle import load_pipeline
     from .ensemble_steps import Postprocess, Preprocess
     from .glue import Glue

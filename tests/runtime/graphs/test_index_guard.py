@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from aitune_triton.runtime.dispatch import index_guard
-from aitune_triton.runtime.dispatch.index_guard import guarding_indices
+from aitune_triton.runtime.graphs.index_guard import guarding_indices
 from tests.support.modules import in_graphs, tuned
 
 TABLE = torch.arange(12.0).reshape(4, 3)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..dispatch.gpu_settings import large_ones_on_host
+from ..graphs.gpu_settings import large_ones_on_host
 from ..pipeline import Pipeline, seed_everything
 from ..specs import SEED, Serving
 from ..values.class_names import ClassTable

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..values.wire import Arrays, count_rows, take_rows
+from .wire import Arrays, count_rows, take_rows
 
 T = TypeVar("T")
 Answer = Callable[[Arrays], Arrays]

@@ -8,7 +8,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from .tally import DESCRIPTIONS, Metric, Series
+from ..worker.tally import DESCRIPTIONS, Metric, Series
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 

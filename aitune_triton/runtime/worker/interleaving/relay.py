@@ -15,11 +15,11 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from ...relay.exchange import as_error, respond
+from ...relay.relay import Relay, as_request
+from ...relay.supervisor import WorkerLostError
+from ...values.messages import Ask, Failure, Request
 from ...values.wire import Arrays
-from ..exchange import as_error, respond
-from ..messages import Ask, Failure, Request
-from ..relay import Relay, as_request
-from ..supervisor import WorkerLostError
 from ..tally import Series
 
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL

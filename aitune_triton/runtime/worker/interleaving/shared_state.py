@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...dispatch.module_state import MOST_WATCHED_ITEMS
+from ...graphs.module_state import MOST_WATCHED_ITEMS
 from ...pipeline import Pipeline
 from ...values.discovery import data_globals, walk
 from ...values.tree import slots_of

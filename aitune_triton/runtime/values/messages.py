@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..values.named import Named
-from ..values.refusal import RefusedError
-from ..values.wire import Array, Arrays
-from .cancellation import Cancelled
+from ..worker.cancellation import Cancelled
+from .named import Named
+from .refusal import RefusedError
+from .wire import Array, Arrays
 
 BFLOAT16 = np.dtype("V2")
 """NumPy has no bfloat16, so it travels as two bytes."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ..values.messages import Ask, Failure, receive, send
 from ..values.refusal import RefusedError
 from ..values.wire import Arrays
-from .messages import Ask, Failure, receive, send
 from .tally import Tally
 
 

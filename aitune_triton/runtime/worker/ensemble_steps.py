@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..dispatch.guard import Guard, Tensors, UnprovenError, chain
-from ..dispatch.module_state import CHANGED_STATE, FrozenState, count_writes_through_data
-from ..dispatch.run_step import WHOLE_RUN, RunStep
+from ..graphs.guard import Guard, Tensors, UnprovenError, chain
+from ..graphs.module_state import CHANGED_STATE, FrozenState, count_writes_through_data
+from ..graphs.run_step import WHOLE_RUN, RunStep
 from ..pipeline import Pipeline
 from ..specs import ANSWERED, ROWS, Serving
 from ..values.calls import FlatCall, flatten_call
 from ..values.leaves import result_arrays
+from ..values.merging import answer_alone, in_pieces
+from ..values.messages import Request
 from ..values.tree import Flattener
 from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire
-from .merging import answer_alone, in_pieces
-from .messages import Request
 from .remote_graph import receive_ports, remote_graph, send_ports
 from .tally import Metric
 from .triton_link import TritonLink

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ...dispatch.guard import Tensors
+from ...graphs.guard import Tensors
 from ...values.limits import MOST_HELD_BYTES
+from ...values.messages import Request
 from ...values.wire import Arrays
 from ..cancellation import Cancellation
-from ..messages import Request
 from ..triton_link import TritonLink
 from .joining import Call, run_calls
 from .shared_state import Changes, RandomState, SharedState

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from ..dispatch.guard import Runner, Tensors, chain
-from ..dispatch.hardware import why_unmet
-from ..dispatch.module_state import FrozenState, count_writes_through_data
-from ..dispatch.proxy import Proxy
-from ..dispatch.run_step import WHOLE_RUN, through_run_step
+from ..graphs.guard import Runner, Tensors, chain
+from ..graphs.hardware import why_unmet
+from ..graphs.module_state import FrozenState, count_writes_through_data
+from ..graphs.proxy import Proxy
+from ..graphs.run_step import WHOLE_RUN, through_run_step
 from ..pipeline import Pipeline
 from ..specs import GraphModel, Joining, ServedGraph, Serving
 from .interleaving.joining import Call, Joiner, with_masks

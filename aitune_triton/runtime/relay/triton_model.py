@@ -15,9 +15,9 @@ class TritonPythonModel:
         # The copy of the runtime in this folder wins over an installed release, and leaves no bytecode behind.
         sys.path.insert(0, str(folder))
         sys.dont_write_bytecode = True
-        from aitune_triton.runtime.serving.interleaving.relay import InterleavingRelay
-        from aitune_triton.runtime.serving.relay import Relay
+        from aitune_triton.runtime.relay.relay import Relay
         from aitune_triton.runtime.specs import SERVING_FILE
+        from aitune_triton.runtime.worker.interleaving.relay import InterleavingRelay
 
         config = json.loads(args["model_config"])
         most_in_flight = json.loads((folder / SERVING_FILE).read_bytes())["most_in_flight"]

@@ -10,8 +10,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from ..values.messages import Ask, Failure, Request, receive, send
 from ..values.wire import Arrays
-from .messages import Ask, Failure, Request, receive, send
 
 PYTHON_VARIABLE = "AITUNE_TRITON_PYTHON"
 """Names the interpreter that has the model's packages. Without it, Triton's own has to have them."""
@@ -34,7 +34,7 @@ class Worker:
         descriptors = (their_work.fileno(), their_link.fileno())
         python = os.environ.get(PYTHON_VARIABLE) or sys.executable
         # From its own folder, so that the copy of the runtime there wins over an installed release.
-        command = [python, "-X", "utf8", "-B", "-u", "-m", f"{__package__}.worker"]
+        command = [python, "-X", "utf8", "-B", "-u", "-m", "aitune_triton.runtime.worker.worker"]
         command += map(str, (os.getppid(), *descriptors))
         environment = _HUGE_PAGES | os.environ
         with their_work, their_link:
