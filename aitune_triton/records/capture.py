@@ -50,6 +50,10 @@ class UserModel:
     load_arguments: Mapping[str, str] = field(default_factory=dict)
     """What `--set` gave."""
     accuracy_gate: AccuracyGate | None = None
+    batch_requests: bool = False
+    """The user's claim that their Python treats rows independently."""
+    api: str | None = None
+    sampling_rate: int | None = None
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,12 @@ class Interface:
     """`run` yields."""
     takes_values_once: bool = False
     """The entry batches, and still a value of the whole request need not be repeated for each row."""
+    has_sequences: bool = False
+    """`model.py` defines `start_sequence`, and each request belongs to a sequence."""
+    api: str | None = None
+    """The gateway's route that `model.py` declares."""
+    sampling_rate: int | None = None
+    """The rate at which a transcription model takes its audio, if `model.py` sets one."""
 
     @property
     def accepted_rows(self) -> int:

@@ -46,6 +46,9 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
         put_in_eval_mode(model),
         dict(given),
         _untracked_gate(getattr(module, "accuracy_gate", None), tracker),
+        batch_requests=getattr(module, "batch_requests", False),
+        api=getattr(module, "api", None),
+        sampling_rate=getattr(module, "sampling_rate", None),
     )
 
 

@@ -79,7 +79,7 @@ class _Surveyor:
         self._declared = declared
         self._options = options
         self._requests = [sample.request for sample in samples.kept]
-        self._interface = samples.interface
+        self._interface = replace(samples.interface, api=model.api, sampling_rate=model.sampling_rate)
         modules = [found.module for found in model.pipeline.modules.values()]
         self._tolerance = tolerance_for(map(own_precision, modules))
         self._changed_by_samples: list[str] = []
