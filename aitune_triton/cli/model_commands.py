@@ -181,3 +181,5 @@ def build(
     with loaded(model, inputs, ignored, load_arguments) as user_model:
         report = job.run(user_model)
     print_build(report, job.report_file)
+    if name is None and options.name == "model":
+        click.echo("The entry is named 'model', after its file. --name gives it a name of its own.")

@@ -34,7 +34,7 @@ def with_columns(calls: Iterable[Call], notes: list[str]) -> Iterator[Call]:
     columns = {path for path, seen in lengths.items() if len(seen) > 1}
     notes += [
         f"{path!r} has {min(lengths[path])} items in every sample, so each is an input of its own. "
-        "To serve it as a column of any length, give samples of different lengths."
+        "To serve it as a column of any length, annotate it as a list, or give samples of different lengths."
         for path in lengths
         if path not in columns
     ]
@@ -67,11 +67,16 @@ def _each_plain_list(value: Any, path: str, change: Callable[[str, list[Any]], l
 
 
 def _could_be_a_column(rows: list[Any]) -> bool:
-    """It holds more than text, and is the same after a trip through JSON."""
+    """Tells whether a list holds numbers or records. A list of text is one input anyway."""
     if all(isinstance(row, str) for row in rows):
         return False
     if all(type(row) in (int, float) for row in rows):
         return True
+    return survives_json(rows)
+
+
+def survives_json(rows: list[Any]) -> bool:
+    """Tells whether a list is the same after a trip through JSON."""
     try:
         return bool(json.loads(json.dumps(rows)) == rows)
     except (TypeError, ValueError, RecursionError):

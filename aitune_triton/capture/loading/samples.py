@@ -17,11 +17,12 @@ from ...runtime.specs import Field, Interface, Kind, Node
 from ...runtime.values.discovery import FoundModule
 from ...runtime.values.dtypes import DTYPES, dtype_name
 from ...runtime.values.frames import is_frame
-from ...runtime.values.leaves import ABSENT, UnsupportedValueError, kind_of, split, to_array
+from ...runtime.values.leaves import ABSENT, Column, UnsupportedValueError, join, kind_of, leaf_names, split, to_array
 from ...runtime.values.wire import Arrays, numpy_dtype
 from ..extremes import Extremes
 from ..observing import observe
 from .columns import with_columns, with_these_columns
+from .signature import Signature
 
 MOST_SAMPLES = 10_000
 _ORDINARY_SAMPLES = 6
@@ -104,7 +105,8 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
     watchers = [_ShapeWatcher(f, measures) for f in pipeline.modules.values() if f.depth <= max_depth]
     count, notes = 0, list[str]()
     numbered = enumerate(itertools.islice(samples, MOST_SAMPLES), 1)
-    calls = (bind_sample(pipeline, given, number) for number, given in numbered)
+    signature = Signature(pipeline)
+    calls = (signature.conform(bind_sample(pipeline, given, number)) for number, given in numbered)
     for count, arguments in enumerate(with_columns(calls, notes), 1):
         request: Arrays = {}
         for name in dict.fromkeys([*structures, *arguments]):
@@ -125,18 +127,66 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
     # The ordinary ones first: they stand for the usual request.
     kept = {sample.number: sample for sample in ordinary + sorted(extremes.items(), key=lambda s: s.number)}.values()
     notes += [f"Only the first {MOST_SAMPLES} samples were read."] * (count == MOST_SAMPLES)
+    parameters = {name: list(seen) for name, seen in structures.items()}
+    notes += _add_defaults(signature, fields, parameters, pipeline)
+    typed = {name: _with_row_type(name, seen, signature, fields) for name, seen in parameters.items()}
     return Samples(
         tuple(Sample(sample.number, _in_dtypes(sample.request, fields)) for sample in kept),
         count,
-        Interface(tuple(fields.values()), {name: tuple(seen) for name, seen in structures.items()}),
+        Interface(tuple(fields.values()), typed),
         tuple(notes),
     )
+
+
+def _add_defaults(
+    signature: Signature, fields: dict[str, Field], parameters: dict[str, list[Node]], pipeline: Pipeline
+) -> list[str]:
+    """Makes an optional input of each parameter that has a default. Returns notes on those that cannot be one."""
+    notes, left_out = [], []
+    for name, default in signature.defaults.items():
+        structures = parameters.get(name, [])
+        leaves = [leaf for structure in structures for leaf in leaf_names(structure)]
+        if not leaves:
+            example = signature.example(name)
+            if example is None or not signature.is_users_step:
+                if signature.is_users_step or (example is not None and not signature.is_from_a_library):
+                    left_out.append(repr(name))
+                continue
+            structure, made_up = split(example, name, pipeline.classes)
+            fields |= {leaf: describe_leaf(leaf, value)[1] for leaf, value in made_up.items()}
+            structures, leaves = [*structures, structure], list(made_up)
+        elif any(fields[leaf].kind in (Kind.TENSOR, Kind.ARRAY) for leaf in leaves):
+            continue  # A tensor that every sample gives stays required: an ensemble needs that.
+        elif default is None and not signature.is_users_step:
+            continue  # Libraries default to None even where they need a value.
+        fields |= {leaf: replace(fields[leaf], optional=True) for leaf in leaves}
+        # Of the structures that have no leaves, the first stands for a request that leaves the parameter out.
+        empty = [structure for structure in structures if not any(leaf_names(structure))]
+        if ABSENT in empty or not empty:
+            structures = list(dict.fromkeys([ABSENT, *structures]))
+        elif repr(value := join(empty[0], {}, pipeline.classes)) != repr(default):
+            notes.append(f"A request without {name!r} gets {value!r}, as a sample does, and not the default.")
+        parameters[name] = structures
+    if left_out:
+        notes.append(f"Clients cannot set {', '.join(left_out)}. To make a parameter an input, give it in a sample.")
+    return notes
+
+
+def _with_row_type(
+    name: str, structures: list[Node], signature: Signature, fields: Mapping[str, Field]
+) -> tuple[Node, ...]:
+    """Adds the declared type to a column of JSON, so that the server can refuse rows of another."""
+    row_type = signature.row_type(name)
+    if row_type is None or name not in fields or fields[name].kind != Kind.JSON_ROWS:
+        return tuple(structures)
+    return tuple((*structure, row_type) if structure == ("leaf", name) else structure for structure in structures)
 
 
 def as_requests(pipeline: Pipeline, samples: Iterable[Any], interface: Interface) -> Iterator[Arrays]:
     """Further samples, for an interface that is known."""
     fields = {field.name: field for field in interface.inputs}
-    calls = (bind_sample(pipeline, given, number) for number, given in enumerate(samples, 1))
+    signature = Signature(pipeline)
+    calls = (signature.conform(bind_sample(pipeline, given, number)) for number, given in enumerate(samples, 1))
     columns = {field.name for field in interface.inputs if field.kind in (Kind.NUMBER_ROWS, Kind.JSON_ROWS)}
     for number, call in enumerate(calls, 1):
         arguments = with_these_columns(call, columns)
@@ -176,7 +226,8 @@ def describe_leaf(name: str, leaf: Any, is_result: bool = False) -> tuple[Any, F
     if dtype_name(array.dtype) not in DTYPES:
         raise UnsupportedValueError(f"{name!r} is {array.dtype}, which Triton cannot carry")
     device = str(leaf.device) if isinstance(leaf, torch.Tensor) else "cpu"
-    return array, Field(name, dtype_name(array.dtype), array.shape, kind=kind, device=device)
+    shape = (-1,) if isinstance(leaf, Column) and not is_result else array.shape
+    return array, Field(name, dtype_name(array.dtype), shape, kind=kind, device=device)
 
 
 def widen(known: Field, new: Field) -> Field:
