@@ -29,6 +29,7 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
             stack.enter_context(_rare_garbage_collection())
             stack.enter_context(torch_compat.sizes_may_be_one())
             stack.enter_context(_symbolic_len(module))
+            stack.enter_context(_plain_attention_flags())
             if any(isinstance(member, torch.nn.RNNBase) for member in module.modules()):
                 stack.enter_context(torch_compat.recurrent_layers_as_loops())
             if not logger.isEnabledFor(logging.DEBUG):
@@ -92,6 +93,24 @@ def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for space in spaces:
             del space["len"]
+
+
+@contextlib.contextmanager
+def _plain_attention_flags() -> Iterator[None]:
+    """Lets attention take a flag such as `is_causal=length > 1`. Its value becomes a condition of the trace."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def plain(value: Any) -> Any:
+        return bool(value) if isinstance(value, torch.SymBool) else value
+
+    def attention(*args: Any, **kwargs: Any) -> Any:
+        return attend(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+
+    torch.nn.functional.scaled_dot_product_attention = attention
+    try:
+        yield
+    finally:
+        torch.nn.functional.scaled_dot_product_attention = attend
 
 
 def _explain(error: BaseException) -> str:
