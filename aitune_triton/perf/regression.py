@@ -26,8 +26,8 @@ def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOp
     return tuple(checks)
 
 
-def check_pairs(pairs: Sequence[tuple[Load, Load]], max_regression: float, is_last: bool) -> Iterator[Check]:
-    """Ours and the rival's, from every measurement so far. Noise excuses nothing while more rounds can shrink it."""
+def check_pairs(pairs: Sequence[tuple[Load, Load]], max_regression: float) -> Iterator[Check]:
+    """Compares our loads with the rival's, over the rounds of every measurement so far."""
     for clients in dict.fromkeys(ours.concurrency for ours, _ in pairs):
         for name, unit, sign in (("throughput", "/s", -1), ("p95", " ms", 1)):
             # Rounds that ran side by side share most of their noise, which their ratio cancels.
@@ -41,21 +41,27 @@ def check_pairs(pairs: Sequence[tuple[Load, Load]], max_regression: float, is_la
             now, before = map(statistics.median, zip(*rounds, strict=True))
             error = statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0
             worse, noise = (sign * math.expm1(sign * x) for x in (statistics.median(losses), _STANDARD_ERRORS * error))
-            yield Check(
-                f"{name} at concurrency {clients}",
-                worse <= max(max_regression, noise * is_last),
-                f"{now:.2f}{unit} against {before:.2f}{unit} over {len(losses)} rounds: "
-                f"{_verdict(worse, max_regression, noise)}",
-            )
+            figures = f"{now:.2f}{unit} against {before:.2f}{unit} over {len(losses)} rounds"
+            yield _judge(f"{name} at concurrency {clients}", figures, worse, noise, max_regression)
+
+
+def most_favourable(checks: Sequence[Check]) -> Check:
+    """Chooses among the measurements of one check, as noise only ever slows a server. Of equal ones, the last."""
+    return max(reversed(checks), key=lambda check: (check.passed, check.inconclusive))
 
 
 def percentage(fraction: float) -> str:
     return f"{fraction * 100:.10g}%"
 
 
-def _verdict(worse: float, max_regression: float, noise: float) -> str:
+def _judge(name: str, figures: str, worse: float, noise: float, max_regression: float) -> Check:
+    """Passes a change that is within the allowance, unless the noise is large enough to hide one that is not."""
+    is_clear = noise <= max_regression or worse + noise <= max_regression
+    passed = worse <= max_regression and is_clear
+    failed = worse > max(max_regression, noise)
     change = f"{abs(worse):.0%} {'worse' if worse > 0 else 'better'}"
-    return f"{change}; {percentage(max_regression)} is allowed, and the noise is {noise:.0%}"
+    detail = f"{figures}: {change}; {percentage(max_regression)} is allowed, and the noise is {noise:.0%}"
+    return Check(name, passed, detail, inconclusive=not (passed or failed))
 
 
 def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Check]:
@@ -71,11 +77,8 @@ def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Chec
     ):
         worse = 1 - now / before if name == "throughput" else now / before - 1
         noise = sum(map(_noise, rounds))
-        yield Check(
-            f"{name} at concurrency {load.concurrency}",
-            worse <= max(max_regression, noise),
-            f"{now:.2f}{unit} against {before:.2f}{unit}: {_verdict(worse, max_regression, noise)}",
-        )
+        figures = f"{now:.2f}{unit} against {before:.2f}{unit}"
+        yield _judge(f"{name} at concurrency {load.concurrency}", figures, worse, noise, max_regression)
 
 
 def _noise(rounds: Sequence[float]) -> float:

@@ -95,6 +95,18 @@ class Check:
     name: str
     passed: bool
     detail: str
+    inconclusive: bool = False
+    """The noise could hide a regression, so it has neither passed nor failed."""
+
+    @property
+    def failed(self) -> bool:
+        return not (self.passed or self.inconclusive)
+
+    @property
+    def verdict(self) -> str:
+        if self.inconclusive:
+            return "inconclusive"
+        return "passed" if self.passed else "failed"
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,13 @@ def validation(result: Validation) -> str:
     return text + (f" Served, {result.accuracy.describe()}." if result.accuracy else "")
 
 
+def doubt(report: Report) -> str | None:
+    """Says that the gate as a whole is inconclusive, if it is."""
+    if report.failure or not any(check.inconclusive for check in report.checks):
+        return None
+    return "Inconclusive: the noise could hide a regression. Measure on a quieter machine."
+
+
 def stream_paces(loads: Sequence[Load]) -> Iterator[str]:
     for load in loads:
         if pace := load.stream:

@@ -53,8 +53,13 @@ def print_measurement(report: Report, report_file: Path) -> None:
     _print_loads(console, report.performance, report.earlier_performance)
     for warning in report.warnings:
         console.print(f"Warning: {warning}", style="yellow")
-    for check in (check for check in report.checks if check.passed):
-        console.print(f"Passed: {check.name}: {check.detail}")
+    for check in report.checks:
+        if check.passed:
+            console.print(f"Passed: {check.name}: {check.detail}")
+        elif check.inconclusive:
+            console.print(f"Inconclusive: {check.name}: {check.detail}", style="yellow")
+    if doubt := findings.doubt(report):
+        console.print(doubt, style="bold yellow")
     console.print(f"Report: {report_file.with_suffix('.html')}")
 
 

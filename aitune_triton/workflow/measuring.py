@@ -13,7 +13,7 @@ from ..emit.staging import require_writable
 from ..errors import BadInputError, CheckFailedError
 from ..host.machine import hardware
 from ..perf.meter import Meter, usual_requests
-from ..perf.regression import check_loads, check_pairs, percentage
+from ..perf.regression import check_loads, check_pairs, most_favourable, percentage
 from ..perf.rounds import ROUNDS, measure
 from ..records.manifest import CALLS_FILE, REPORT_FILE, read_stored
 from ..records.options import PerfOptions, TuneOptions
@@ -75,7 +75,7 @@ class Measurement:
                 self._measure(list(self._meters(stack)))
         except CheckFailedError as error:
             self._report = replace(self._report, checks=(Check("served and measured", False, str(error)),))
-        if failed := [f"{check.name}: {check.detail}" for check in self._report.checks if not check.passed]:
+        if failed := [f"{check.name}: {check.detail}" for check in self._report.checks if check.failed]:
             self._report = replace(self._report, failure="\n".join(failed))
         write_reports(self._report, self.report_file, self._options.junit)
         return self._report
@@ -105,25 +105,21 @@ class Measurement:
             *self._differences_in_answers(meters[1:]),
             *self._differences(meters[0]),
         ]
-        passed: dict[str, Check] = {}
+        history: dict[str, list[Check]] = {}
         pairs: list[tuple[Load, Load]] = []
         gate = self._options.gate
         if self._baseline or self._rival:
             logger.info("Allowing a regression of %s", percentage(gate.max_regression))
         for attempt in range(_ATTEMPTS):
             if attempt:
-                logger.info("A check failed; measuring again")
+                logger.info("A check did not pass; measuring again")
             with self._progress_bar(ROUNDS * len(self._loads) * len(meters)) as advance:
                 loads, *rival = measure(meters, self._loads, self._options.max_time, advance)
             pairs += zip(loads, rival[0], strict=True) if rival else ()
-            checks = [
-                *check_pairs(pairs, gate.max_regression, is_last=attempt == _ATTEMPTS - 1),
-                *check_loads(loads, self._baseline.performance if self._baseline else (), gate),
-            ]
-            # Noise only ever slows a server, so one measurement that passes is proof enough.
-            checks = [check if check.passed else passed.get(check.name, check) for check in checks]
-            passed = {check.name: check for check in checks if check.passed}
-            if len(passed) == len(checks):
+            for check in check_loads(loads, self._baseline.performance if self._baseline else (), gate):
+                history.setdefault(check.name, []).append(check)
+            checks = [*check_pairs(pairs, gate.max_regression), *map(most_favourable, history.values())]
+            if all(check.passed for check in checks):
                 break
         notes += [
             f"Unstable at concurrency {load.concurrency}: its rounds disagree." for load in loads if not load.stable
