@@ -81,11 +81,10 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         depths = range(options.tuning.max_depth + 1)
         inspection = inspect_calls(model, calls, max(len(calls), _INSPECTED_CALLS), 0, depths)
     evaluation = None
-    if model.accuracy_gate and target.precisions == (FULL_PRECISION,):
-        all_advice.append("accuracy_gate was not used, as no lower --precision competes.")
-    elif model.accuracy_gate:
+    if model.accuracy_gate:
+        calibrates = target.precisions != (FULL_PRECISION,)
         with stopwatch.stage("evaluate", "Running the samples of accuracy_gate"), guarding_probes():
-            evaluation = evaluate_in_pytorch(model, model.accuracy_gate, survey)
+            evaluation = evaluate_in_pytorch(model, model.accuracy_gate, survey, calibrates)
 
     def record(pipeline: Pipeline, modules: Mapping[str, torch.nn.Module]) -> list[Recording]:
         recordings = record_modules(pipeline, modules, interface, survey.calls, scratch)

@@ -78,6 +78,37 @@ def test_a_gate_that_cannot_judge_is_refused(gate, message, tmp_path):
     assert (outcome.code, message in outcome.err) == (2, True), outcome.said
 
 
+LABELLED = """
+from aitune_triton import AccuracyGate
+
+def load_model(sign: int = 1):
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight.data.fill_(sign)
+    return layer
+
+def sample_inputs(): return [torch.tensor([[2.0], [-1.0], [4.0], [-3.0]])]
+def accuracy(expected, actual): return ((actual[0][:, 0] > 0) == torch.tensor([True, False, True, True])).float().mean()
+accuracy_gate = AccuracyGate(accuracy, sample_inputs, at_least=0.7)
+"""
+
+
+def test_a_gate_runs_in_full_precision_too(tmp_path):
+    flipped = build(tmp_path, LABELLED, "--set=sign=-1")
+    assert (flipped.code, "fails accuracy_gate: accuracy is 0.25" in flipped.err) == (2, True), flipped.said
+    assert not (tmp_path / "repo").exists()
+    build(tmp_path, LABELLED).ok()
+    assert read_report(tmp_path)["validation"]["accuracy"]["score"] == 0.75
+
+
+@pytest.mark.parametrize(
+    ("declaration", "message"),
+    [("gate = AccuracyGate", "Name it accuracy_gate"), ("accuracy_gate = lambda: AccuracyGate", "not a function")],
+)
+def test_a_gate_that_would_not_run_is_refused(declaration, message, tmp_path):
+    outcome = build(tmp_path, LABELLED.replace("accuracy_gate = AccuracyGate", declaration))
+    assert (outcome.code, message in outcome.err) == (2, True), outcome.said
+
+
 @pytest.mark.parametrize("bounds", [{}, {"at_least": 0, "at_most": 1}, {"at_least": "high"}])
 def test_a_gate_has_one_bound(bounds):
     with pytest.raises(ValueError, match="at_least or at_most"):

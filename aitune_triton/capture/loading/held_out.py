@@ -15,9 +15,10 @@ from ...runtime.values.wire import Arrays, count_rows, request_from_wire, to_wir
 from .samples import MOST_SAMPLES, as_requests, each_sample
 
 
-def evaluate_in_pytorch(model: UserModel, gate: AccuracyGate, survey: Survey) -> Evaluation:
+def evaluate_in_pytorch(model: UserModel, gate: AccuracyGate, survey: Survey, calibrates: bool) -> Evaluation:
+    """Runs the gate on PyTorch's answers. If the build `calibrates` a lower precision, the samples must be held out."""
     interface, calls = survey.interface, []
-    known = [call.request for call in survey.calls if call.is_sample]
+    known = [call.request for call in survey.calls if call.is_sample and calibrates]
     for number, request in enumerate(_requests(model, gate, survey), 1):
         origin = f"sample {number} of accuracy_gate"
         if any(not compare(seen, request, Tolerance(0, 0)).problem for seen in known):

@@ -27,6 +27,7 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
     for name in ("load_model", "sample_inputs", "accept", *STEPS):
         if hasattr(module, name) and not callable(getattr(module, name)):
             raise BadInputError(f"In {path}, {name} must be a function. Rename that variable.")
+    gate = _declared_gate(vars(module), path)
     try:
         arguments = load_arguments(module.load_model, given)
     except (TypeError, ValueError) as error:
@@ -45,17 +46,28 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
         {module.__name__: vars(module) for module in tracker.modules()},
         put_in_eval_mode(model),
         dict(given),
-        _untracked_gate(getattr(module, "accuracy_gate", None), tracker),
+        _untracked_gate(gate, tracker) if gate else None,
         batch_requests=getattr(module, "batch_requests", False),
         api=getattr(module, "api", None),
         sampling_rate=getattr(module, "sampling_rate", None),
     )
 
 
-def _untracked_gate(gate: object, tracker: SourceTracker) -> AccuracyGate | None:
+def _declared_gate(namespace: Mapping[str, Any], path: Path) -> AccuracyGate | None:
+    """Returns the file's gate. One that is declared in a way that would not run is an error."""
+    gate = namespace.get("accuracy_gate")
+    if isinstance(gate, AccuracyGate):
+        return gate
+    if gate is not None:
+        raise BadInputError(f"In {path}, accuracy_gate must be an AccuracyGate, not a {type(gate).__name__}.")
+    misnamed = [name for name, value in namespace.items() if isinstance(value, AccuracyGate)]
+    if misnamed and "accuracy_gate" not in namespace:
+        raise BadInputError(f"In {path}, the gate {misnamed[0]} would not run. Name it accuracy_gate.")
+    return None
+
+
+def _untracked_gate(gate: AccuracyGate, tracker: SourceTracker) -> AccuracyGate:
     """A repository does not need the files that its samples are read from."""
-    if not isinstance(gate, AccuracyGate):
-        return None
 
     def samples() -> Iterable[Any]:
         with tracker.sampling():
