@@ -12,6 +12,7 @@ import torch
 from ..capture.loading.model_file import make_pipeline, put_in_eval_mode
 from ..capture.loading.samples import each_sample
 from ..records.capture import UserModel
+from ..runtime.full_precision import keeping_precision
 from ..runtime.graphs.stand_in import ForwardStandIn
 from ..runtime.pipeline import WithoutModel
 from ..runtime.values.discovery import find_modules
@@ -30,6 +31,7 @@ def as_user_model(obj: Any, dataset: Iterable[Any], steps: Mapping[str, Function
             if isinstance(stand_in := found.module.forward, ForwardStandIn):
                 stand_in.remove()
                 stack.callback(stand_in.install)
+        stack.enter_context(keeping_precision(obj))
         pipeline = make_pipeline(obj, {name: as_step(function) for name, function in steps.items() if function})
         yield UserModel(pipeline, each_sample(dataset), notes=put_in_eval_mode(obj))
 

@@ -15,7 +15,8 @@ import torch
 
 from ..errors import BadInputError, require_sound_storage, summarize
 from ..host.files import PACKAGE_FOLDER, users_modules
-from ..records.capture import Source, UserModel
+from ..records.capture import UserModel
+from ..records.source import Source
 from ..runtime.worker.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
 
 

@@ -12,26 +12,8 @@ import torch
 from ..runtime.accuracy_gate import AccuracyGate
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Bound, Interface, Node
+from .source import Source
 from .stored_calls import EntryCall
-
-
-@dataclass(frozen=True)
-class Source:
-    """The user's files, each under the relative path that it gets in a repository."""
-
-    main_file: str
-    files: dict[str, Path]
-    files_to_load: dict[str, Path]
-    """Needed only if the server must call `load_model()`."""
-    hub_folders: tuple[Path, ...]
-    hub_folders_to_load: tuple[Path, ...]
-    outside_files: tuple[Path, ...]
-    globals: dict[str, dict[str, Any]]
-    """By module, the values that importing the files again would not give back."""
-    set_up: str | None = None
-    """What `load_model()` does outside the object that it returns, in words."""
-    variables_read: tuple[str, ...] = ()
-    """The environment variables that it reads."""
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ class TuneOptions:
     layout: Layout = Layout.AUTO
     concurrency: tuple[int, ...] = (1, 8)
     triton_release: str = NEWEST_RELEASE
+    tune_time: float = 1800
+    """The seconds after which no further module or candidate is tried."""
 
     def __post_init__(self) -> None:
         require_known([self.strategy], list(Strategy))
@@ -90,6 +92,7 @@ class TuneOptions:
         _require(0 <= self.min_share <= 1, "--min-share is a fraction from 0 to 1.")
         _require(0 <= self.min_depth <= self.max_depth, "--min-depth must be from 0 to --max-depth.")
         _require(self.max_batch_size is None or self.max_batch_size >= 1, "--max-batch-size must be at least 1.")
+        _require(self.tune_time > 0, "--tune-time is in seconds, above 0.")
         _require_client_counts(self.concurrency)
         _require(self.latency_budget is None or self.latency_budget > 0, "--latency-budget must be above 0.")
         for tolerance in (self.rtol, self.atol):

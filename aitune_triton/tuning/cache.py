@@ -20,8 +20,9 @@ from filelock import FileLock
 from ..errors import may_pass
 from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
-from ..records.capture import Source, Survey, UserModel
+from ..records.capture import Survey, UserModel
 from ..records.options import TuneOptions
+from ..records.source import Source
 from ..records.tuning import GraphFile, Tuning
 from .fingerprint import code_without, fingerprint
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ...host.files import STAGING_PREFIX, cache_folder, is_inside, is_installed_code
-from ...records.capture import Source
+from ...records.source import Source
 from ...runtime.values.discovery import data_globals, walk
 from ...runtime.worker.user_source import MODULE_NAME
 from ..snapshot import Snapshot

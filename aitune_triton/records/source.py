@@ -1,0 +1,24 @@
+"""The user's files, and what else a repository needs in order to load their model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Source:
+    """The user's files, each under the relative path that it gets in a repository."""
+
+    main_file: str
+    files: dict[str, Path]
+    files_to_load: dict[str, Path]
+    """Needed only if the server must call `load_model()`."""
+    hub_folders: tuple[Path, ...]
+    hub_folders_to_load: tuple[Path, ...]
+    outside_files: tuple[Path, ...]
+    globals: dict[str, dict[str, Any]]
+    """By module, the values that importing the files again would not give back."""
+    set_up: str | None = None
+    """What `load_model()` does outside the object that it returns, in words."""
+    variables_read: tuple[str, ...] = ()
+    """The environment variables that it reads."""
