@@ -222,6 +222,8 @@ def _note_fields(fields: dict[str, Field], leaves: Mapping[str, Any], number: in
 def describe_leaf(name: str, leaf: Any, is_result: bool = False) -> tuple[Any, Field]:
     kind = kind_of(leaf, is_result)
     assert kind is not None
+    if not is_result and isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:
+        raise UnsupportedValueError(f"{name!r} is bfloat16; give it as float32, and convert it in preprocess()")
     array = to_array(leaf, kind, name)
     if dtype_name(array.dtype) not in DTYPES:
         raise UnsupportedValueError(f"{name!r} is {array.dtype}, which Triton cannot carry")

@@ -175,9 +175,10 @@ def to_array(value: Any, kind: Kind | None, name: str) -> Array:
     if kind in (Kind.STRING, Kind.BLOB):
         return _byte_rows([value.item() if isinstance(value, np.ndarray) else value]).reshape(())
     if isinstance(value, torch.Tensor):
-        if value.dtype == torch.bfloat16 or value.is_complex() or value.layout != torch.strided:
+        if value.is_complex() or value.layout != torch.strided:
             raise UnsupportedValueError(f"{name} is a {value.type()}; convert it to a dense float32 tensor")
-        value = value.numpy(force=True)
+        # NumPy, and so most clients, have no bfloat16. float32 holds each of its values exactly.
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.array(value, value.dtype if isinstance(value, Column) else None, order="C")
 
 
