@@ -15,6 +15,7 @@ import torch
 
 from ..errors import BadInputError, require_sound_storage, summarize
 from ..host.files import PACKAGE_FOLDER, users_modules
+from ..host.library_globals import registrations_of
 from ..records.capture import UserModel
 from ..records.source import Source
 from ..runtime.worker.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
@@ -39,12 +40,13 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
     if model.source is None:
         _save_live_object(folder, model)
         return Bundle(None, True, _python_needed(folder), ())
-    source, notes = model.source(), []
+    source = model.source()
+    notes = list(source.notes)
     files, hub_folders = source.files, set(source.hub_folders)
     if source.set_up:
         problem: str | None = f"load_model() {source.set_up}, which a saved model would lack"
     else:
-        problem = _try_save(folder, {"model": model.pipeline.model, "globals": source.globals})
+        problem = _try_save(folder, {**_whole(model), "globals": source.globals, "left_out": source.left_out})
         problem = problem and f"The model cannot be saved ({problem})"
     if source.variables_read:
         effect = "The server reads them again: give it the same values" if problem else "The build froze their values"
@@ -81,6 +83,10 @@ def _python_needed(folder: Path) -> str | None:
     return "{}.{}".format(*sys.version_info) if b"cloudpickle" in pickled and b"_make_function" in pickled else None
 
 
+def _whole(model: UserModel) -> dict[str, Any]:
+    return {"model": model.pipeline.model, "registrations": registrations_of(model.pipeline.model)}
+
+
 def _try_save(folder: Path, content: dict[str, Any]) -> str | None:
     try:
         torch.save(content, folder / SAVED_FILE, pickle_module=cloudpickle)
@@ -100,16 +106,14 @@ def _save_weights(folder: Path, model: UserModel, source: Source) -> None:
         for module, values in source.globals.items()
     }
     weights = {key: tensor.detach() for key, tensor in weights_of(model.pipeline.model)}
-    if problem := _try_save(folder, {"weights": weights, "globals": plain}):
+    if problem := _try_save(folder, {"weights": weights, "globals": plain, "left_out": source.left_out}):
         raise BadInputError(f"The model's weights cannot be saved: {problem}.")
 
 
 def _save_live_object(folder: Path, model: UserModel) -> None:
     pipeline = model.pipeline
     with _own_code_by_value():
-        problem = _try_save(
-            folder, {"model": pipeline.model, "steps": pipeline.steps, "classes": pipeline.classes.seen}
-        )
+        problem = _try_save(folder, {**_whole(model), "steps": pipeline.steps, "classes": pipeline.classes.seen})
     if problem:
         raise BadInputError(
             f"The object cannot be saved ({problem}). Put it behind load_model() in a model.py, and build that file."

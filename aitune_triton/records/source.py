@@ -1,8 +1,10 @@
 """The user's files, and what else a repository needs in order to load their model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from ..runtime.worker.left_out import LeftOut
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,6 @@ class Source:
     """What `load_model()` does outside the object that it returns, in words."""
     variables_read: tuple[str, ...] = ()
     """The environment variables that it reads."""
+    left_out: LeftOut = field(default_factory=LeftOut)
+    """All that lies among the user's files, and is not in `files`."""
+    notes: tuple[str, ...] = ()

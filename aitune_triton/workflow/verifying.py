@@ -101,7 +101,7 @@ def choose_entry(repository: Path, name: str | None, or_only: bool = False) -> M
 
 
 def stored_judge(repository: Path, manifest: Manifest) -> Judge:
-    accept = _imported(repository / manifest.accept_file).accept if manifest.accept_file else None
+    accept = _imported(repository, manifest.accept_file).accept if manifest.accept_file else None
     return Judge(manifest.interface, None if manifest.is_gated else manifest.tolerance, accept)
 
 
@@ -109,14 +109,15 @@ def _with_stored_gate(validation: Validation, entry: Entry, repository: Path, ma
     if manifest.gate_file is None:
         logger.warning("Warning: accuracy_gate is not checked again, as the repository does not hold it.")
         return validation
-    gate = _imported(repository / manifest.gate_file).accuracy_gate
+    gate = _imported(repository, manifest.gate_file).accuracy_gate
     calls = read_calls(repository / manifest.folder / HELD_OUT_FILE)
     return with_accuracy(validation, entry, Evaluation(gate, calls, manifest.interface))
 
 
-def _imported(path: Path) -> ModuleType:
+def _imported(repository: Path, file: str) -> ModuleType:
     from ..runtime.worker.bundle import import_bundled_source
 
     sys.dont_write_bytecode = True
-    with user_code(f"while {path.name} was imported"):
-        return import_bundled_source(path.parents[1], path.name)
+    model, version, _, source_file = file.split("/", 3)
+    with user_code(f"while {source_file} was imported"):
+        return import_bundled_source(repository / model / version, source_file)

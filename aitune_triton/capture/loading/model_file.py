@@ -12,7 +12,7 @@ from ...records.stored_calls import SEED
 from ...runtime.accuracy_gate import AccuracyGate
 from ...runtime.pipeline import STEPS, Pipeline, seed_everything
 from ...runtime.values.discovery import find_modules
-from ...runtime.worker.user_source import import_source, load_arguments, steps_of
+from ...runtime.worker.user_source import PackageNameError, import_source, load_arguments, steps_of
 from .source_tracker import SourceTracker
 
 
@@ -20,7 +20,11 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
     # So that an unchanged file gives the same weights and samples, and the cache can know it.
     seed_everything(SEED)
     with user_code(f"while {path.name} was imported"):
-        module = import_source(path)
+        try:
+            module = import_source(path)
+        except PackageNameError as error:
+            raise BadInputError(f"{error}. Rename it.") from None
+    tracker.add_declared(getattr(module, "data_files", ()))
     for name in ("load_model", "sample_inputs"):
         if not hasattr(module, name):
             raise BadInputError(f"{path} must define {name}(). docs/model.md has a short example.")
@@ -35,6 +39,7 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
         raise BadInputError(f"--set does not fit load_model({names}): {error}.") from None
     with tracker.loading(), user_code("in load_model()"):
         model = module.load_model(**arguments)
+    tracker.note_library_effects(model)
     with tracker.sampling(), user_code("in sample_inputs()"):
         samples = module.sample_inputs()
     return UserModel(

@@ -14,6 +14,7 @@ from ..pipeline import Pipeline, seed_everything
 from ..specs import SEED, Serving
 from ..values.class_names import ClassTable
 from ..values.discovery import find_modules
+from .left_out import GuardedPipeline, LeftOut, LeftOutGuard
 from .user_source import import_source, load_arguments, steps_of
 
 SOURCE_FOLDER = "source"
@@ -36,13 +37,13 @@ def load_saved(folder: Path, weights_on_host: bool = False) -> Any:
 def load_pipeline(folder: Path, serving: Serving, weights_on_host: bool = False) -> Pipeline:
     classes = ClassTable()
     if serving.source_file is None:
-        saved = load_saved(folder, weights_on_host)
+        saved = _load_whole(folder, weights_on_host)
         classes.seen.update(saved["classes"])
         return Pipeline(saved["model"], saved["steps"], classes)
     seed_everything(SEED)  # What loading draws at random is then what the build drew.
     source = import_bundled_source(folder, serving.source_file)
     if serving.model_is_saved:
-        saved = load_saved(folder, weights_on_host)
+        saved = _load_whole(folder, weights_on_host)
         model = saved["model"]
     else:
         model = source.load_model(**load_arguments(source.load_model, serving.load_arguments))
@@ -55,7 +56,17 @@ def load_pipeline(folder: Path, serving: Serving, weights_on_host: bool = False)
     for module_name, values in saved["globals"].items():
         __import__(module_name)
         vars(sys.modules[module_name]).update(values)
-    return Pipeline(model, steps_of(source), classes)
+    if saved["left_out"] == LeftOut():
+        return Pipeline(model, steps_of(source), classes)
+    LeftOutGuard(folder / SOURCE_FOLDER, saved["left_out"]).install()
+    return GuardedPipeline(model, steps_of(source), classes)
+
+
+def _load_whole(folder: Path, weights_on_host: bool) -> Any:
+    saved = load_saved(folder, weights_on_host)
+    for registration in saved["registrations"]:
+        registration.apply()
+    return saved
 
 
 def weights_of(model: Any) -> Iterator[tuple[tuple[str, str], torch.Tensor]]:

@@ -1,5 +1,6 @@
 """Imports the user's file, in the same way at build time and on the server."""
 
+import ast
 import importlib.util
 import inspect
 import os
@@ -16,6 +17,7 @@ from ..pipeline import STEPS
 # Saved objects name their classes' module. Not "model": Triton's Python backend uses that name.
 MODULE_NAME = "aitune_user_model"
 
+_IMPORTS = (ast.Import, ast.ImportFrom)
 _CONVERTERS: dict[str, Callable[[str], Any]] = {
     "str": str,
     "int": int,
@@ -26,16 +28,58 @@ _CONVERTERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+class PackageNameError(ImportError):
+    """The file lies in a package that Python cannot import under its folder's name."""
+
+
 def import_source(path: Path) -> ModuleType:
-    """Import a file as if it were run from its own folder, where its neighbours and data files are."""
+    """Imports a file as if it were run from its own folder, where its neighbours and data files are."""
     os.chdir(path.parent)
-    sys.path.insert(0, str(path.parent))
+    root = import_root_of(path)
+    sys.path.insert(0, str(root))
+    if root != path.parent:
+        return _import_from_package(path, root)
     loader = SourceFileLoader(MODULE_NAME, str(path))
     spec = importlib.util.spec_from_file_location(MODULE_NAME, path, loader=loader)
     assert spec is not None
     module = sys.modules[MODULE_NAME] = importlib.util.module_from_spec(spec)
     # Compiled afresh: cached bytecode misses an edit of the same length within the same second.
     exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+    return module
+
+
+def import_root_of(path: Path) -> Path:
+    """Finds the folder from which a file is imported: its own, or the one above its package.
+
+    A file counts as part of a package only if it imports from it. A script may lie beside an `__init__.py` too.
+    """
+    nodes = [node for node in ast.walk(ast.parse(path.read_bytes(), str(path))) if isinstance(node, _IMPORTS)]
+    levels = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    folders = path.parents
+    depth = min(levels, len(folders) - 1)
+    while depth < len(folders) - 1 and (folders[depth] / "__init__.py").is_file():
+        depth += 1
+    if levels or not depth:
+        return folders[depth]
+    names = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    top = folders[depth - 1].name
+    is_a_neighbour = (path.parent / top).is_dir() or (path.parent / f"{top}.py").is_file()
+    imports_it = any(name.partition(".")[0] == top for name in names)
+    return folders[depth] if imports_it and not is_a_neighbour else path.parent
+
+
+def _import_from_package(path: Path, root: Path) -> ModuleType:
+    """Imports the file under its real name, so that the rest of its package sees the same module."""
+    parts = path.relative_to(root).with_suffix("").parts
+    if any("." in part for part in parts):
+        raise PackageNameError(f"{path.name} imports from its package, but {'/'.join(parts)} has a dot in its name")
+    spec = importlib.util.find_spec(parts[0])
+    homes = [Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or ()]
+    if (root / parts[0]).resolve() not in homes:
+        raise PackageNameError(f"{path.name} imports from its package, but another module is called {parts[0]!r} too")
+    sys.path.append(str(path.parent))  # Last, as a module of the package may be named like a library.
+    module = sys.modules[MODULE_NAME] = importlib.import_module(".".join(parts).removesuffix(".__init__"))
     return module
 
 
