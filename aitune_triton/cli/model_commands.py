@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ import click
 
 from ..backends.precisions import PRECISIONS
 from ..backends.table import BACKENDS
+from ..errors import BadInputError
 from ..records.options import PYTORCH, BuildOptions, Layout, Programs, Strategy, TuneOptions
 from .parameters import (
     DEFAULTS,
@@ -21,10 +23,13 @@ from .parameters import (
     max_depth_option,
     min_depth_option,
     model_argument,
+    model_from,
     perf_analyzer_option,
     report_dir_option,
     set_option,
+    task_option,
     tritonserver_option,
+    trust_option,
 )
 from .reporting import reported
 
@@ -32,20 +37,30 @@ from .reporting import reported
 @click.command()
 @model_argument
 @inputs_option
+@task_option
+@trust_option
 @set_option
 @min_depth_option
 @max_depth_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @reported
 def inspect(
-    model: Path, inputs: Path | None, load_arguments: dict[str, str], min_depth: int, max_depth: int, as_json: bool
+    model: str,
+    inputs: Path | None,
+    task: str | None,
+    trust_remote_code: bool,
+    load_arguments: dict[str, str],
+    min_depth: int,
+    max_depth: int,
+    as_json: bool,
 ) -> None:
     """Show the modules that run, and their share of the time."""
     TuneOptions(min_depth=min_depth, max_depth=max_depth)
+    given = model_from(model, task, trust_remote_code)
     from ..records.inspection import module_rows
     from ..workflow.loading import inspect_samples, loaded
 
-    with _stdout_to_stderr(), loaded(model, inputs, arguments=load_arguments) as user_model:
+    with _stdout_to_stderr(), loaded(given, inputs, arguments=load_arguments) as user_model:
         inspection = inspect_samples(user_model, 10, 5, range(min_depth, max_depth + 1))
     for note in user_model.notes:
         click.echo(note, err=True)
@@ -75,8 +90,10 @@ def _stdout_to_stderr() -> Iterator[None]:
 @click.command()
 @model_argument
 @click.option("--out", type=PATH, required=True, help="The model repository. Other models in it are left alone.")
-@click.option("--name", help="The entry model's name.  [default: the file's stem]")
+@click.option("--name", help="The entry model's name.  [default: the file's stem, or the checkpoint's name]")
 @inputs_option
+@task_option
+@trust_option
 @set_option
 @click.option(
     "--backend",
@@ -137,10 +154,12 @@ def _stdout_to_stderr() -> Iterator[None]:
 @perf_analyzer_option
 @reported
 def build(
-    model: Path,
+    model: str,
     out: Path,
     name: str | None,
     inputs: Path | None,
+    task: str | None,
+    trust_remote_code: bool,
     load_arguments: dict[str, str],
     no_perf: bool,
     no_cache: bool,
@@ -154,10 +173,14 @@ def build(
     perf_analyzer: Path | None,
     **tuning: Any,
 ) -> None:
-    """Tune MODEL (a model.py or an ONNX file), write a repository, and prove it on a live Triton."""
+    """Tune MODEL, write a repository, and prove it on a live Triton.
+
+    MODEL is a model.py, an ONNX file, hf:ORG/NAME, or the folder of a Hugging Face checkpoint.
+    """
+    given = model_from(model, task, trust_remote_code)
     programs = Programs(tritonserver, perf_analyzer)
     options = BuildOptions(
-        name or model.stem,
+        name or (given.stem if isinstance(given, Path) else given.entry_name),
         out,
         report_dir or out.parent,
         TuneOptions(**tuning),
@@ -175,11 +198,39 @@ def build(
     from ..workflow.building import Build
     from ..workflow.loading import loaded, require_file
 
-    require_file(model)
+    if isinstance(given, Path):
+        require_file(given)
     job = Build(options, BACKENDS)
     ignored = [out, *(options.report_dir / file for file in REPORT_FILES)]
-    with loaded(model, inputs, ignored, load_arguments) as user_model:
+    with loaded(given, inputs, ignored, load_arguments) as user_model:
         report = job.run(user_model)
     print_build(report, job.report_file)
     if name is None and options.name == "model":
-        click.echo("The entry is named 'model', after its file. --name gives it a name of its own.")
+        click.echo("The entry is named 'model'. --name gives it a name of its own.")
+
+
+@click.command()
+@model_argument
+@click.option("--out", type=click.Path(path_type=Path), default="model.py", help="The file to write.")
+@task_option
+@trust_option
+@reported
+def init(model: str, out: Path, task: str | None, trust_remote_code: bool) -> None:
+    """Write the model.py that `build MODEL` would use, for you to edit.
+
+    MODEL is hf:ORG/NAME, or the folder of a Hugging Face checkpoint.
+    """
+    given = model_from(model, task, trust_remote_code)
+    if isinstance(given, Path):
+        raise BadInputError(f"There is no folder {given}. Give hf:ORG/NAME, or a checkpoint's folder.")
+    from ..hub.model_source import model_source
+
+    source = model_source(given)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with out.open("x", encoding="utf-8") as file:
+            file.write(source)
+    except FileExistsError:
+        raise BadInputError(f"{out} exists. Move it, or name another file with --out.") from None
+    command = ["aitune-triton", "build", str(out), "--name", given.entry_name, "--out", "model_repository"]
+    click.echo(f"Wrote {out}. Build it: {shlex.join(command)}")

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from ..errors import BadInputError
+from ..hub.request import HUB_PREFIX, HubModel, Task
 from ..records.options import TuneOptions
 
 DEFAULTS = TuneOptions()
@@ -38,9 +40,23 @@ def _program(_: object, __: object, text: str | None) -> Path | None:
     return None if text is None else Path(text).absolute() if "/" in text else Path(text)
 
 
-model_argument = click.argument(
-    "model", type=click.Path(path_type=Path), callback=lambda _, __, path: path.parent.resolve() / path.name
+def model_from(text: str, task: str | None, trust_remote_code: bool) -> Path | HubModel:
+    """Reads the MODEL argument: a file, a checkpoint's folder, or a checkpoint's name on the hub."""
+    name = text.removeprefix(HUB_PREFIX)
+    path = Path(name)
+    is_folder = bool(name) and path.is_dir()
+    if is_folder or text.startswith(HUB_PREFIX):
+        return HubModel(path.resolve() if is_folder else name, Task(task) if task else None, trust_remote_code)
+    if task or trust_remote_code:
+        raise BadInputError("--task and --trust-remote-code are for hf:ORG/NAME, or for a checkpoint's folder.")
+    return path.parent.resolve() / path.name
+
+
+model_argument = click.argument("model")
+task_option = click.option(
+    "--task", type=click.Choice(list(map(str, Task))), help="What a checkpoint is served for.  [default: by its files]"
 )
+trust_option = click.option("--trust-remote-code", is_flag=True, help="Let a checkpoint run its own Python.")
 repository_argument = click.argument(
     "repository", type=click.Path(exists=True, file_okay=False, path_type=Path, resolve_path=True)
 )

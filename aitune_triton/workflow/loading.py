@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,20 +16,52 @@ from ..capture.loading.samples import bind_sample
 from ..capture.loading.source_tracker import SourceTracker
 from ..capture.snapshot import Snapshot
 from ..errors import BadInputError, user_code
+from ..hub.model_source import model_source
+from ..hub.request import HubModel
 from ..records.capture import UserModel
 from ..records.inspection import Inspection
 
 
 def require_file(path: Path) -> None:
     if not path.is_file():
-        raise BadInputError(f"There is no file {path}. Give the path of your model.py, or of an ONNX file.")
+        raise BadInputError(f"There is no file {path}. Give the path of your model.py or ONNX file, or hf:ORG/NAME.")
 
 
 @contextlib.contextmanager
 def loaded(
-    path: Path, inputs: Path | None = None, ignored: Iterable[Path] = (), arguments: Mapping[str, str] | None = None
+    model: Path | HubModel,
+    inputs: Path | None = None,
+    ignored: Iterable[Path] = (),
+    arguments: Mapping[str, str] | None = None,
 ) -> Iterator[UserModel]:
-    """Moves to the folder of a `model.py`, so all other paths must be absolute."""
+    """Loads a model for the time of a job. It moves to the folder of a `model.py`, so other paths must be absolute."""
+    if isinstance(model, HubModel) and arguments:
+        # The file is written for one checkpoint: another might have another pooling or context.
+        raise BadInputError("--set is for the load_model() of a model.py. `init` writes one for a checkpoint.")
+    with _as_file(model) as path, _loaded_file(path, inputs, ignored, arguments) as user_model:
+        yield user_model
+
+
+@contextlib.contextmanager
+def _as_file(model: Path | HubModel) -> Iterator[Path]:
+    """Writes a checkpoint's `model.py` into a temporary folder. A file is passed on as it is."""
+    if isinstance(model, Path):
+        yield model
+        return
+    source, working_folder = model_source(model), Path.cwd()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder).resolve() / "model.py"
+        path.write_text(source, encoding="utf-8")
+        try:
+            yield path
+        finally:
+            os.chdir(working_folder)
+
+
+@contextlib.contextmanager
+def _loaded_file(
+    path: Path, inputs: Path | None, ignored: Iterable[Path], arguments: Mapping[str, str] | None
+) -> Iterator[UserModel]:
     require_file(path)
     if path.suffix.lower() == ".onnx":
         if arguments:

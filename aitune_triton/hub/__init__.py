@@ -1,0 +1,1 @@
+"""Writes a `model.py` for a checkpoint in Hugging Face's format."""
