@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ..errors import CheckFailedError
+from ..gateway import DEFAULT_MAX_BODY_MIB, DEFAULT_PORT
 from ..records.options import GateOptions, PackageOptions, PerfOptions, Programs, require_outside
 from .parameters import (
     PATH,
@@ -24,13 +25,24 @@ from .parameters import (
 )
 from .reporting import reported
 
+host_option = click.option("--host", default="127.0.0.1", help="The address to listen on.")
+max_body_option = click.option(
+    "--max-body-size",
+    type=click.IntRange(1, 1024),
+    default=DEFAULT_MAX_BODY_MIB,
+    metavar="MIB",
+    help="The largest request that the gateway takes.",
+)
+
 
 @click.command()
 @repository_argument
-@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@host_option
 @click.option("--http-port", type=PORT, default=8000)
 @click.option("--grpc-port", type=PORT, default=8001)
 @click.option("--metrics-port", type=PORT, default=8002)
+@click.option("--api-port", type=PORT, help=f"The gateway's.  [default: {DEFAULT_PORT}, if an entry declares an api]")
+@max_body_option
 @tritonserver_option
 @click.argument("triton_flags", nargs=-1, metavar="[-- TRITON_FLAGS]")
 @reported
@@ -40,15 +52,32 @@ def serve(
     http_port: int,
     grpc_port: int,
     metrics_port: int,
+    api_port: int | None,
+    max_body_size: int,
     tritonserver: Path | None,
     triton_flags: tuple[str, ...],
 ) -> None:
     """Run Triton on REPOSITORY in the foreground, until SIGINT or SIGTERM."""
     from ..server.lifetime import Ports
-    from ..workflow import verifying
+    from ..workflow import serving
 
+    ports = Ports(http_port, grpc_port, metrics_port)
+    options = serving.ServeOptions(host, ports, api_port, max_body_size, tritonserver, triton_flags)
     with contextlib.suppress(KeyboardInterrupt):
-        verifying.serve(repository, tritonserver, host, Ports(http_port, grpc_port, metrics_port), triton_flags)
+        serving.serve(repository, options)
+
+
+@click.command()
+@click.option("--url", required=True, metavar="HOST:PORT", help="The gRPC address of a running Triton.")
+@host_option
+@click.option("--api-port", type=PORT, default=DEFAULT_PORT)
+@max_body_option
+@reported
+def gateway(url: str, host: str, api_port: int, max_body_size: int) -> None:
+    """Serve OpenAI's and Cohere's APIs, and plain JSON, in front of a Triton that is already running."""
+    from ..workflow import serving
+
+    serving.serve_gateway(url.removeprefix("grpc://"), host, api_port, max_body_size)
 
 
 @click.command()

@@ -11,31 +11,41 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from ..errors import BadInputError, CheckFailedError
 from ..records.manifest import read_manifests
 from .drain_plan import drain_plan
 from .lifetime import HARMLESS, LOOPBACK, Ports, has_other_models, launched, watched_id
-from .upkeep.draining import TRITON_FLAG, DrainPlan, Triton, drain_and_stop
+from .upkeep.draining import PATIENCE_SECONDS, TRITON_FLAG, DrainPlan, Triton, drain_and_stop
 from .upkeep.processes import PythonProcesses
+
+if TYPE_CHECKING:
+    from ..gateway.running import Gateway
 
 logger = logging.getLogger(__name__)
 
 # What Triton gets to stop by itself, should this process be killed.
 _GRACE_SECONDS = 35
+# Release 24.10 logs this each time that it ends a stream with an error's status, as the gateway asks it to.
+_FALSE_ALARM = b"HandleCancellation called even when the context was not cancelled"
 _OUR_FLAGS = re.compile(r"--(model-repository|model-store|(http|grpc|metrics)-(port|address))\b")
 
 
 def serve_in_foreground(
-    repository: Path, given: Path | None, host: str, ports: Ports, flags: Sequence[str], on_ready: Callable[[str], None]
+    repository: Path,
+    given: Path | None,
+    host: str,
+    ports: Ports,
+    flags: Sequence[str],
+    gateway: "Gateway | None",
+    on_ready: Callable[[], None],
 ) -> None:
-    """`flags` are Triton's own. `on_ready` is given the HTTP address."""
+    """Runs Triton with its own `flags`, and the gateway in front of it, until a KeyboardInterrupt."""
     if ours := next(filter(_OUR_FLAGS.match, flags), None):
         raise BadInputError(f"{ours} cannot follow `--`. Give the repository, --host and the ports before it.")
     _require_free(host, ports)
-    reachable = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host.strip("[]"), host.strip("[]"))
-    address = f"[{reachable}]:{ports.http}" if ":" in reachable else f"{reachable}:{ports.http}"
+    reachable = _local_host(host)
     models_are_fixed = not any(flag.startswith("--model-control-mode") for flag in flags)
     with (
         _filtered_log() as log,
@@ -43,15 +53,27 @@ def serve_in_foreground(
     ):
         triton = Triton(watched_id(process), reachable, ports.http, ports.grpc, lambda: process.poll() is None)
         plan = DrainPlan()
+        if gateway:
+            gateway.start()
         try:
             for _ in _watch(triton, models_are_fixed):
                 plan = drain_plan(repository, read_manifests(repository), has_other_models(repository))
-                on_ready(address)
+                on_ready()
         except KeyboardInterrupt:
-            _stop(triton, plan)
+            _stop(triton, plan, gateway)
         else:
             if process.returncode:
                 raise CheckFailedError("Triton stopped with an error. Its log is above.")
+
+
+def local_address(host: str, port: int) -> str:
+    """Returns where this machine reaches a server that listens on `host`."""
+    reachable = _local_host(host)
+    return f"[{reachable}]:{port}" if ":" in reachable else f"{reachable}:{port}"
+
+
+def _local_host(host: str) -> str:
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host.strip("[]"), host.strip("[]"))
 
 
 def _require_free(host: str, ports: Ports) -> None:
@@ -81,17 +103,20 @@ def _watch(triton: Triton, models_are_fixed: bool) -> Iterator[None]:
         time.sleep(0.5)
 
 
-def _stop(triton: Triton, plan: DrainPlan) -> None:
+def _stop(triton: Triton, plan: DrainPlan, gateway: "Gateway | None") -> None:
     logger.info("Answering the requests that were accepted. Another signal stops at once.")
     with contextlib.suppress(KeyboardInterrupt):
-        if drain_and_stop(triton, plan):
+        if gateway:
+            gateway.stop_accepting()
+        is_gateway_done = not gateway or gateway.wait(plan.seconds + PATIENCE_SECONDS)
+        if drain_and_stop(triton, plan) and is_gateway_done:
             return
     raise CheckFailedError("Triton was stopped before it had answered every request.")
 
 
 @contextlib.contextmanager
 def _filtered_log() -> Iterator[IO[bytes]]:
-    """Passes Triton's output on, less its complaints that this machine has no GPU."""
+    """Passes Triton's output on, less its false alarms and its complaints that this machine has no GPU."""
     has_gpu = Path("/dev/nvidiactl").exists()
     reading, writing = os.pipe()
 
@@ -99,7 +124,7 @@ def _filtered_log() -> Iterator[IO[bytes]]:
         with os.fdopen(reading, "rb") as lines:
             for line in lines:
                 is_noise = re.match(rb"[IWE]\d{4} ", line) and HARMLESS.search(line.decode(errors="replace"))
-                if has_gpu or not is_noise:
+                if (has_gpu or not is_noise) and _FALSE_ALARM not in line:
                     sys.stderr.buffer.write(line)
                     sys.stderr.buffer.flush()
 

@@ -1,46 +1,27 @@
-"""Serves and verifies a finished repository."""
+"""Verifies a finished repository."""
 
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from ..checks.comparison import Judge
 from ..checks.evaluation import Evaluation
 from ..errors import BadInputError, user_code
-from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, REPORT_FILE, Manifest, read_manifests, read_stored
-from ..records.report import Report, Validation
+from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, Manifest, read_manifests, read_stored
+from ..records.report import Validation
 from ..records.stored_calls import SEED, EntryCall, read_calls
-from ..report import findings
-from ..report.terminal import print_usage
-from ..report.usage import describe_usage
 from ..runtime.specs import SERVING_FILE, Serving
 from ..server.entry import Entry
-from ..server.foreground import serve_in_foreground
-from ..server.lifetime import Ports, Server, running_server
+from ..server.lifetime import Server, running_server
 from ..validate.accuracy import with_accuracy
 from ..validate.answers import check_answers, require_right
 from ..validate.integrity import edited_configs, require_unchanged
 from ..validate.requests_file import read_requests
 
 logger = logging.getLogger(__name__)
-
-
-def serve(repository: Path, tritonserver: Path | None, host: str, ports: Ports, flags: Sequence[str]) -> None:
-    if not any(path.is_dir() for path in repository.iterdir()) or (repository / "config.pbtxt").exists():
-        raise BadInputError(f"{repository} is not a model repository. Give the folder that holds the models' folders.")
-
-    def announce(address: str) -> None:
-        print(f"Ready, with HTTP on {address} and gRPC on port {ports.grpc}.", flush=True)
-        for manifest in {manifest.name: manifest for manifest in read_manifests(repository)}.values():
-            calls = read_calls(repository / manifest.folder / CALLS_FILE)
-            report = read_stored(repository / manifest.folder / REPORT_FILE, Report)
-            print(f"{manifest.name}: {findings.speed(report)}", flush=True)
-            print_usage(describe_usage(repository, manifest, calls, address), report.own_limits)
-
-    serve_in_foreground(repository, tritonserver, host, ports, flags, announce)
 
 
 def verify(
