@@ -7,7 +7,7 @@ import click
 from .. import __version__
 from ..errors import MissingError
 from ..records.options import Programs
-from .model_commands import build, inspect
+from .model_commands import build, init, inspect
 from .parameters import perf_analyzer_option, tritonserver_option
 from .reporting import reported
 from .repository_commands import gateway, package, perf, serve, verify
@@ -37,5 +37,5 @@ def doctor(tritonserver: Path | None, perf_analyzer: Path | None) -> None:
         raise MissingError(f"A build needs {' and '.join(missing)}.")
 
 
-for command in (inspect, build, serve, gateway, verify, perf, package, doctor):
+for command in (init, inspect, build, serve, gateway, verify, perf, package, doctor):
     main.add_command(command)
