@@ -18,6 +18,7 @@ from ..host.files import PACKAGE_FOLDER, users_modules
 from ..host.library_globals import registrations_of
 from ..records.capture import UserModel
 from ..records.source import Source
+from ..runtime.full_precision import is_converted
 from ..runtime.worker.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
 
 
@@ -106,7 +107,9 @@ def _save_weights(folder: Path, model: UserModel, source: Source) -> None:
         for module, values in source.globals.items()
     }
     weights = {key: tensor.detach() for key, tensor in weights_of(model.pipeline.model)}
-    if problem := _try_save(folder, {"weights": weights, "globals": plain, "left_out": source.left_out}):
+    in_fp32 = is_converted(model.pipeline.model)
+    content = {"weights": weights, "in_fp32": in_fp32, "globals": plain, "left_out": source.left_out}
+    if problem := _try_save(folder, content):
         raise BadInputError(f"The model's weights cannot be saved: {problem}.")
 
 

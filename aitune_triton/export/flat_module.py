@@ -15,7 +15,8 @@ from ..runtime.graphs.stand_in import ForwardStandIn, installed
 from ..runtime.specs import Node, Outcome
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
-from ..runtime.values.tree import Flattener
+from ..runtime.values.tree import Flattener, NotFlattenableError
+from ..runtime.values.unread import describe
 from .conditions import Axis
 from .observation import Observation
 from .torch_compat import assume_equal, version_of
@@ -25,6 +26,9 @@ Constants = tuple[int | float | None, ...]
 
 class _OutputFlattener(Flattener):
     """Numbers that the graph computes become tensors; the others are constants."""
+
+    def visit_stand_in(self, value: Any, path: str) -> Node:
+        raise NotFlattenableError(f"it hands on {describe(path, value.__class__)}")
 
     def visit_number(self, value: Any, path: str) -> Node:
         if type(value) in (int, float):

@@ -17,6 +17,7 @@ from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome, Reads
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
+from ..runtime.values.unread import ArgumentReadError, leaving_unread
 from .conditions import Condition, assumed_conditions
 from .exporter_settings import exporting
 from .flat_module import Findings, FlatModule, Variables
@@ -124,5 +125,8 @@ def _run_eagerly(
     """`watcher` is a context manager."""
     arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
     binder = Binder(inspect.signature(module.forward))
-    with torch.no_grad(), watcher:
-        binder.call(module.forward, arguments)
+    try:
+        with torch.no_grad(), leaving_unread(arguments), watcher:
+            binder.call(module.forward, arguments)
+    except ArgumentReadError as error:
+        raise AttemptFailedError(str(error)) from None

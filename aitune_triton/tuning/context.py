@@ -1,11 +1,14 @@
 """What all the modules of one model are tuned with."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..backends.target import Target
+from ..records.capture import Recording
 from ..records.options import TuneOptions
 from ..runtime.values.class_names import ClassTable
+from .dtype_refusals import DtypeRefusals
 
 
 @dataclass(frozen=True)
@@ -25,3 +28,18 @@ class TuningContext:
     """A search on the live server follows, and is the better judge of a near tie with PyTorch."""
     joins_calls: bool = False
     """Requests will be interleaved, if a module runs in a loop."""
+    refusals: DtypeRefusals = field(default_factory=DtypeRefusals)
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def why_time_is_up(self) -> str | None:
+        if time.monotonic() - self.started < self.options.tune_time:
+            return None
+        return f"tuning was stopped after {self.options.tune_time:g} s; --tune-time allows more"
+
+    def why_not_exported(self, recording: Recording) -> str | None:
+        """Says why no further graph of a module is worth starting, or returns None."""
+        refusals = [self.refusals.reason(backend.name, recording) for backend in self.target.backends]
+        if all(refusals):
+            return "; ".join(map(str, refusals))
+        return self.why_time_is_up

@@ -133,6 +133,9 @@ class GraphChooser:
             if len(self._graphs) == self._goal.most_graphs:
                 self.gaps.append(f"it would need more than {self._goal.most_graphs} graphs, the most for one module")
                 break
+            if reason := self._context.why_not_exported(self._recording):
+                self.gaps.append(reason)
+                break
             variables = choose_variables(group, needed, ways[0])
             try:
                 self._graphs.append(self._export(group, needed, variables))

@@ -68,7 +68,8 @@ class ModuleTuner:
         self._attempts: dict[Candidate, Attempt] = {}
 
     def tune(self) -> ModuleResult:
-        path, obstacle = self._recording.path, self._recording.obstacle
+        path = self._recording.path
+        obstacle = self._recording.obstacle or self._context.why_not_exported(self._recording)
         if obstacle:
             return ModuleResult((), [Attempt(path, "export", Status.NOT_RUN, obstacle)], obstacle)
         logger.info("Exporting %s", display_path(path))
@@ -127,6 +128,8 @@ class ModuleTuner:
         self, candidate: Candidate, proven: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]
     ) -> None:
         context = self._context
+        if proven and context.why_time_is_up:
+            raise NotRunError(context.why_time_is_up)
         merges_requests = context.is_served and (context.merged_rows > 1 or context.joins_calls)
         if candidate.mixes_rows and merges_requests:
             raise NotRunError("it takes its scale from the whole batch, and so would turn merging off")
@@ -151,6 +154,8 @@ class ModuleTuner:
     def _proof(self, graph: ExportedGraph, candidate: Candidate) -> Proof:
         key, context = (graph, candidate), self._context
         if key not in self._proofs:
+            if refusal := context.refusals.reason(candidate.backend.name, self._recording):
+                raise NotRunError(refusal)
             logger.info("Checking %s as %s", display_path(self._recording.path), candidate.name)
             try:
                 self._proofs[key] = compile_and_prove(
@@ -163,6 +168,8 @@ class ModuleTuner:
                 )
             except AttemptFailedError as error:
                 self._proofs[key] = type(error)(str(error))  # Without its traceback, which holds sessions open.
+                if not candidate.conversion:
+                    context.refusals.note(candidate.backend.name, self._recording, error)
         if isinstance(outcome := self._proofs[key], AttemptFailedError):
             raise outcome
         return outcome

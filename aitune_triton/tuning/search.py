@@ -40,6 +40,7 @@ class ModuleSearch:
         self._attempts: dict[tuple[str, str], Attempt] = {}
         self._notes: dict[str, list[str]] = {}
         self._traced_in_vain: list[str] = []
+        self._stopped: str | None = None
         self._whole = WholeAnswers(subject, options, own_precisions, self._tried)
         self.left_in_pytorch: dict[str, str] = {}
 
@@ -74,7 +75,7 @@ class ModuleSearch:
 
     @property
     def notes(self) -> list[str]:
-        notes = []
+        notes = [self._stopped] if self._stopped else []
         for tuned in self.chosen:
             name = display_path(tuned.path)
             notes += self._notes[tuned.path]
@@ -133,6 +134,9 @@ class ModuleSearch:
     def _parts_of(self, failed: Sequence[tuple[Recording, TuningContext]]) -> list[tuple[Recording, TuningContext]]:
         parts = []
         for context in {id(context): context for _, context in failed}.values():
+            if context.why_time_is_up:
+                self._stopped = f"Not all modules were tried: {context.why_time_is_up}."
+                continue
             recordings = self._subject.parts_of([recording for recording, own in failed if own is context], context)
             parts += [(recording, context) for recording in recordings if recording.path not in self._tried]
         return parts

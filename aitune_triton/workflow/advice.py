@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..backends.precisions import FULL_PRECISION, roughness
+from ..backends.precisions import roughness
 from ..backends.target import Target
 from ..export.torch_compat import NEWEST_TESTED
 from ..runtime.pipeline import Pipeline
@@ -16,9 +16,9 @@ def early_advice(pipeline: Pipeline, target: Target) -> Iterator[str]:
         return
     tops = [found.module for found in pipeline.modules.values() if found.parent is None]
     precision = max(map(own_precision, tops), key=roughness)
-    if target.device == "cpu" and precision != FULL_PRECISION:
+    if target.device == "cpu" and precision == "fp16":
         yield (
-            f"The weights are in {precision}, which a CPU runs slowly or, in a graph, not at all. "
+            "The weights are in fp16, which a CPU runs slowly. "
             "In load_model(), write from_pretrained(..., dtype=torch.float32), or call .float() on the model."
         )
     places = {str(weight.device) for module in tops for weight in module.parameters()}

@@ -31,6 +31,7 @@ from ..tuning.context import TuningContext
 from ..tuning.ensemble_obstacles import why_no_ensemble
 from ..tuning.layout_choice import SurveyedModel, gives_pytorchs_answers, tune_for_serving
 from .advice import early_advice
+from .half_checkpoints import computing_in_fp32
 from .loading import inspect_calls
 
 logger = logging.getLogger(__name__)
@@ -70,8 +71,9 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
 
 def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
     scratch.mkdir()
+    model, precision_notes = computing_in_fp32(model, target)
     cache = BuildCache(model, options.tuning) if options.cache else NoCache()
-    for advice in (all_advice := list(early_advice(model.pipeline, target))):
+    for advice in (all_advice := [*precision_notes, *early_advice(model.pipeline, target)]):
         logger.warning(advice)
     with stopwatch.stage("record", "Running the samples, and probing around them"), guarding_probes():
         survey, declared = survey_model(model, options.tuning, cache, options.perf)

@@ -39,4 +39,4 @@ def requests():
     return [{"x": torch.randn(rows, 4)} for rows in (1, 3)]
 
 
-EXPECT = {"layout": "glue", "graphs": 1, "says": "its argument 'lock' is a lock"}
+EXPECT = {"layout": "glue", "graphs": 1, "says": "it reads its argument 'lock', a lock"}

@@ -11,9 +11,9 @@ from aitune_triton.workflow.advice import early_advice
 from aitune_triton.workflow.doctor import examine
 
 
-def test_bfloat16_on_a_cpu_gets_the_line_to_change():
+def test_float16_on_a_cpu_gets_the_line_to_change():
     target = choose_target(TuneOptions(device="cpu"), BACKENDS)
-    (advice,) = early_advice(Pipeline(torch.nn.Linear(2, 2).bfloat16(), {}), target)
+    (advice,) = early_advice(Pipeline(torch.nn.Linear(2, 2).half(), {}), target)
     assert "dtype=torch.float32" in advice
     assert list(early_advice(Pipeline(torch.nn.Linear(2, 2), {}), target)) == []
 

@@ -12,15 +12,17 @@ import torch
 from ...errors import user_code
 from ...records.capture import CallGroup, RecordedCall, Recording
 from ...records.stored_calls import SEED, EntryCall
+from ...runtime.full_precision import inputs_in_fp32
 from ...runtime.graphs.guard import Sizes
 from ...runtime.graphs.proxy import unusual_mode
 from ...runtime.graphs.run_step import WHOLE_RUN
 from ...runtime.graphs.stand_in import ForwardStandIn
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Interface, Node
-from ...runtime.values.calls import FlatCall, flatten_call
+from ...runtime.values.calls import FlatCall, flatten_call, rebuild_call, unread_arguments
 from ...runtime.values.class_names import ClassTable
 from ...runtime.values.tree import NotFlattenableError
+from ...runtime.values.unread import ArgumentReadError, leaving_unread
 from ...runtime.values.wire import count_rows
 from ..extremes import Extremes
 from ..observing import observe
@@ -110,13 +112,33 @@ class Recorder(ForwardStandIn):
             self._prune(group)
 
     def recording(self) -> Recording:
-        groups = tuple(
-            CallGroup(signature, group.tensor_names, group.number_names, tuple(draft.call for draft in group.drafts))
-            for signature, group in self._groups.items()
-            if group.drafts
-        )
+        groups = []
+        for signature, group in self._groups.items():
+            if calls := tuple(draft.call for draft in group.drafts if self._can_be_replayed(signature, draft.call)):
+                groups.append(CallGroup(signature, group.tensor_names, group.number_names, calls))
         obstacle = self._obstacle or (None if groups else next(iter(self._skipped), "it was not called"))
-        return Recording(self.module, self._path, groups, obstacle, tuple(self._skipped))
+        return Recording(self.module, self._path, tuple(groups), obstacle, tuple(self._skipped))
+
+    def _can_be_replayed(self, signature: Node, call: RecordedCall) -> bool:
+        """Makes a call again with stand-ins for the arguments that were not copied, to see that it needs none."""
+        names = " or ".join(repr(name) for name, _ in sorted(unread_arguments(signature)))
+        if self._obstacle or not names:
+            return True
+        arguments = rebuild_call(signature, call.tensors(), call.numbers, self._classes)
+        before, reason = Snapshot(self.module, {}), None
+        try:
+            with torch.no_grad(), leaving_unread(arguments):
+                self.binder.call(self.original, arguments)
+        except ArgumentReadError as error:
+            reason = str(error)
+        except Exception:  # The same call went through with the real arguments.
+            reason = f"it needs its argument {names}, which cannot be copied into a graph"
+        if before.changes():
+            before.restore()
+            reason = reason or f"it keeps its argument {names}, which cannot be copied into a graph"
+        if reason:
+            self._skipped[reason] = None
+        return reason is None
 
     def _check_state(self) -> None:
         is_due = not self._obstacle and self._calls_in_request <= _STATE_CHECKS_PER_REQUEST
@@ -172,7 +194,8 @@ def _measures(sizes: Sizes, is_beyond: bool) -> Iterator[tuple[Hashable, float]]
 
 def _hook_inside(module: torch.nn.Module) -> str | None:
     for name, member in module.named_modules():
-        if name and (member._forward_hooks or member._forward_pre_hooks):
+        hooks = (*member._forward_hooks.values(), *member._forward_pre_hooks.values())
+        if name and any(hook is not inputs_in_fp32 for hook in hooks):
             return f"{name!r} inside it has a forward hook, which a graph would not run"
     return None
 

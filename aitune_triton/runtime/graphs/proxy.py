@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..specs import Contract, Node
-from ..values.calls import flatten_call
+from ..values.calls import flatten_call, unread_arguments
 from ..values.class_names import ClassTable
 from ..values.tree import NotFlattenableError
 from .guard import Guard, Runner, UnprovenError, sizes_of
@@ -15,6 +15,8 @@ from .module_state import CHANGED_STATE, FrozenState
 from .stand_in import ForwardStandIn
 
 Route = tuple[Contract, Runner]
+
+_OTHER_STRUCTURE = "no graph takes arguments of this structure"
 
 
 def unusual_mode(device: str) -> str | None:
@@ -44,6 +46,8 @@ class Proxy(ForwardStandIn):
         self._routes: dict[Node, list[tuple[Guard, FrozenState, Runner]]] = {}
         for contract, runner in routes:
             self._routes.setdefault(contract.signature, []).append((Guard(contract), states[contract.reads], runner))
+        self._names = {tuple(name for name, _ in signature[0]) for signature in self._routes}
+        self._unread = {argument for signature in self._routes for argument in unread_arguments(signature)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._before_call()
@@ -58,10 +62,12 @@ class Proxy(ForwardStandIn):
     def through_graph(self, arguments: Mapping[str, Any]) -> Any:
         if reason := unusual_mode(self._device):
             raise UnprovenError(reason)
-        call = flatten_call(arguments, self._classes)
+        if tuple(arguments) not in self._names:  # Known before any of them is taken apart.
+            raise UnprovenError(_OTHER_STRUCTURE)
+        call = flatten_call(arguments, self._classes, self._unread)
         routes, sizes = self._routes.get(call.signature), sizes_of(call.parts)
         if not routes:
-            raise UnprovenError("no graph takes arguments of this structure")
+            raise UnprovenError(_OTHER_STRUCTURE)
         guard, state, runner = next((route for route in routes if route[0].takes(sizes)), routes[0])
         feed = guard.feed(call.parts)
         if state.has_changed():

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..full_precision import convert_to_fp32
 from ..graphs.gpu_settings import large_ones_on_host
 from ..pipeline import Pipeline, seed_everything
 from ..specs import SEED, Serving
@@ -53,6 +54,8 @@ def load_pipeline(folder: Path, serving: Serving, weights_on_host: bool = False)
         # The graphs hold the weights of the build, so the rest of the model must too.
         for key, tensor in weights_of(model):
             tensor.data = saved["weights"][key]
+        if saved["in_fp32"]:
+            convert_to_fp32(model)
     for module_name, values in saved["globals"].items():
         __import__(module_name)
         vars(sys.modules[module_name]).update(values)
