@@ -131,6 +131,13 @@ def _stdout_to_stderr() -> Iterator[None]:
     "--triton-release", default=DEFAULTS.triton_release, metavar="YY.MM", help="The release that must load the result."
 )
 @click.option(
+    "--tune-time",
+    type=float,
+    default=DEFAULTS.tune_time,
+    metavar="SECONDS",
+    help="After which no further module or candidate is tried.",
+)
+@click.option(
     "--search-time",
     type=float,
     default=BuildOptions.search_time,
