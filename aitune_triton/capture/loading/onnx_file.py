@@ -4,6 +4,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from ...errors import BadInputError, summarize
 from ...records.capture import UserModel
 from ...runtime.graphs.guard import Tensors
-from ...runtime.onnx_module import OnnxModule
+from ...runtime.onnx_module import TEXT, OnnxModule
 from ...runtime.pipeline import Pipeline
 
 # The batch size, and the size of every other open axis.
@@ -36,25 +37,37 @@ def load_onnx_file(path: Path, inputs: Path | None) -> UserModel:
     return UserModel(Pipeline(module, {}), samples, notes=notes)
 
 
-def _read(path: Path, module: OnnxModule) -> Iterator[Tensors]:
+def _read(path: Path, module: OnnxModule) -> Iterator[dict[str, Any]]:
     """One array for each input; for several samples, named `0/x`, `1/x` and so on."""
     names = {port.name for port in module.inputs}
-    samples: dict[str, Tensors] = {}
+    samples: dict[str, dict[str, Any]] = {}
     try:
         with np.load(path) as arrays:
             for key, array in arrays.items():
                 numbered = None if key in names else re.fullmatch(r"(\d+)/(.*)", key)
                 number, name = numbered.groups() if numbered else ("", key)
-                samples.setdefault(number, {})[name] = torch.from_numpy(array)
+                samples.setdefault(number, {})[name] = (
+                    _as_text(array) if array.dtype.kind in "US" else torch.from_numpy(array)
+                )
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
-        raise BadInputError(f"{path} is not an .npz file of numbers. Write it with numpy.savez.") from None
+        advice = "Write it with numpy.savez, and give text as array.astype(str)"
+        raise BadInputError(f"{path} is not an .npz file of numbers and text. {advice}.") from None
     yield from samples.values()
+
+
+def _as_text(array: np.ndarray[Any, Any]) -> Any:
+    """Returns one string a row. Text in several columns becomes one input for each."""
+    text = np.char.decode(array) if array.dtype.kind == "S" else array
+    if text.ndim == 2 and text.shape[1] > 1:
+        return {str(place): column.tolist() for place, column in enumerate(text.T)}
+    return text.reshape(len(text)).tolist() if text.ndim else text.item()
 
 
 def _generate(module: OnnxModule) -> Iterator[Tensors]:
     if port := next((port for port in module.inputs if not port.dtype.startswith("float")), None):
+        kind = "text" if port.dtype == TEXT else port.dtype
         raise BadInputError(
-            f"Input {port.name!r} is {port.dtype}, so its values cannot be guessed. Give --inputs samples.npz."
+            f"Input {port.name!r} is {kind}, so its values cannot be guessed. Give --inputs samples.npz."
         )
     generator = torch.Generator().manual_seed(0)
     for rows, length in _GENERATED_SIZES:

@@ -17,6 +17,7 @@ from ...runtime.graphs.guard import Sizes
 from ...runtime.graphs.proxy import unusual_mode
 from ...runtime.graphs.run_step import WHOLE_RUN
 from ...runtime.graphs.stand_in import ForwardStandIn
+from ...runtime.onnx_module import OnnxModule
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Interface, Node
 from ...runtime.values.calls import FlatCall, flatten_call, rebuild_call, unread_arguments
@@ -64,7 +65,7 @@ class Recorder(ForwardStandIn):
         self._seeded = seeded
         self._groups: dict[Node, _Group] = {}
         self._skipped: dict[str, None] = {}
-        self._obstacle = _hook_inside(module)
+        self._obstacle = _hook_inside(module) or _more_than_tensors(module)
         self._state = Snapshot(module, {})
         self._request = EntryCall({}, {}, "a recorded call", typical=True)
         self._skips_module = False
@@ -197,6 +198,12 @@ def _hook_inside(module: torch.nn.Module) -> str | None:
         hooks = (*member._forward_hooks.values(), *member._forward_pre_hooks.values())
         if name and any(hook is not inputs_in_fp32 for hook in hooks):
             return f"{name!r} inside it has a forward hook, which a graph would not run"
+    return None
+
+
+def _more_than_tensors(module: torch.nn.Module) -> str | None:
+    if isinstance(module, OnnxModule) and not module.has_only_tensors:
+        return "its file takes or gives text or maps, so ONNX Runtime runs it inside the Python model"
     return None
 
 
