@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+from aitune_triton.hub.model_source import model_source
+from aitune_triton.hub.request import HubModel
 from tests.support.clients import assert_serves, connected, counted, eager_pipeline, import_file, wait_until
 from tests.support.commands import ROOT, read_report, run, serving
 from tests.support.docs import snippets
@@ -57,14 +59,16 @@ def test_an_example_is_served_as_pytorch_answers(name, layout, graphs, tmp_path)
 
 def test_the_chat_example_streams_from_graphs_for_a_prompt_ten_times_as_long_as_its_samples(tmp_path):
     path = ROOT / "examples" / "chat" / "model.py"
+    assert path.read_text() == model_source(HubModel("HuggingFaceTB/SmolLM2-135M-Instruct"))
     run("build", path, "--out", tmp_path / "repo").ok()
     example = import_file(path)
-    question = " ".join(LINES * 7)
-    assert len(question) > 10 * max(len(sample["question"]) for sample in example.sample_inputs())
-    expected = [piece["text"] for piece in example.run(example.load_model(), question, 20)]
+    message = {"role": "user", "content": " ".join(LINES * 9)}
+    samples = example.sample_inputs()
+    assert len(message["content"]) > 10 * max(len(sample["messages"][0]["content"]) for sample in samples)
+    expected = [piece["text"] for piece in example.run(example.load_model(), [message], 20)]
     with serving(tmp_path / "repo") as served:
         curl = re.search(r"^(curl .* -d) ", served.said, re.MULTILINE)[1]
-        command = f"{curl} {shlex.quote(json.dumps({'question': question, 'max_new_tokens': 20}))}"
+        command = f"{curl} {shlex.quote(json.dumps({'messages': [json.dumps(message)], 'max_tokens': 20}))}"
         events = subprocess.check_output(["sh", "-c", command], text=True, env=os.environ | {"no_proxy": "*"})
         assert [json.loads(line.removeprefix("data: "))["text"] for line in events.splitlines() if line] == expected
         wait_until(lambda: counted(served.metrics_url, 'aitune_module_calls_total.*route="graph"') >= len(expected) - 1)
