@@ -3,6 +3,7 @@
 import ast
 import json
 import shutil
+import urllib.error
 import urllib.request
 
 import pytest
@@ -11,7 +12,7 @@ from aitune_triton.errors import BadInputError
 from aitune_triton.hub.model_source import model_source
 from aitune_triton.hub.request import HubModel, Task
 from tests.hub import checkpoints
-from tests.support.clients import counted, wait_until
+from tests.support.clients import counted, import_file, wait_until
 from tests.support.commands import run, serving
 
 
@@ -20,7 +21,7 @@ def test_init_writes_the_file_for_a_folder_of_any_name_and_replaces_nothing(tmp_
     outcome = run("init", f"hf:{folder.name}", cwd=tmp_path).ok()
     assert "build model.py --name my_encoder" in outcome.out
     assert (tmp_path / "model.py").read_text() == model_source(HubModel(folder))
-    assert "BertModel" in run("inspect", "model.py", "--json", cwd=tmp_path).ok().out
+    assert import_file(tmp_path / "model.py").load_model()["encoder"].name_or_path == str(folder)
     (tmp_path / "model.py").write_text("edited")
     outcome = run("init", folder, cwd=tmp_path)
     assert (outcome.code, (tmp_path / "model.py").read_text()) == (2, "edited")
@@ -106,8 +107,13 @@ def test_a_chat_checkpoint_is_built_and_serves_its_whole_signature_without_its_f
         events = stream(messages, max_tokens=30, stop=stop)
         assert "".join(event["text"] for event in events) == whole[: whole.index(stop[1])]
         assert events[-1]["finish_reason"] == "stop"
-        assert "no input 'top_k'" in stream(messages, top_k=3)[0]["error"]
-        assert "messages[0] has no 'content'" in stream([{"role": "user"}])[0]["error"]
-        assert "context" in stream(messages * 9)[0]["error"]
+        for request, message in [
+            ({"messages": messages, "top_k": 3}, "no input 'top_k'"),
+            ({"messages": [{"role": "user"}]}, "messages[0] has no 'content'"),
+            ({"messages": messages * 9}, "the model's context"),
+        ]:
+            with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+                stream(**request)
+            assert message in refusal.value.read().decode()
         wait_until(lambda: counted(served.metrics_url, 'aitune_module_calls_total.*route="graph"') > 10, 10)
         assert counted(served.metrics_url, 'aitune_module_calls_total.*route="pytorch"') == 0
