@@ -18,6 +18,7 @@ from ..capture.recording.module_bounds import apply_declared
 from ..capture.recording.recorder import record_modules
 from ..capture.survey.surveyor import survey_model
 from ..checks.evaluation import Evaluation
+from ..emit.signature import require_fitting_api, require_known_api
 from ..host.machine import release_memory
 from ..records.capture import Recording, Survey, UserModel
 from ..records.inspection import Inspection
@@ -70,6 +71,7 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
 
 
 def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
+    require_known_api(model.api, model.sampling_rate)
     scratch.mkdir()
     model, precision_notes = computing_in_fp32(model, target)
     cache = BuildCache(model, options.tuning) if options.cache else NoCache()
@@ -78,6 +80,7 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
     with stopwatch.stage("record", "Running the samples, and probing around them"), guarding_probes():
         survey, declared = survey_model(model, options.tuning, cache, options.perf)
     interface = survey.interface
+    require_fitting_api(interface)
     with stopwatch.stage("inspect", "Timing the modules"):
         calls = [model.pipeline.arguments(call.request, interface) for call in survey.calls if call.is_sample]
         depths = range(options.tuning.max_depth + 1)
