@@ -56,6 +56,9 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
         notes.append(f"{problem}, so the server calls load_model() when it starts.")
         _save_weights(folder, model, source)
         files, hub_folders = source.files_to_load | files, {*hub_folders, *source.hub_folders_to_load}
+    for place in source.placeholders:
+        (folder / SOURCE_FOLDER / place).parent.mkdir(parents=True, exist_ok=True)
+        (folder / SOURCE_FOLDER / place).touch()
     for place, path in files.items():
         (folder / SOURCE_FOLDER / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / SOURCE_FOLDER / place)

@@ -27,3 +27,5 @@ class Source:
     left_out: LeftOut = field(default_factory=LeftOut)
     """All that lies among the user's files, and is not in `files`."""
     notes: tuple[str, ...] = ()
+    placeholders: tuple[str, ...] = ()
+    """Files that are left out of a folder which the code lists. Empty ones keep that list as it was."""

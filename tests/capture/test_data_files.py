@@ -21,7 +21,7 @@ from .words import lookup
 data_files = ["../extra/*.bin"]
 
 def load_model(): return torch.nn.Linear(1, 1)
-def sample_inputs(): return [{"way": "read", "file": "words/en.txt"}]
+def sample_inputs(): return [{"way": "read", "file": "words/en.txt"}, {"way": "list", "file": "voi" + "ces"}]
 def run(model, way, file): return {"word": lookup.WAYS[way](file), "number": model(torch.ones(1, 1))}
 def accept(expected, actual): return expected["word"] == actual["word"]
 """
@@ -59,6 +59,7 @@ COPIED = {
 LEFT_OUT = {
     "shop/.env": "TOKEN=1",
     "shop/old/last.ckpt": "weights",
+    "shop/voices/alto.pt": "weights",
     "shop/env/pyvenv.cfg": "",
     "shop/env/lib/readme.txt": "a library's",
     "extra/sv.txt": "båt",
@@ -84,7 +85,8 @@ def repository(tmp_path_factory):
 
 def test_a_package_travels_with_its_data_and_a_missing_file_is_named(repository):
     source = repository / "model" / "1" / "source"
-    assert {str(path.relative_to(source)) for path in source.rglob("*") if path.is_file()} == set(COPIED)
+    held = {str(path.relative_to(source)): path.read_text() for path in source.rglob("*") if path.is_file()}
+    assert held == COPIED | {"shop/voices/alto.pt": ""}
     with connected(repository) as client:
 
         def ask(way, file):
@@ -96,6 +98,7 @@ def test_a_package_travels_with_its_data_and_a_missing_file_is_named(repository)
             ("read", "old/last.ckpt", "shop/old/last.ckpt"),
             ("forgive", ".env", "shop/.env"),
             ("forgive", "env/lib/readme.txt", "shop/env/lib/readme.txt"),
+            ("read", "voices/alto.pt", "shop/voices/alto.pt"),
             ("import", "swedish", "swedish.py"),
             ("list", "../extra", "extra"),
         ]:
@@ -103,6 +106,7 @@ def test_a_package_travels_with_its_data_and_a_missing_file_is_named(repository)
                 ask(way, file)
         assert ask("read", "words/nl.txt") == "boot"
         assert ask("read", "../extra/it.bin") == "barca"
+        assert ask("list", "voices") == "alto.pt"
         assert ask("import", "shop.words.fi") == "vene"
         assert ask("read", "words/never.txt") == ask("forgive", "words/never.txt") == "default"
         run("verify", repository, "--url", client.server.url).ok()

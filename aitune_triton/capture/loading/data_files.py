@@ -13,6 +13,9 @@ from ...runtime.worker.left_out import LeftOut, digest_of
 MAX_DATA_BYTES = 100 << 20
 """Of all the files that are copied only because a request might read them."""
 
+MAX_DATA_FILES = 5000
+"""Of one package, which may hold a data set."""
+
 _MAX_ENTRIES = 20_000
 """Of one walk. A `model.py` may lie beside a data set, or in a home folder."""
 
@@ -33,10 +36,14 @@ def is_data(path: Path) -> bool:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    """Lists the files below a folder, except hidden ones and those of environments."""
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not _is_closed(Path(parent, name)))
-        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+    """Lists the files below a folder, the nearest first, except hidden ones and those of environments."""
+    pending = collections.deque([folder])
+    while pending:
+        parent = pending.popleft()
+        _, folder_names, file_names = next(os.walk(parent), ("", [], []))
+        folders = [parent / name for name in sorted(folder_names)]
+        pending += [child for child in folders if not (child.is_symlink() or _is_closed(child))]
+        yield from (parent / name for name in sorted(file_names) if not name.startswith("."))
 
 
 def _is_closed(folder: Path) -> bool:
@@ -103,12 +110,25 @@ def _some(places: Collection[str]) -> str:
     return ", ".join(sorted(places)[:_MAX_NAMED]) + more
 
 
+def placeholders_in(listed: Iterable[Path], roots: Mapping[Path, Path], copied: Collection[str]) -> list[str]:
+    """Returns the places of the files that are left out of the folders which the code lists."""
+    places = [
+        str(place / folder.relative_to(root) / name)
+        for folder in listed
+        for root, place in roots.items()
+        if folder.is_relative_to(root)
+        for name in next(os.walk(folder), ("", [], []))[2]
+        if not name.startswith(".")
+    ]
+    return sorted(place for place in places if place not in copied)
+
+
 def find_left_out(
     roots: Mapping[Path, Path], copied: Iterable[str], listed: Collection[Path], is_ignored: Callable[[Path], bool]
 ) -> LeftOut:
     """Notes what lies under the roots and is not `copied`. `roots` gives each one's place in the repository.
 
-    The folders that the samples `listed` have had their data files copied, so a request may list them too.
+    The folders that the samples `listed` have a file or a placeholder for each name, so a request may list them too.
     """
     present = {path for place in map(Path, copied) for path in (place, *place.parents)}
     files, trees, incomplete = set[Path](), set[Path](), set[Path]()

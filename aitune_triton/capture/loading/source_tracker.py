@@ -22,7 +22,16 @@ from ...runtime.values.discovery import data_globals, walk
 from ...runtime.worker.left_out import LISTING_EVENTS, is_listed_by_user
 from ...runtime.worker.user_source import MODULE_NAME, import_root_of
 from ..snapshot import Snapshot
-from .data_files import declared_files, files_like, files_under, find_left_out, is_data, within_limit
+from .data_files import (
+    MAX_DATA_FILES,
+    declared_files,
+    files_like,
+    files_under,
+    find_left_out,
+    is_data,
+    placeholders_in,
+    within_limit,
+)
 from .library_watch import LibraryWatch
 from .samples import each_sample
 from .set_up import SetUpWatch
@@ -168,6 +177,7 @@ class SourceTracker:
             self._variables_read,
             find_left_out(roots, files | data, self._listed, lambda p: p in self._written or self._is_ignored(p)),
             tuple(notes),
+            tuple(placeholders_in(self._listed, roots, files | data)),
         )
 
     def _packages_of(self, modules: Iterable[ModuleType]) -> dict[Path, Path]:
@@ -184,7 +194,7 @@ class SourceTracker:
         """Lists what a request may read under a name that it computes."""
         files = set(named.perhaps_serving)
         for folder in packages:
-            files.update(files_under(folder))
+            files.update(itertools.islice(files_under(folder), MAX_DATA_FILES))
         for folder in self._listed:
             files.update(folder.glob("*"))
         samples_only = opened["sample"] - opened["load"]

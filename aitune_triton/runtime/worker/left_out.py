@@ -102,10 +102,13 @@ class LeftOutGuard:
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not arguments[2] & os.O_CREAT and self._is_left_out(arguments[0]):
-            os.stat(arguments[0])  # noqa: PTH116 (raises, unless the server has made the file since)
+            # `stat` raises for a missing file. An empty one is a placeholder, and the server has made any other.
+            if not os.stat(arguments[0]).st_size:  # noqa: PTH116
+                self._check(arguments[0])
         elif event in LISTING_EVENTS and is_listed_by_user(sys._getframe(1)):
             folder = "." if arguments[0] is None else arguments[0]
-            self._check(folder)
+            if self._is_left_out(folder):
+                os.stat(folder)  # noqa: PTH116 (raises unless it is there, with placeholders)
             place = self._place_of(folder)
             if place is not None and digest_of(place) in self._left_out.incomplete_folders:
                 _fail(f"A file in the folder {str(place)!r}")
