@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 import numpy as np
@@ -117,6 +117,12 @@ def test_a_row_of_another_type_is_refused_by_name(served, row, message):
 def test_a_parameter_that_nothing_would_read_is_refused(served, parameters, message):
     with pytest.raises(RefusedError, match=message):
         received(*served, parameters, messages=[TURN_AS_JSON], heat=[0.5])
+
+
+def test_a_conversation_is_held_to_the_limit_of_one_text(served):
+    messages = np.array([TURN_AS_JSON + b" " * 2**20] * 4, object)
+    with pytest.raises(RefusedError, match="'messages' is over the limit of 4 MiB"):
+        request_from_wire({"messages": messages}, replace(served[1].interface, api="chat"))
 
 
 def test_the_seed_and_tritons_own_parameters_pass_and_leave_a_default_alone():

@@ -69,7 +69,7 @@ def request_from_wire(arrays: Arrays, interface: Interface, parameters: Mapping[
             array = _from_parameters(field, parameters)
         if array is None:
             continue
-        size += _checked_size(array, field)
+        size += _checked_size(array, field, interface)
         if size > MOST_REQUEST_BYTES:
             raise RefusedError(
                 f"input {field.name!r} takes the request over its limit of {MOST_REQUEST_BYTES >> 20} MiB"
@@ -138,12 +138,15 @@ def _check_rows(request: Arrays, most: int) -> None:
             raise RefusedError(f"input {name!r} has {len(array)} rows, and another has {rows}; they must be equal")
 
 
-def _checked_size(array: Array, field: Field) -> int:
+def _checked_size(array: Array, field: Field, interface: Interface) -> int:
     if field.dtype != "bytes":
         return array.nbytes
     lengths = [len(row) for row in array.flat]
     if field.kind in (Kind.TEXT_ROWS, Kind.STRING) and max(lengths, default=0) > MOST_TEXT_BYTES:
         raise RefusedError(f"a text in input {field.name!r} is over the limit of {MOST_TEXT_BYTES >> 20} MiB")
+    # A chat template makes one text of all the messages.
+    if interface.api == "chat" and field.name == "messages" and sum(lengths) > MOST_TEXT_BYTES:
+        raise RefusedError(f"input 'messages' is over the limit of {MOST_TEXT_BYTES >> 20} MiB for one text")
     return sum(lengths)
 
 
