@@ -51,13 +51,14 @@ def build(
     dynamic_shapes: Mapping[str, Any] | None = None,
     accept: Callable[[Any, Any], Any] | None = None,
     accuracy_gate: AccuracyGate | None = None,
+    batch_requests: bool = False,
     backends: Sequence[str] = (),
     precisions: Sequence[str] = (),
     concurrency: Sequence[int] = _DEFAULTS.concurrency,
     perf: bool = True,
     search_time: float = BuildOptions.search_time,
     time_limit: float = BuildOptions.time_limit,
-    max_queue: int = BuildOptions.max_queue,
+    max_queue: int | None = BuildOptions.max_queue,
     instances: int | None = None,
     model_version: int | None = None,
     report_dir: str | os.PathLike[str] | None = None,
@@ -78,7 +79,8 @@ def build(
     job = Build(BuildOptions(name, folder, reports, tuning, perf, False, Programs(), *serving), BACKENDS)
     steps = {"preprocess": preprocess, "run": inference_function, "postprocess": postprocess}
     with as_user_model(obj, dataset, steps) as model:
-        return job.run(replace(model, dynamic_shapes=dynamic_shapes, accept=accept, accuracy_gate=accuracy_gate))
+        model = replace(model, dynamic_shapes=dynamic_shapes, accept=accept, accuracy_gate=accuracy_gate)
+        return job.run(replace(model, batch_requests=batch_requests))
 
 
 def as_tuple(names: Sequence[str]) -> tuple[str, ...]:

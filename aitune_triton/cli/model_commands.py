@@ -151,7 +151,9 @@ def _stdout_to_stderr() -> Iterator[None]:
     metavar="SECONDS",
     help="After which a served request counts as hung.",
 )
-@click.option("--max-queue", type=int, default=BuildOptions.max_queue, help="That may wait to be merged; 0: any.")
+@click.option(
+    "--max-queue", type=int, default=BuildOptions.max_queue, help="Requests that may wait, however long; 0: any."
+)
 @click.option("--instances", type=int, help="Of each model.  [default: searched]")
 @click.option("--model-version", type=int, help="Add or replace this version, and keep the others.")
 @click.option("--no-perf", is_flag=True, help="Skip perf_analyzer and the searches. Served answers are still checked.")
@@ -172,7 +174,7 @@ def build(
     no_cache: bool,
     search_time: float,
     time_limit: float,
-    max_queue: int,
+    max_queue: int | None,
     instances: int | None,
     model_version: int | None,
     report_dir: Path | None,

@@ -12,7 +12,9 @@ from ..records.tuning import GraphFile, TunedGraph, TunedModule, Tuning
 from ..runtime.graphs.guard import CHECKS_HOLD
 from ..runtime.specs import (
     ANSWERED,
+    MAX_QUEUE_PARAMETER,
     ROWS,
+    TICKET,
     TIME_LIMIT_PARAMETER,
     Field,
     GraphModel,
@@ -24,12 +26,10 @@ from ..runtime.specs import (
 )
 from ..runtime.values.device_names import gpu_index
 from ..runtime.values.dtypes import DTYPES
-from ..runtime.values.limits import MOST_IN_FLIGHT
 from ..runtime.values.wire import input_shape, wire_shape
+from .signature import signature_parameters
 
 GRAPHS_FOLDER = "graphs"
-# A request must outlast one that hangs before it: merged with others, and then alone.
-_TURNS_OF_A_HANG, _SECONDS_TO_LOAD_AGAIN = 2, 60
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,6 @@ class TritonModel:
     instances: int = 1
     queue_delay_us: int = 0
     most_merged: int = 0
-    max_queue: int = 0
-    queue_timeout_us: int = 0
     gpu: int | None = None
     parameters: dict[str, str] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
@@ -138,11 +136,11 @@ class Arranger:
 
     def _with_settings(self, model: TritonModel) -> TritonModel:
         limit = {TIME_LIMIT_PARAMETER: f"{self._settings.time_limit:g}"} if model.serving else {}
+        if model.serving and self._settings.max_queue is not None:
+            limit[MAX_QUEUE_PARAMETER] = str(self._settings.max_queue)
         return replace(model, instances=self._settings.instances, parameters=model.parameters | limit)
 
     def _glue(self, modules: Sequence[TunedModule], serving: Serving, why_not_merged: str | None) -> list[TritonModel]:
-        mixing = next((module.candidate for module in modules if module.mixes_rows), None)
-        reason = why_not_merged or (mixing and f"{mixing} makes each row depend on the others")
         parts: list[TritonModel] = []
         own_graphs: dict[str, GraphFile] = {}
 
@@ -163,11 +161,9 @@ class Arranger:
         serving = replace(
             serving,
             modules={module.path: tuple(served(graph, module) for graph in module.graphs) for module in modules},
-            interface=replace(serving.interface, merges=reason is None),
-            most_in_flight=MOST_IN_FLIGHT if self._settings.interleaves else int(serving.interface.streams),
         )
-        entry = self._queued(self._entry("python", serving.interface, reason), serving.interface.max_batch_size)
-        return [replace(self._bounded(entry), serving=serving, own_graphs=own_graphs), *parts]
+        entry = self._entry("python", serving.interface, why_not_merged)
+        return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
 
     def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[TritonModel]:
         interface, first = serving.interface, graph.files[0]
@@ -194,24 +190,21 @@ class Arranger:
             "python",
             accepted,
             _entry_inputs(interface, batches),
-            _tensors((*middle.inputs, ROWS, ANSWERED), batches),
+            _tensors((*middle.inputs, ROWS, ANSWERED, TICKET), batches),
             reason,
-            most_merged=1,  # It answers one request at a time, and none should wait for those behind it.
             serving=replace(serving, role=Role.PREPROCESS),
         )
         last_step = TritonModel(
             f"{self._prefix}postprocess",
             "python",
             accepted,
-            _tensors((*middle.outputs, ROWS, ANSWERED), batches),
+            _tensors((*middle.outputs, ROWS, ANSWERED, TICKET), batches),
             _entry_outputs(interface, batches),
             reason,
-            serving=replace(serving, role=Role.POSTPROCESS),
+            serving=replace(serving, role=Role.POSTPROCESS, most_in_flight=1),
         )
-        # Before 26.02, an ensemble hangs when a queue overflows while another of its steps runs, as two graphs may.
-        first_step, last_step = self._bounded(first_step), self._bounded(last_step)
-        parts = [first_step, *(map(self._bounded, graphs) if len(graphs) == 1 else graphs), last_step]
-        inner = {*read, *final, ROWS.name, ANSWERED.name}
+        parts = [first_step, *graphs, last_step]
+        inner = {*read, *final, ROWS.name, ANSWERED.name, TICKET.name}
 
         def wiring(part: TritonModel, tensors: Sequence[ConfigTensor], is_outer: bool) -> dict[str, str]:
             ours = {listed: name for name, listed in part.config_names.items()}
@@ -223,10 +216,6 @@ class Arranger:
         )
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
 
-    def _bounded(self, model: TritonModel) -> TritonModel:
-        longest_wait = _TURNS_OF_A_HANG * self._settings.time_limit + _SECONDS_TO_LOAD_AGAIN
-        return replace(model, max_queue=self._settings.max_queue, queue_timeout_us=int(longest_wait * 1e6))
-
     def _queued(self, model: TritonModel, tuned_rows: int) -> TritonModel:
         """Triton stops merging at the preferred size, however many rows one request may have."""
         most_merged = min(self._settings.most_merged or tuned_rows, tuned_rows)
@@ -235,7 +224,8 @@ class Arranger:
     def _entry(self, backend: str, interface: Interface, why_not_merged: str | None) -> TritonModel:
         batches = interface.max_batch_size > 0
         inputs, outputs = _entry_inputs(interface, batches), _entry_outputs(interface, batches)
-        return TritonModel(self._name, backend, interface.accepted_rows, inputs, outputs, why_not_merged)
+        entry = TritonModel(self._name, backend, interface.accepted_rows, inputs, outputs, why_not_merged)
+        return replace(entry, parameters=signature_parameters(interface))
 
     def _graph_model(self, file: GraphFile) -> TritonModel:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", file.module).strip("_")[:100] or "model"

@@ -10,7 +10,6 @@ from pathlib import Path
 from ..backends.target import Target
 from ..host.files import file_digest
 from ..host.libraries import distributions_of
-from ..host.machine import usable_cores
 from ..records.capture import Survey, UserModel
 from ..records.example_request import EXAMPLE_FILE, example_request
 from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, MANIFEST_FILE, PART_VERSION, Manifest
@@ -19,11 +18,13 @@ from ..records.report import ServedModel
 from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
 from ..records.tuning import GraphFile, Tuning
-from ..runtime.specs import SERVING_FILE, Role, Serving
-from ..runtime.values.limits import MOST_REQUEST_BYTES
+from ..runtime.specs import SERVING_FILE, Role, Serving, SetUp
+from ..runtime.values.limits import MAX_IN_FLIGHT, MOST_REQUEST_BYTES
+from ..runtime.values.messages import encode
 from ..runtime.values.storage import write_json
 from ..runtime.values.wire import count_rows
 from ..runtime.worker.bundle import SOURCE_FOLDER
+from ..runtime.worker.usual_state import FIRST_CALL_FILE
 from .bundling import bundle_runner, write_bundle
 from .configs import write_config
 from .layout import GRAPHS_FOLDER, Arranger, TritonModel
@@ -65,12 +66,14 @@ class Emitter:
         self._tuning = tuning
         self._target = target
         self._is_mostly_tuned = is_mostly_tuned
+        model.pipeline.reset()
         self._bundle = write_bundle(scratch / "bundle", model)
+        (scratch / "bundle" / FIRST_CALL_FILE).write_bytes(encode(survey.calls[0].request))
         self._backends = [b for b in target.every_backend if any(file.backend == b.name for file in tuning.files)]
         for backend in (backend for backend in self._backends if backend.runs_in_glue):
             bundle_runner(scratch / "bundle", backend.runner)
         self._graph_folders: dict[tuple[str, ...], Path] = {}
-        has_gpu_steps = tuning.layout == Layout.ENSEMBLE and tuning.device != "cpu"
+        has_gpu_steps = tuning.layout == Layout.ENSEMBLE and tuning.device != "cpu" and not survey.set_up
         self._steps_without_weights = steps_without_weights(model.pipeline, survey) if has_gpu_steps else set()
         self.notes = self._bundle.notes
 
@@ -138,10 +141,8 @@ class Emitter:
     def _serving(self, settings: ServingSettings) -> Serving:
         bundle = self._bundle
         needs_threads = bool(settings.in_process) and any(backend.runs_on_torch_threads for backend in self._backends)
-        has_own_threads = bool(settings.in_process) and not needs_threads and self._tuning.device == "cpu"
-        takes_batches = not (settings.interleaves or self._survey.interface.streams)
-        all_threads = min(settings.instances * settings.threads, usable_cores())
-        borrows_cores = all_threads > settings.threads and has_own_threads and takes_batches
+        has_set_up = self._survey.set_up is not None
+        set_up = self._survey.set_up or SetUp()
         return Serving(
             role=Role.GLUE,
             interface=self._survey.interface,
@@ -152,9 +153,12 @@ class Emitter:
             # Where the graphs do the work, PyTorch's idle threads would only spin on their cores.
             threads=1 if settings.uses_graphs and self._is_mostly_tuned and not needs_threads else settings.threads,
             graph_threads=settings.threads,
-            graph_threads_alone=all_threads if borrows_cores else 0,
             modules={},
             load_arguments=self._load_arguments,
+            most_in_flight=max(min(settings.slots, MAX_IN_FLIGHT), settings.slots // 2) if settings.interleaves else 1,
+            slots=settings.slots,
+            batch_requests=settings.batch_requests,
+            set_up=replace(set_up, is_in_saved_model=False) if has_set_up and not bundle.model_is_saved else set_up,
         )
 
     def _graphs_of(self, model: TritonModel) -> Path:

@@ -12,9 +12,10 @@ from ..errors import AttemptFailedError
 from ..host.files import is_installed_code, users_modules
 from ..records.capture import CallGroup, RecordedCall
 from ..runtime.graphs.guard import input_name, number_tensor
-from ..runtime.graphs.module_state import ENVIRONMENT_PREFIX, ReadState, names_in
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome, Reads
+from ..runtime.state.frozen import ENVIRONMENT_PREFIX, ReadState
+from ..runtime.state.walker import names_in
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
 from ..runtime.values.unread import ArgumentReadError, leaving_unread

@@ -19,7 +19,7 @@ _WORTH_A_HOP_SECONDS = 0.02
 _MOSTLY_TUNED = 0.8
 _OUT_OF_PYTORCHS_REACH = 1.2
 _MOST_GPU_INSTANCES = 4
-_MERGING_PAYS = 1.25
+_SLOTS, _SLOTS_OF_A_LOOP, _MAX_SLOTS_FOR_BATCHES = 16, 64, 128
 
 
 def is_mostly_tuned(inspection: Inspection, tuning: Tuning) -> bool:
@@ -40,32 +40,30 @@ class Choices:
     survey: Survey
     fixed: ServingSettings | None = None
     """Those of another version, with which the entry's config is shared."""
+    batch_requests: bool = False
 
     def first(self) -> ServingSettings:
         """Without a hop to another process, which only a measurement can show to pay. So it never varies by chance."""
         settings = replace(self.fixed or ServingSettings(Layout.GLUE), uses_graphs=bool(self.tuning.modules))
-        settings = replace(settings, interleaves=self.may_interleave and self._should_interleave())
+        interleaves = self.survey.why_not_interleaved is None
+        settings = replace(settings, interleaves=interleaves, slots=self._slots(), batch_requests=self.batch_requests)
         settings = self._placed(settings, tuple(module.path for module in self._movable()))
         is_glue = self.options.layout == Layout.AUTO and any(map(self.target.prefers_a_glue, self.tuning.files))
         return replace(settings, layout=Layout.GLUE) if is_glue else settings
 
-    @property
-    def merges(self) -> bool:
-        return self.survey.interface.merges
-
-    @property
-    def may_interleave(self) -> bool:
+    def _slots(self) -> int:
+        """Enough for two batches, and for twice the load that was asked for. Loops are slow, and gain from company."""
         has_a_loop = self.survey.interface.streams or any(module.runs_in_a_loop for module in self.tuning.modules)
-        return self.survey.why_not_interleaved is None and has_a_loop
-
-    def _should_interleave(self) -> bool:
-        """A stream should not wait for another to end, even if none of their calls can be joined."""
-        can_join = any(graph.joining for module in self.tuning.modules for graph in module.graphs)
-        return self.survey.favours_interleaving and (can_join or self.survey.interface.streams)
+        two_batches = min(2 * self.survey.interface.max_batch_size, _MAX_SLOTS_FOR_BATCHES)
+        return max(_SLOTS_OF_A_LOOP if has_a_loop else _SLOTS, two_batches, 2 * max(self.options.concurrency))
 
     def eager(self, settings: ServingSettings) -> ServingSettings:
-        interleaves = settings.interleaves and self.survey.interface.streams
-        return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=(), interleaves=interleaves)
+        return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=())
+
+    @property
+    def could_batch_requests(self) -> bool:
+        """The user has not set `batch_requests`, though its claim holds."""
+        return self.survey.allows_batch_requests and not self.batch_requests and max(self.options.concurrency) > 1
 
     @property
     def pytorch_could_win(self) -> bool:
@@ -73,46 +71,33 @@ class Choices:
         is_ahead = all((module.speedup or 0) > _OUT_OF_PYTORCHS_REACH for module in self.tuning.modules)
         return self.options.allows_pytorch and not is_ahead
 
-    def moves(self, latency: float, gain_under_load: float) -> Iterator[Move]:
-        """The likeliest gains first.
-
-        `latency` is that of one request alone, in seconds. `gain_under_load` is the first settings' throughput with the
-        most clients, over that with one.
-        """
+    def moves(self, latency: float) -> Iterator[Move]:
+        """Yields the changes to try, the likeliest gains first. `latency` is that of one request alone, in seconds."""
         if self.options.strategy == Strategy.FIRST:
             return
-        if self.may_interleave and max(self.options.concurrency) > 1 and not self.survey.interface.streams:
-            yield lambda best: replace(best, interleaves=not best.interleaves)
         on_cpu, clients = self.tuning.device == "cpu", max(self.options.concurrency)
         most = 1 if self.fixed else min(clients, self.cores if on_cpu else _MOST_GPU_INSTANCES)
         for doubling in range(1, most.bit_length()):
-            yield self._more_instances(2**doubling, gain_under_load)
+            yield functools.partial(self._more_instances, 2**doubling)
         yield functools.partial(self._other_placement, latency)
         if self.fixed:
             return
-        if self.merges and clients > 1:
+        if clients > 1:
             # Long enough for the clients of the last batch to come back, and a small loss for one that is alone.
             share = 0.02 if min(self.options.concurrency) == 1 else 0.2
             delay = int(min(latency * share, 0.01) * 1e6)
-            yield lambda best: replace(best, queue_delay_us=delay) if _merges_in_the_queue(best) else None
-        if self.merges and clients > 1:
-            yield functools.partial(_merging_fewer, clients)
+            yield lambda best: replace(best, queue_delay_us=delay) if best.layout == Layout.ENSEMBLE else None
         if on_cpu and self.cores >= 4:
             yield lambda best: replace(best, threads=best.threads // 2) if best.threads > 1 else None
 
-    def _more_instances(self, count: int, gain_under_load: float) -> Move:
-        def move(best: ServingSettings) -> ServingSettings | None:
-            more = replace(best, instances=count, threads=max(1, self.cores // count))
-            if self.merges and not best.interleaves and gain_under_load < _MERGING_PAYS:
-                # Or else one instance takes all that wait, and the rest stand idle.
-                more = replace(more, most_merged=1)
-            return more if best.instances * 2 == count else None
-
-        return move
+    def _more_instances(self, count: int, best: ServingSettings) -> ServingSettings | None:
+        if best.instances * 2 != count:
+            return None
+        return replace(best, instances=count, threads=max(1, self.cores // count))
 
     def _other_placement(self, latency: float, best: ServingSettings) -> ServingSettings | None:
         if best.layout == Layout.ENSEMBLE and self.options.layout == Layout.AUTO:
-            return replace(best, layout=Layout.GLUE)  # It can merge texts before they are tokenised.
+            return replace(best, layout=Layout.GLUE)  # It can pad calls of unlike lengths into one batch.
         if latency < _WORTH_A_HOP_SECONDS:
             return None
         staying = [module for module in self._movable() if _holds_state(module) or module.graphs[0].files[0].needs]
@@ -125,14 +110,6 @@ class Choices:
     def _movable(self) -> list[TunedModule]:
         modules, may_move = self.tuning.modules, self.target.may_run_in_glue
         return [module for module in modules if may_move(module.graphs[0].files[0].backend, self.options)]
-
-
-def _merging_fewer(clients: int, best: ServingSettings) -> ServingSettings | None:
-    return replace(best, most_merged=max(1, clients // best.instances // 2)) if _merges_in_the_queue(best) else None
-
-
-def _merges_in_the_queue(settings: ServingSettings) -> bool:
-    return not settings.interleaves and settings.most_merged != 1
 
 
 def _holds_state(module: TunedModule) -> bool:

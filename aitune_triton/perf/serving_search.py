@@ -93,8 +93,7 @@ class ServingSearch:
         self._trials.append(Trial(first.describe(), "the starting point", throughput, None))
         trial_seconds, notes = 1.5 * (time.monotonic() - start), []
         losses = 0
-        gain_under_load = throughput[str(max(self._loads))] / throughput.get("1", 1 / self._meter.latency)
-        for move in choices.moves(self._meter.latency, gain_under_load):
+        for move in choices.moves(self._meter.latency):
             if (settings := move(self._best)) in (None, self._best):
                 continue
             assert settings is not None
@@ -108,17 +107,29 @@ class ServingSearch:
                 start = time.monotonic()
                 self._challenge(settings, may_win=True)
                 trial_seconds, losses = time.monotonic() - start, 0 if self._best == settings else losses + 1
-        eager = choices.eager(self._best if choices.fixed else replace(first, queue_delay_us=self._best.queue_delay_us))
-        one_by_one = replace(choices.eager(first), instances=1, queue_delay_us=0, most_merged=1, interleaves=False)
-        duel = None
+        eager = choices.eager(self._best if choices.fixed else first)
+        one_by_one = replace(choices.eager(first), instances=1, interleaves=False, batch_requests=False)
         if eager != self._best and choices.pytorch_could_win:
-            duel = self._challenge(eager, may_win=True)
-        if duel is None or (choices.merges and max(self._loads) > 1) or self._best == eager:
-            has_time = time.monotonic() + trial_seconds / 2 < self._deadline
-            duel = self._challenge(one_by_one, may_win=False) if has_time else None
-            notes += ["The gain over eager PyTorch was not measured within --search-time."] * (not has_time)
+            self._challenge(eager, may_win=True)
+        duel = None
+        if time.monotonic() + trial_seconds / 2 < self._deadline:
+            duel = self._challenge(one_by_one, may_win=False)
+        else:
+            notes.append("The gain over eager PyTorch was not measured within --search-time.")
+        if choices.could_batch_requests and time.monotonic() + trial_seconds / 2 < self._deadline:
+            notes += self._what_batch_requests_would_gain()
         gain = duel and {clients: 1 / ratio for clients, ratio in duel.ratio_by_load.items()}
         return Found(self._best, tuple(self._trials), gain or None, tuple(notes))
+
+    def _what_batch_requests_would_gain(self) -> list[str]:
+        merging = replace(self._best, layout=Layout.GLUE, batch_requests=True)
+        if (duel := self._challenge(merging, may_win=False)) is None:
+            return []
+        clients = str(max(self._loads))
+        return [
+            f"With batch_requests = True, {clients} clients would get {duel.ratio_by_load[clients]:.2f} times the "
+            "throughput. Set it only if your Python treats rows independently, as it did for the samples and probes."
+        ]
 
     def _challenge(self, settings: ServingSettings, may_win: bool) -> _Duel | None:
         try:

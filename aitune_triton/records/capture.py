@@ -11,7 +11,7 @@ import torch
 
 from ..runtime.accuracy_gate import AccuracyGate
 from ..runtime.pipeline import Pipeline
-from ..runtime.specs import Bound, Interface, Node
+from ..runtime.specs import Bound, Interface, Node, SetUp
 from .source import Source
 from .stored_calls import EntryCall
 
@@ -51,13 +51,10 @@ class Survey:
     own_limits: tuple[str, ...] = ()
     """Where the model itself stopped taking larger inputs."""
     why_not_interleaved: str | None = None
-
-    @property
-    def favours_interleaving(self) -> bool:
-        """Whole requests merge more cheaply, but only where they may, and agree in their whole numbers."""
-        samples = [call.request.values() for call in self.calls if call.is_sample]
-        counts = {tuple(a.item() for a in arrays if not a.ndim and a.dtype.kind == "i") for arrays in samples}
-        return self.why_not_interleaved is None and (len(counts) > 1 or not self.interface.merges)
+    set_up: SetUp | None = None
+    """None if the first call changes nothing."""
+    allows_batch_requests: bool = False
+    """The claim of `batch_requests` was checked, and holds."""
 
 
 @dataclass(frozen=True)

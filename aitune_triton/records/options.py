@@ -123,7 +123,7 @@ class BuildOptions:
     search_time: float = 150
     model_version: int | None = None
     time_limit: float = 600
-    max_queue: int = 0
+    max_queue: int | None = None
     instances: int | None = None
     """None: the serving search decides."""
 
@@ -134,7 +134,7 @@ class BuildOptions:
         )
         require_outside(self.report_dir, self.out, "--report-dir")
         _require(0 < self.time_limit <= 1e9, "--time-limit is in seconds, above 0.")
-        _require(0 <= self.max_queue < 2**31, "--max-queue must be 0 or more.")
+        _require(self.max_queue is None or 0 <= self.max_queue < 2**31, "--max-queue must be 0 or more.")
         _require(self.instances is None or 1 <= self.instances <= 256, "--instances must be from 1 to 256.")
         _require(self.search_time >= 0, "--search-time is in seconds, from 0 up.")
         _require(self.model_version is None or 1 <= self.model_version < 2**63, "--model-version must be at least 1.")

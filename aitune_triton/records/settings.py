@@ -21,14 +21,15 @@ class ServingSettings:
     most_merged: int = 0
     """The rows at which merging stops. 0: the largest batch."""
     time_limit: float = 600
-    """The seconds after which the user's code counts as hung, and its process is replaced."""
-    max_queue: int = 0
-    """The requests that may wait for a model that merges; one more is turned away at once. 0: any number.
-
-    That is the default, as any queue policy makes Triton's batcher miss wake-ups, and then sleep for half a second.
-    """
+    """The seconds of its own work after which a request is stopped."""
+    max_queue: int | None = None
+    """The requests that may wait, however long; 0: any number. None: as many as can be answered within a second."""
     interleaves: bool = False
-    """Requests run their own Python in turns, and their calls of graphs are joined."""
+    """Requests run their own Python in turns, and their calls of graphs are batched."""
+    slots: int = 16
+    """The requests that each instance always accepts."""
+    batch_requests: bool = False
+    """The user's code is called once for several requests."""
 
     def describe(self) -> str:
         where = "graphs in its process" if self.in_process else "graphs as Triton models"
@@ -41,8 +42,8 @@ class ServingSettings:
             f"{self.instances} instance{'s' * (self.instances > 1)}"
             + (f" of {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""),
         ]
-        if self.interleaves:
-            parts.append("requests interleaved")
+        if self.batch_requests:
+            parts.append("batch_requests")
         if self.queue_delay_us:
             parts.append(f"queue delay {self.queue_delay_us / 1e3:g} ms")
         if self.most_merged:

@@ -87,7 +87,7 @@ class TunedModule:
     """While it is being chosen: its graphs held to the samples' sizes, should larger ones go wrong end to end."""
     runs_in_a_loop: bool = False
     why_not_joined: tuple[str, ...] = ()
-    """Which of its calls in that loop cannot be joined with those of other requests."""
+    """Why some of its calls cannot be batched with those of other requests."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ def left_in_pytorch(report: Report) -> Iterator[str]:
 
 
 def notes(report: Report) -> list[str]:
-    merging = [f"Requests are not merged: {reason}." for reason in [report.models[0].why_not_merged] if reason]
+    reason = report.models[0].why_not_merged
+    merging = [f"The entry has no dynamic_batching: {reason}."] if reason else []
     given = ", ".join(f"{name}={value}" for name, value in report.load_arguments.items())
     loading = [f"load_model() was given {given}."] if given else []
     # `speed` says whether the gain was measured.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .specs import Interface, Step
-from .thread_errors import thread_errors_raised
+from .threads import thread_errors_raised
 from .values.calls import Binder
 from .values.class_names import ClassTable
 from .values.discovery import FoundModule, find_modules
@@ -22,12 +22,16 @@ from .values.streams import joined
 from .values.wire import Arrays
 
 STEPS = tuple(map(str, Step))
+START_SEQUENCE = "start_sequence"
 
 
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    # Not `torch.manual_seed`, which takes ten times as long to note the seed for devices that are not in use.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 class WithoutModel:
@@ -49,6 +53,8 @@ class Pipeline:
         self.classes = classes or ClassTable()
         self.run_binder = Binder(self.signature_of("run"))
         self.binder = Binder(self.signature_of("preprocess")) if "preprocess" in steps else self.run_binder
+        self.reset: Callable[[], None] = lambda: None
+        """Called before each request. In a build, it undoes what the last one changed, as the server would."""
 
     @functools.cached_property
     def modules(self) -> Mapping[str, FoundModule]:
@@ -111,16 +117,23 @@ class Pipeline:
         responses: list[Any] = []
         return responses if self.respond(arguments, responses.append) else responses[0]
 
+    def start_sequence(self) -> None:
+        with torch.no_grad():
+            self.function(START_SEQUENCE)()
+
     def seeded_arguments(self, request: Arrays, interface: Interface, seed: int | None) -> dict[str, Any]:
+        self.reset()
         arguments = self.arguments(request, interface)
         if seed is not None:
             seed_everything(seed)
         return arguments
 
     def answer(self, request: Arrays, interface: Interface, seed: int | None = None) -> Arrays:
-        """Of a stream, all its responses. See `streams`."""
+        """Answers a request. All the responses of a stream make one answer, as `values/streams.py` describes."""
+        return self.answer_call(self.seeded_arguments(request, interface, seed), interface)
+
+    def answer_call(self, arguments: Mapping[str, Any], interface: Interface) -> Arrays:
         responses: list[Arrays] = []
-        arguments = self.seeded_arguments(request, interface, seed)
         streams = self.respond(arguments, lambda result: responses.append(result_arrays(result, interface.outputs)))
         if streams != interface.streams:
             raise RefusedError("run() yields for some requests and returns for others; it must do one or the other")

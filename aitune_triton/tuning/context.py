@@ -27,7 +27,7 @@ class TuningContext:
     is_raced_again: bool = False
     """A search on the live server follows, and is the better judge of a near tie with PyTorch."""
     joins_calls: bool = False
-    """Requests will be interleaved, if a module runs in a loop."""
+    """The calls of different requests will be batched."""
     refusals: DtypeRefusals = field(default_factory=DtypeRefusals)
     started: float = field(default_factory=time.monotonic)
 

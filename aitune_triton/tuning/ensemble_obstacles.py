@@ -9,11 +9,12 @@ from ..export.observation import Observation
 from ..host.files import is_installed_code
 from ..records.capture import Survey, UserModel
 from ..records.options import Layout, TuneOptions
-from ..runtime.graphs.module_state import ReadState, names_in
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Kind, Reads
+from ..runtime.state.frozen import ReadState
+from ..runtime.state.walker import names_in
 
-_WRITING_INSTRUCTIONS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR")
+_WRITING_INSTRUCTIONS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
 _WRITING_CALLS = ("setattr", "update", "setdefault", "clear", "pop", "insert", "remove", "set")
 
 
@@ -22,6 +23,8 @@ def why_no_ensemble(model: UserModel, survey: Survey, options: TuneOptions) -> s
     interface = survey.interface
     if interface.streams:
         return "run() yields"
+    if model.batch_requests:
+        return "batch_requests calls the code once for several requests, which the steps of an ensemble do not"
     if interface.seeded:
         return "the code draws random numbers"
     if survey.kept_values:

@@ -24,6 +24,7 @@ from .holes import call_in_a_hole
 from .later_steps import with_later_steps
 from .made_up_batches import joined_calls
 from .replay import Replayer
+from .row_mixing import why_trace_mixes_rows
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
 
 _MOST_FIXED_SIZES = 3
@@ -226,7 +227,7 @@ class GraphChooser:
     def _why_not_merged(self, trace: Trace, calls: Sequence[RecordedCall], gaps: Sequence[str]) -> str | None:
         if trace.checks.fails_together:
             return "an index out of range in one request would fail the others"
-        return why_batches_are_limited(gaps) or self._goal.why_not_merged(calls)
+        return why_batches_are_limited(gaps) or self._goal.why_not_merged(calls) or why_trace_mixes_rows(trace)
 
 
 def _is_ever_more(calls: Sequence[RecordedCall], place: int, axis: int) -> bool:

@@ -6,48 +6,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from ..backends.precisions import tolerance_for
 from ..backends.target import Target
 from ..checks.comparison import compare
 from ..errors import AttemptFailedError
 from ..records.capture import RecordedCall
 from ..records.tuning import TunedGraph, TunedModule
-from ..runtime.graphs.guard import Guard, Runner, Tensors, graph_inputs, input_name
+from ..runtime.graphs.guard import Guard, Runner, Tensors, chain, graph_inputs, input_name
 from ..runtime.specs import Contract, Joining, Length, Mask, TensorAxis
-from ..runtime.worker.interleaving.joining import Joiner, with_masks
+from ..runtime.worker.batching import Batcher, inputs_of, with_masks
 from .exported_graph import ExportedGraph
+from .padding_proof import PaddingProof
 from .replay import as_array, open_file
 from .sizes import Family, families, varying_axes
 
-_GAPS = (1, 6)
-_LONGEST_CACHE = 2048
-_NOISE = 10
-"""The scale of the floats that stand in the padding during a proof, so that any leak shows."""
-
 
 def with_joinings(tuned: TunedModule, exported: Sequence[ExportedGraph], target: Target) -> TunedModule:
-    """Only for a module that a request calls again and again."""
-    looping = [any(call.weight > 1 for call in graph.calls) for graph in exported]
-    if not any(looping) or any(len(graph.files) > 1 for graph in tuned.graphs):
-        return tuned
+    """Adds to each graph how its calls are batched with those of other requests, and notes those that are not."""
     graphs = [
-        _Graph(graph, source, open_file(graph.files[0], target), tuned.precision)
+        _Graph(graph, source, chain([open_file(file, target) for file in graph.files]), tuned.precision)
         for graph, source in zip(tuned.graphs, exported, strict=True)
     ]
+    looping = [any(call.weight > 1 for call in graph.calls) for graph in exported]
     own = [graph.own_joining(place) for place, graph in enumerate(graphs)]
     pairs = list(zip(graphs, own, strict=True))
     joinings = [_through_a_twin(graph, joining, pairs) for graph, joining in pairs]
-    reasons = [
-        reason
-        for graph, joining, loops in zip(graphs, joinings, looping, strict=True)
-        if loops and (reason := graph.tuned.files[0].why_not_merged if joining is None else graph.why_rigid(joining))
-    ]
+    # Of a loop, the first step is a small part.
+    counted = [place for place, loops in enumerate(looping) if loops or not any(looping)]
+    reasons = filter(None, (graphs[place].why_not_batched(joinings[place]) for place in counted))
     return replace(
         tuned,
         graphs=tuple(replace(graph, joining=joining) for graph, joining in zip(tuned.graphs, joinings, strict=True)),
-        runs_in_a_loop=True,
+        runs_in_a_loop=any(looping),
         why_not_joined=tuple(dict.fromkeys(reasons)),
     )
 
@@ -63,7 +53,7 @@ class _Graph:
 
     @property
     def input_names(self) -> list[str]:
-        return [port.name for port in self.tuned.files[0].inputs]
+        return inputs_of(self.tuned.files)
 
     @functools.cached_property
     def calls(self) -> list[RecordedCall]:
@@ -75,8 +65,12 @@ class _Graph:
     def feed(self, call: RecordedCall) -> Tensors:
         return graph_inputs(self.tuned.contract, call.tensors(), call.numbers)
 
-    def joiner(self, lengths: Sequence[Length]) -> Joiner:
-        return Joiner(self.run, self.tuned.contract, self.input_names, self.tuned.files[0].max_batch_size, lengths)
+    @property
+    def max_rows(self) -> int:
+        return min(file.max_batch_size for file in self.tuned.files)
+
+    def batcher(self, lengths: Sequence[Length]) -> Batcher:
+        return Batcher(self.run, self.tuned.contract, self.input_names, self.max_rows, lengths)
 
     def axis_name(self, axis: tuple[int, int]) -> TensorAxis:
         return input_name(self.tuned.contract.tensor_names[axis[0]]), axis[1]
@@ -87,84 +81,55 @@ class _Graph:
         return families(read, shapes)
 
     def own_joining(self, place: int) -> Joining | None:
-        if not self.tuned.files[0].max_batch_size or not self.calls:
+        if not self.max_rows or not self.calls:
             return None
-        tried = ((self._padded(family, at_end) for at_end in (False, True)) for family in self.moving_lengths())
-        lengths = tuple(filter(None, (next(filter(None, ways), None) for ways in tried)))
-        return Joining(place, lengths if self.agrees_when_joined(self.joiner(lengths), ()) else ())
+        lengths = tuple(filter(None, map(self._paddable, self.moving_lengths())))
+        return Joining(place, lengths if lengths and self.agrees_when_batched(self.batcher(lengths), ()) else ())
 
-    def why_rigid(self, joining: Joining) -> str | None:
+    def why_not_batched(self, joining: Joining | None) -> str | None:
+        if joining is None:
+            return self.tuned.files[0].why_not_merged
         padded = {axis for length in joining.lengths for axis in length.inputs}
         for family in self.moving_lengths():
             if (leader := self.axis_name(family.leader)) not in padded:
                 name = self.tuned.contract.tensor_names[family.leader[0]]
-                return f"padding axis {leader[1]} of {name!r} was not shown to be harmless, so only equal sizes join"
+                return f"padding axis {leader[1]} of {name!r} was not shown to be harmless, so only equal sizes are"
         return None
 
-    def agrees_when_joined(self, joiner: Joiner, masks: Sequence[Mask]) -> bool:
-        """Real calls of different sizes, joined as the server would."""
+    def agrees_when_batched(self, batcher: Batcher, masks: Sequence[Mask]) -> bool:
+        """Batches recorded calls as the server would: some of unlike sizes, and the smallest beside the largest."""
         calls = list({call.shapes: call for call in self.calls if not call.is_beyond}.values())
         feeds = [self.feed(call) for call in (*calls[:1], *calls[:1], *calls[1 :: max(1, len(calls) // 4)])]
+        if not feeds:
+            return False
+        fewest_rows = [call for call in self.calls if call.entry_rows == self.calls[0].entry_rows]
+
+        def joins_the_first(feed: Tensors) -> bool:
+            return batcher.key(with_masks(feed, masks)) == batcher.key(with_masks(feeds[0], masks))
+
+        def agree(group: Sequence[Tensors]) -> bool | None:
+            """None if the graph does not take them together."""
+            parts = batcher.run([with_masks(feed, masks) for feed in group]) if len(group) > 1 else None
+            return None if parts is None else all(map(self._agree, map(self.run, group), parts))
+
         try:
-            full = [with_masks(feed, masks) for feed in feeds]
-            alike = [place for place, feed in enumerate(full) if joiner.key(feed) == joiner.key(full[0])]
-            places = [alike[n] for n in joiner.group([full[place] for place in alike])]
-            parts = joiner.run([full[place] for place in places]) if len(places) > 1 else None
-            return parts is not None and all(map(self._agree, (self.run(feeds[n]) for n in places), parts))
+            alike = list(filter(joins_the_first, feeds))
+            places, _ = batcher.choose([with_masks(feed, masks) for feed in alike])
+            largest = next(filter(joins_the_first, map(self.feed, reversed(fewest_rows))), feeds[0])
+            return bool(agree([alike[place] for place in places])) and agree([feeds[0], largest]) is not False
         except AttemptFailedError:
             return False
 
-    def _padded(self, family: Family, at_end: bool) -> Length | None:
-        axes, (place, axis) = tuple(map(self.axis_name, family.offsets)), family.leader
+    def _paddable(self, family: Family) -> Length | None:
+        axes = tuple(map(self.axis_name, family.offsets))
         usual = [call for call in self.calls if not call.is_beyond] or self.calls
-        shortest, longest = (extreme(usual, key=lambda call: call.shapes[place][axis]) for extreme in (min, max))
-        trials = [(call, call.shapes[place][axis] + gap) for call, gap in zip((shortest, longest), _GAPS, strict=True)]
-        trials += [(shortest, family.high)] if family.high > trials[-1][1] else []
-        found = None
-        for call, size in trials:
-            if self._takes(call, family, size):
-                outputs = self._longer_outputs(call, axes, size, at_end)
-                if outputs is None or (found and outputs != found.outputs):
-                    return None
-                found = Length(axes, outputs, at_end, size)
-        # A cache outgrows the probes, and a long one is quick to try. The model's own limit may be in the way.
-        is_cache = any(self.feed(shortest)[name].is_floating_point() and axis > 1 for name, axis in axes)
-        if found and is_cache and found.most < _LONGEST_CACHE and self._takes(shortest, family, _LONGEST_CACHE):
-            is_same = self._longer_outputs(shortest, axes, _LONGEST_CACHE, at_end) == found.outputs
-            return replace(found, most=_LONGEST_CACHE) if is_same else found
-        return found
-
-    def _takes(self, call: RecordedCall, family: Family, size: int) -> bool:
-        return Guard(self.tuned.contract).takes([*family.at(size, call.shapes), call.numbers])
-
-    def _longer_outputs(
-        self, call: RecordedCall, axes: Sequence[TensorAxis], size: int, at_end: bool
-    ) -> tuple[TensorAxis, ...] | None:
-        """Those that grow with the padding. None if it changes more than that."""
-        feed = self.feed(call)
-        padded, gap = dict(feed), size - feed[axes[0][0]].shape[axes[0][1]]
-        for name, axis in axes:
-            padded[name] = _pad(padded[name], axis, gap, at_end)
-        try:
-            expected, actual = self.run(feed), self.run(padded)
-        except AttemptFailedError:
-            return None
-        sizes = ((name, axis, own) for name, tensor in expected.items() for axis, own in enumerate(tensor.shape))
-        longer = tuple((name, axis) for name, axis, own in sizes if actual[name].shape[axis] == own + gap)
-        for name, axis in longer:
-            actual[name] = actual[name].narrow(axis, 0 if at_end else gap, expected[name].shape[axis])
-        return longer if self._agree(expected, actual) else None
+        feeds = list(map(self.feed, usual))
+        proof = PaddingProof(self.run, self.batcher(()).takes, self._agree, self.input_names, axes, feeds)
+        return proof.length(at_end=False, longest=family.high) or proof.length(at_end=True, longest=family.high)
 
     def _agree(self, expected: Tensors, actual: Tensors) -> bool:
         arrays = [{name: as_array(t[name]) for name in expected if name in t} for t in (expected, actual)]
         return compare(arrays[0], arrays[1], tolerance_for([self.precision]), inner=True).problem is None
-
-
-def _pad(tensor: torch.Tensor, axis: int, gap: int, at_end: bool) -> torch.Tensor:
-    shape = (*tensor.shape[:axis], gap, *tensor.shape[axis + 1 :])
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(gap)) * _NOISE * tensor.is_floating_point()
-    parts = [noise.to(tensor), tensor]
-    return torch.cat(parts[::-1] if at_end else parts, axis)
 
 
 def _through_a_twin(
@@ -175,7 +140,7 @@ def _through_a_twin(
     for twin, joining in sorted(joining_twins, key=lambda pair: -len(pair[1].lengths)):
         is_better = own is None or len(joining.lengths) > len(own.lengths)
         masks = _masks_to_add(graph, twin) if is_better else None
-        if masks is not None and graph.agrees_when_joined(twin.joiner(joining.lengths), masks):
+        if masks is not None and graph.agrees_when_batched(twin.batcher(joining.lengths), masks):
             return replace(joining, masks=masks)
     return own
 

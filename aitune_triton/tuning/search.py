@@ -13,7 +13,7 @@ from ..records.inspection import display_path
 from ..records.options import PYTORCH, TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
-from ..runtime.graphs.module_state import CHANGED_STATE
+from ..runtime.state.frozen import CHANGED_STATE
 from .context import TuningContext
 from .goals import Goal
 from .module_tuner import ModuleResult, ModuleTuner

@@ -15,9 +15,9 @@ from ..records.options import TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import TunedModule
 from ..runtime.graphs.index_guard import guarding_probes
-from ..runtime.graphs.module_state import CHANGED_STATE
 from ..runtime.graphs.proxy import Proxy
 from ..runtime.graphs.stand_in import installed
+from ..runtime.state.frozen import CHANGED_STATE
 from ..runtime.values.dtypes import own_precision
 from .context import TuningContext
 from .replay import open_routes

@@ -73,7 +73,7 @@ class Build:
             with stage("save", "Saving the model"):
                 mostly_tuned = is_mostly_tuned(tuned.inspection, tuning)
                 emitter = Emitter(scratch, model, survey, tuning, self._target, mostly_tuned)
-            found = self._search(tuned, emitter, judge, scratch / "trials")
+            found = self._search(tuned, emitter, judge, model.batch_requests, scratch / "trials")
             found = replace(found, settings=_as_asked(found.settings, options))
             with stage("emit", "Writing the repository"):
                 staged = scratch / "new"
@@ -100,10 +100,12 @@ class Build:
         remove_failure_beside(self.report_file)
         return self._report
 
-    def _search(self, tuned: Tuned, emitter: Emitter, judge: Judge, folder: Path) -> Found:
+    def _search(self, tuned: Tuned, emitter: Emitter, judge: Judge, batch_requests: bool, folder: Path) -> Found:
         options = self._options
         fixed = self._kept[-1].settings if self._kept else None
-        choices = Choices(tuned.tuning, options.tuning, self._target, usable_cores(), tuned.survey, fixed)
+        choices = Choices(
+            tuned.tuning, options.tuning, self._target, usable_cores(), tuned.survey, fixed, batch_requests
+        )
         if not options.searches:
             return Found(choices.first())
         with self._stopwatch.stage("search", "Searching for the fastest way to serve it"):
@@ -149,10 +151,7 @@ class Build:
     ) -> Report:
         options, release, tuning, settings = self._options, self._target.release, tuned.tuning, found.settings
         notes = [*model.notes, *tuned.survey.notes, *tuning.notes, *saving_notes, *found.notes]
-        notes += _notes_on_interleaving(tuned, settings)
-        if settings.layout == Layout.GLUE and not settings.interleaves:
-            alone = emitted.manifest.interface.merge_plan.alone.items()
-            notes += [f"Requests are merged around {step}(), not in it: {why}." for step, why in alone]
+        notes += _notes_on_batching(tuned, settings)
         tied = [(self._target.backend(file.backend), file.built_with) for file in tuning.files if file.built_with]
         notes += dict.fromkeys(note for backend, facts in tied for note in backend.release_notes(facts, release))
         if any(self._target.backend(m.backend).platform for m in emitted.models if m.candidate and not m.in_process):
@@ -203,13 +202,12 @@ class Build:
         )
 
 
-def _notes_on_interleaving(tuned: Tuned, settings: ServingSettings) -> list[str]:
-    loops = [module for module in tuned.tuning.modules if module.runs_in_a_loop]
-    if settings.interleaves:
-        reasons = [(display_path(module.path), why) for module in loops for why in module.why_not_joined]
-        return [f"Requests are interleaved, but not all calls of {path} are joined: {why}." for path, why in reasons]
-    why_not, could_gain = tuned.survey.why_not_interleaved, loops or tuned.survey.interface.streams
-    return [f"Requests are not interleaved: {why_not}."] if why_not and could_gain else []
+def _notes_on_batching(tuned: Tuned, settings: ServingSettings) -> list[str]:
+    if reason := tuned.survey.why_not_interleaved:
+        return [f"Requests run one after the other, and their calls are not batched: {reason}."]
+    modules = tuned.tuning.modules if settings.uses_graphs and settings.layout == Layout.GLUE else ()
+    reasons = [(display_path(module.path), why) for module in modules for why in module.why_not_joined]
+    return [f"Not all calls of {path} are batched with other requests': {why}." for path, why in reasons]
 
 
 def _as_asked(settings: ServingSettings, options: BuildOptions) -> ServingSettings:

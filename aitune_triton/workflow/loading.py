@@ -14,12 +14,12 @@ from ..capture.loading.model_file import load_model_file
 from ..capture.loading.onnx_file import load_onnx_file
 from ..capture.loading.samples import bind_sample
 from ..capture.loading.source_tracker import SourceTracker
-from ..capture.snapshot import Snapshot
 from ..errors import BadInputError, user_code
 from ..hub.model_source import model_source
 from ..hub.request import HubModel
 from ..records.capture import UserModel
 from ..records.inspection import Inspection
+from ..runtime.state.snapshot import Snapshot
 
 
 def require_file(path: Path) -> None:

@@ -21,6 +21,7 @@ from ..records.report import Check, Load, Report
 from ..records.stored_calls import EntryCall, read_calls
 from ..report.files import report_file, require_own_reports, write_reports
 from ..report.usage import describe_usage
+from ..runtime.specs import MAX_QUEUE_VARIABLE
 from ..server.lifetime import Server, running_server
 from ..server.programs import fetch_perf_analyzer
 from ..validate.answers import check_answers, require_right
@@ -84,7 +85,9 @@ class Measurement:
         options, manifest = self._options, self._manifest
 
         def start(repository: Path) -> Server:
-            return stack.enter_context(running_server(repository, options.programs.tritonserver))
+            # perf_analyzer's clients wait for as long as it takes, and one refusal would end its run.
+            unbounded = {MAX_QUEUE_VARIABLE: "0"}
+            return stack.enter_context(running_server(repository, options.programs.tritonserver, (), unbounded))
 
         server = Server(options.url, f"the server at {options.url}") if options.url else start(self._repository)
         self._judge = stored_judge(self._repository, manifest)

@@ -105,7 +105,7 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         merged_rows,
         has_own_judge=model.accept is not None or evaluation is not None,
         is_raced_again=options.searches,
-        joins_calls=survey.favours_interleaving,
+        joins_calls=survey.why_not_interleaved is None and interface.max_batch_size != 1,
     )
     surveyed = SurveyedModel(model, survey, inspection, record, evaluation)
     obstacle = _declared_obstacle(declared) or why_no_ensemble(model, survey, options.tuning)

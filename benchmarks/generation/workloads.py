@@ -65,7 +65,11 @@ WORKLOADS = {
         {1: 8, 8: 24},
     ),
     "chat": Workload(
-        ROOT / "examples/chat/model.py", questions, {"question": _TEXT, "max_new_tokens": _COUNT}, "chat", {1: 4, 8: 16}
+        Path(__file__).with_name("chat_model.py"),
+        questions,
+        {"question": _TEXT, "max_new_tokens": _COUNT},
+        "chat",
+        {1: 4, 8: 16},
     ),
     "whisper": Workload(
         ROOT / "examples/speech_to_text/model.py", recordings, {"audio": ("FP32", [-1])}, "speech", {1: 6, 8: 16}

@@ -38,4 +38,4 @@ def requests():
     return [{"x": torch.randn(rows, 4)} for rows in (1, 4, 7)]
 
 
-EXPECT = {"layout": "glue", "graphs": 2, "merges": False, "says": "reads a tensor's values"}
+EXPECT = {"layout": "glue", "graphs": 2}

@@ -25,4 +25,4 @@ def requests():
     return [{"x": torch.randn(1, 3)}, {"x": torch.full((1, 3), 3e6)}, {"x": torch.randn(4, 3)}]
 
 
-EXPECT = {"layout": "glue", "graphs": 1, "merges": False, "says": "self.loud(x"}
+EXPECT = {"layout": "glue", "graphs": 1}

@@ -7,10 +7,27 @@ from aitune_triton.records.options import Layout, TuneOptions
 from aitune_triton.records.settings import ServingSettings
 
 
-@pytest.mark.parametrize(("gain_under_load", "most_merged"), [(1.0, 1), (1.6, 0)])
-def test_more_instances_stop_merging_where_it_gained_nothing(gain_under_load, most_merged):
-    survey = SimpleNamespace(interface=SimpleNamespace(merges=True, streams=False), why_not_interleaved=None)
-    choices = Choices(SimpleNamespace(device="cpu", modules=()), TuneOptions(concurrency=(1, 8)), None, 4, survey)
-    first_move = next(choices.moves(0.05, gain_under_load))
-    expected = ServingSettings(Layout.GLUE, instances=2, threads=2, most_merged=most_merged)
-    assert first_move(ServingSettings(Layout.GLUE, threads=4)) == expected
+def choices_for(concurrency=(1, 8), **interface):
+    interface = SimpleNamespace(**{"streams": False, "max_batch_size": 8} | interface)
+    survey = SimpleNamespace(interface=interface, why_not_interleaved=None)
+    tuning = SimpleNamespace(device="cpu", modules=(), files=(), layout=Layout.GLUE)
+    return Choices(
+        tuning,
+        TuneOptions(concurrency=concurrency),
+        SimpleNamespace(prefers_a_glue=None, may_run_in_glue=None),
+        4,
+        survey,
+    )
+
+
+def test_more_instances_share_the_cores():
+    first_move = next(choices_for().moves(0.05))
+    assert first_move(ServingSettings(Layout.GLUE, threads=4)) == ServingSettings(Layout.GLUE, instances=2, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("given", "slots"),
+    [({}, 16), ({"streams": True}, 64), ({"max_batch_size": 32}, 64), ({"concurrency": (1, 100)}, 200)],
+)
+def test_the_load_that_was_tuned_for_is_never_refused(given, slots):
+    assert choices_for(**given).first().slots == slots

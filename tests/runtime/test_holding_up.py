@@ -57,12 +57,12 @@ def test_a_bad_request_does_not_fail_its_neighbours(client):
     bad = [{"token": 100}, {"token": -1}, {"word": b"\xff"}, {"dtype": "int32"}]
     requests = [bad[n // 10 % 4] if n % 10 == 0 else {"token": n % 100, "word": f"é{n}"} for n in range(640)]
     before = runs(client, client.part)
-    with ThreadPoolExecutor(64) as pool:
+    with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(lambda request: ask(client, **request), requests))
     for n, answer in enumerate(answers):
         assert isinstance(answer, str) if n % 10 == 0 else answer == (n % 100 + 1, f"É{n}".encode())
     assert "'word'" in answers[20]
-    assert runs(client, client.part) > before
+    assert before < runs(client, client.part) < before + 500, "the 576 good ones were batched"
 
 
 def test_requests_name_an_unloaded_part_and_recover(client):

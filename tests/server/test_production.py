@@ -143,7 +143,7 @@ def test_a_full_queue_answers_at_once(client):
         answers = list(pool.map(lambda _: outcome(client, 0.02), range(200)))
     refusals = [answer for answer in answers if answer != 2]
     assert 0 < len(refusals) <= 200 - MAX_QUEUE
-    assert all("UNAVAILABLE" in refusal and "Exceeds maximum queue size" in refusal for refusal in refusals)
+    assert all("UNAVAILABLE" in refusal and "overloaded" in refusal for refusal in refusals)
 
 
 def test_large_requests_fit_the_memory_that_the_files_grant(folder, image, client):

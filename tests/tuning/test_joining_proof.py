@@ -7,7 +7,7 @@ from torch import nn
 from aitune_triton.backends.target import choose_target
 from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.graphs.guard import graph_inputs
-from aitune_triton.runtime.worker.interleaving.joining import Joiner, with_masks
+from aitune_triton.runtime.worker.batching import Batcher, with_masks
 from aitune_triton.tuning.replay import open_file
 from tests.support.modules import ONNX, tuned
 
@@ -43,7 +43,7 @@ def padded(tmp_path_factory):
     return tuned_loop(False, tmp_path_factory.mktemp("padded"))
 
 
-def test_a_cache_is_padded_through_a_mask_that_no_request_gives_and_is_not_copied_again(padded):
+def test_a_cache_is_padded_through_a_mask_that_no_request_gives(padded):
     plain, joining = padded.graphs[0], padded.graphs[0].joining
     assert [(mask.name, mask.longer_by) for mask in joining.masks] == [("input.mask", 1)]
     assert padded.why_not_joined == ()
@@ -54,17 +54,52 @@ def test_a_cache_is_padded_through_a_mask_that_no_request_gives_and_is_not_copie
         joined.append((feed, together(feed)))
         return joined[-1][1]
 
-    joiner = Joiner(watched, twin.contract, ["input.cache", "input.mask"], 8, joining.lengths)
+    joiner = Batcher(watched, twin.contract, ["input.cache", "input.mask"], 8, joining.lengths)
     caches = [torch.randn(1, length, 2) for length in (2, 5, 3)]
     for _ in range(2):
         feeds = [graph_inputs(plain.contract, [cache], []) for cache in caches]
         outputs = joiner.run([with_masks(feed, joining.masks) for feed in feeds])
         torch.testing.assert_close(outputs, list(map(alone, feeds)))
         caches = [output["output.0"] for output in outputs]
-    assert joined[1][0]["input.cache"] is joined[0][1]["output.0"]
+    assert all(cache.is_contiguous() for cache in caches), "the user's own code may call `view` on it"
 
 
 def test_where_padding_changes_the_answer_only_equal_sizes_join(tmp_path):
     module = tuned_loop(True, tmp_path)
     assert module.graphs[0].joining.lengths == ()
     assert "padding axis 1 of 'cache'" in module.why_not_joined[0]
+
+
+class Encoder(nn.Module):
+    def __init__(self, looks_at_all_rows):
+        super().__init__()
+        self.embed, self.looks_at_all_rows = nn.Embedding(9, 2), looks_at_all_rows
+
+    def forward(self, ids, mask):
+        hidden = self.embed(ids) * mask[..., None]
+        return torch.where(hidden.max() > 1e9, 0, hidden) if self.looks_at_all_rows else hidden
+
+
+def tuned_encoder(looks_at_all_rows, folder):
+    samples = [(torch.randint(9, shape), torch.ones(shape, dtype=torch.int64)) for shape in ((1, 3), (2, 7))]
+    (module,) = tuned(Encoder(looks_at_all_rows), samples, folder, layout="glue").modules
+    return module
+
+
+def test_a_module_that_runs_once_is_padded_and_each_caller_gets_a_contiguous_tensor(tmp_path):
+    (graph,) = tuned_encoder(False, tmp_path).graphs
+    run = open_file(graph.files[0], choose_target(TuneOptions(device="cpu"), ONNX))
+    batcher = Batcher(run, graph.contract, ["input.ids", "input.mask"], 8, graph.joining.lengths)
+    inputs = [[torch.randint(9, shape), torch.ones(shape, dtype=torch.int64)] for shape in ((2, 3), (1, 6))]
+    feeds = [graph_inputs(graph.contract, tensors, []) for tensors in inputs]
+    assert batcher.key(feeds[0]) == batcher.key(feeds[1])
+    outputs = batcher.run(feeds)
+    torch.testing.assert_close(outputs, list(map(run, feeds)))
+    assert outputs[0]["output.0"].view(-1, 2).shape == (6, 2)
+    feeds[0]["input.mask"][0] = 0
+    assert batcher.key(feeds[0]) != batcher.key(feeds[1]), "a row that is all hidden is not padded"
+
+
+def test_a_reduction_over_rows_that_no_probe_sets_off_rules_out_batching(tmp_path):
+    module = tuned_encoder(True, tmp_path)
+    assert (module.graphs[0].joining, module.why_not_joined) == (None, ("it takes one max over all rows",))

@@ -9,8 +9,8 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from ...host.library_globals import ModelKeys, globals_of, is_foundation, is_library, libraries_of
-from ...runtime.graphs.module_state import names_in
 from ...runtime.registrations import Place
+from ...runtime.state.walker import names_in
 from ...runtime.values.discovery import find_modules
 
 _IMPORTED = (type, types.ModuleType, types.FunctionType)

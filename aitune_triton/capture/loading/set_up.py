@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...runtime.state.snapshot import Snapshot
 from ...runtime.worker.users_code import is_users
-from ..snapshot import Snapshot
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -71,7 +71,7 @@ class SetUpWatch:
             if now.get(path, self) is not self._bindings.get(path, self) and not (is_saved or is_import):
                 return f"sets {path.partition(':')[2]}"
         if changes := self._contents.changes():
-            return f"changes {changes[0].partition(':')[2]}"
+            return f"changes {next(iter(changes)).partition(':')[2]}"
         for name in self.variables_read:
             if os.environ.get(name) != self._environment.get(name):
                 return f"sets the environment variable {name}"

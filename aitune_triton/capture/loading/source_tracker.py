@@ -18,10 +18,10 @@ import torch
 
 from ...host.files import STAGING_PREFIX, cache_folder, is_inside, is_installed_code
 from ...records.source import Source
+from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.discovery import data_globals, walk
 from ...runtime.worker.left_out import LISTING_EVENTS, is_listed_by_user
 from ...runtime.worker.user_source import MODULE_NAME, import_root_of
-from ..snapshot import Snapshot
 from .data_files import (
     MAX_DATA_FILES,
     declared_files,

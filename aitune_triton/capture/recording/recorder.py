@@ -20,6 +20,7 @@ from ...runtime.graphs.stand_in import ForwardStandIn
 from ...runtime.onnx_module import OnnxModule
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Interface, Node
+from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.calls import FlatCall, flatten_call, rebuild_call, unread_arguments
 from ...runtime.values.class_names import ClassTable
 from ...runtime.values.tree import NotFlattenableError
@@ -27,7 +28,6 @@ from ...runtime.values.unread import ArgumentReadError, leaving_unread
 from ...runtime.values.wire import count_rows
 from ..extremes import Extremes
 from ..observing import observe
-from ..snapshot import Snapshot
 from ..survey.statelessness import random_state
 
 _MOST_GROUPS = 32
@@ -144,7 +144,7 @@ class Recorder(ForwardStandIn):
     def _check_state(self) -> None:
         is_due = not self._obstacle and self._calls_in_request <= _STATE_CHECKS_PER_REQUEST
         if is_due and (changes := self._state.changes()):
-            self._obstacle = f"its attribute {changes[0]!r} changes as it is used, and a graph would freeze it"
+            self._obstacle = f"its attribute {next(iter(changes))!r} changes as it is used, and a graph would freeze it"
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FlatCall | None:
         try:

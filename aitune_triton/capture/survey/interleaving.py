@@ -1,30 +1,24 @@
 """Finds out whether requests can take turns without seeing each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ...checks.comparison import Compare
 from ...records.capture import UserModel
 from ...records.stored_calls import EntryCall
+from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.merging import answer_alone
 from ...runtime.values.wire import Arrays
-from ...runtime.worker.interleaving.shared_state import SharedState
-
-_MOST_CALLS = 2
 
 
 def why_not_interleaved(
-    model: UserModel, answer: Callable[[Arrays], Arrays], calls: Sequence[EntryCall], compare: Compare
+    model: UserModel, answer: Callable[[Arrays], Arrays], call: EntryCall, compare: Compare
 ) -> str | None:
-    """On a model that has been called before. Each call is made as the server would: in a new thread, then undone."""
-    state = SharedState(model.pipeline, model.namespaces.values())
-    for call in () if state.obstacle else calls[:_MOST_CALLS]:
-        with ThreadPoolExecutor(1) as thread:
-            outcome = thread.submit(answer_alone, call.request, answer).result()
-        obstacle = SharedState(model.pipeline, model.namespaces.values()).obstacle or state.written_in_place()
-        state.take_changes()
-        if obstacle:
-            return obstacle
-        if isinstance(outcome, Exception) or compare(call.answer, outcome).problem:
-            return "its code does not give the same answer in a thread of its own"
-    return state.obstacle
+    """Makes a call as the server would, in a thread of its own, and looks at what all requests would share."""
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(answer_alone, call.request, answer).result()
+    if path := Snapshot(model.pipeline.model, model.namespaces, in_full=()).shared_resource:
+        return f"all of them would use {path!r}, which is an iterator, an open file or a means of concurrency"
+    if isinstance(outcome, Exception) or compare(call.answer, outcome).problem:
+        return "the code does not give the same answer in a thread of its own"
+    return None

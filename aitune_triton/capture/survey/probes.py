@@ -16,6 +16,7 @@ from .growth import Direction
 Axis = tuple[str, int]
 Axes = tuple[Axis, ...]
 _MOST_FORMS = 6
+_MAX_FLAGS = 8
 _BYTES_OF_A_TOKEN = 4
 
 
@@ -67,6 +68,19 @@ def one_of_each_form(requests: Sequence[Arrays]) -> list[Arrays]:
             tuple((n, a.item() if a.dtype == bool and not a.ndim else None) for n, a in request.items()), request
         )
     return list(forms.values())[:_MOST_FORMS]
+
+
+def other_flags(interface: Interface, samples: Sequence[Arrays]) -> list[Arrays]:
+    """Returns the first samples with each flag set to the value that they do not have."""
+    flipped = []
+    for sample, field in itertools.product(samples[:2], interface.inputs):
+        array = sample.get(field.name)
+        if array is None:
+            is_flag = field.dtype == "bool" and not field.shape
+            flipped += [sample | {field.name: np.array(value)} for value in (False, True) if is_flag]
+        elif array.dtype.kind in "bi" and array.size == len(np.atleast_1d(array)) and np.isin(array, (0, 1)).all():
+            flipped.append(sample | {field.name: np.asarray(array == 0, array.dtype)})
+    return flipped[:_MAX_FLAGS]
 
 
 class ProbeMaker:

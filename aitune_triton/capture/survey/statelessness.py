@@ -14,10 +14,10 @@ from ...errors import BadInputError
 from ...records.stored_calls import SEED
 from ...runtime.graphs.stand_in import ForwardStandIn
 from ...runtime.pipeline import seed_everything
+from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.discovery import FoundModule, walk
 from ...runtime.values.wire import Arrays
 from ..observing import observe
-from ..snapshot import Snapshot
 
 SeededAnswer = Callable[[Arrays, int], Arrays]
 _MOST_REPEATS, _REPEAT_SECONDS = 200, 2
@@ -59,36 +59,41 @@ def require_stateless(
     found: Mapping[str, FoundModule],
     answer: SeededAnswer,
     requests: Sequence[Arrays],
+    other_flags: Sequence[Arrays],
     fresh: Snapshot,
     changes: Sequence[str],
     compare: Compare,
 ) -> None:
-    """`fresh` is the state before the first call, which the model is left in. The samples made `changes` to it."""
+    """Refuses a model that answers a request otherwise after other requests than when it is newly loaded.
+
+    `fresh` is the state before the first call, which the model is left in. The samples made `changes` to it.
+    """
     owners = {_owner_of(change, list(found)) for change in changes}
     inner: Arrays = {}
 
     def watched(request: Arrays) -> Arrays:
         inner.clear()
         watchers = [_OutputWatcher(found[path], inner) for path in owners if path is not None]
-        return observe(watchers, lambda: answer(request, SEED)) | inner
+        try:
+            return observe(watchers, lambda: answer(request, SEED)) | inner
+        except BadInputError:
+            if any(request is sample for sample in requests):
+                raise
+            return {}  # A made-up request may fail, as long as it always does.
 
     # With one sample, only other values can show that the first call is remembered.
     halved = {
         name: array / 2 if array.ndim and array.dtype.kind == "f" else array for name, array in requests[0].items()
     }
     firsts = []
-    for request in [*requests[:3], halved] if changes else requests[:3]:
+    for request in [*requests[:3], *([halved] if changes else []), *other_flags]:
         fresh.restore()
-        try:
-            firsts.append((request, watched(request)))
-        except BadInputError:
-            if request is not halved:
-                raise
+        firsts.append((request, watched(request)))
     deadline = time.monotonic() + _REPEAT_SECONDS
-    for _ in range(_MOST_REPEATS if changes else 1):
+    for _ in range(_MOST_REPEATS if changes or fresh.changes() else 1):
         for request, first in firsts:
             if compare(first, watched(request)).problem:
-                raise BadInputError(_describe_dependence(changes or fresh.changes(), list(found)))
+                raise BadInputError(_describe_dependence(changes or list(fresh.changes()), list(found)))
         if time.monotonic() > deadline:
             break
     fresh.restore()
@@ -106,6 +111,7 @@ def _describe_dependence(changes: Sequence[str], paths: Sequence[str]) -> str:
     ]
     cause = "; ".join(culprits) or "it may read a clock, a file, or a random generator of its own"
     return (
-        f"The model's answer depends on earlier calls: {cause}. A repository answers each request on its own. "
-        "Take the state as an input and return it as an output, or reset it at the start of each call."
+        f"The model's answer depends on earlier calls: {cause}. Each request is answered by a newly loaded model. "
+        "If the model is meant to remember, define start_sequence(model), and give each sample as a list of calls. "
+        "Otherwise reset that state at the start of each call."
     )

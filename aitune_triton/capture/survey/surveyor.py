@@ -22,23 +22,22 @@ from ...records.stored_calls import SEED, EntryCall
 from ...runtime.declared_shapes import BatchDim
 from ...runtime.pipeline import is_stream
 from ...runtime.specs import Field, Kind, Node
+from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.dtypes import own_precision
 from ...runtime.values.leaves import UnsupportedValueError, split
 from ...runtime.values.limits import USUAL_ACCEPTED_ROWS
 from ...runtime.values.merging import merge_key
 from ...runtime.values.refusal import RefusedError
 from ...runtime.values.streams import joined, responses_in
-from ...runtime.values.wire import Arrays, check_bounds, count_rows, take_rows
-from ...runtime.worker.merged_steps import NotMergeableError
+from ...runtime.values.wire import Arrays, check_bounds, count_rows
 from ..loading.declared import Declared, read_declared, resolve_bounds
 from ..loading.samples import Samples, describe_leaf, read_samples, widen
-from ..snapshot import Snapshot
 from .batch_axis import find_batch_axes, largest_useful_batch
-from .batch_wide_reads import find_batch_wide_read, watch_loop_exits
+from .batch_claim import why_claim_is_false
+from .first_call import enter_usual_state, find_set_up
 from .growth import grow
 from .interleaving import why_not_interleaved
-from .merge_planning import plan_merging
-from .probes import Axes, Probe, ProbeMaker, one_of_each_form, resize, sizes_of
+from .probes import Axes, Probe, ProbeMaker, one_of_each_form, other_flags, resize, sizes_of
 from .statelessness import depends_on_seed, require_stateless
 
 logger = logging.getLogger(__name__)
@@ -58,7 +57,10 @@ class Memory(Protocol):
 
 
 def survey_model(model: UserModel, options: TuneOptions, memory: Memory, measures: bool) -> tuple[Survey, Declared]:
-    """`measures`: the largest batch is searched for."""
+    """Surveys a newly loaded model, and leaves it in the state in which the server starts each request.
+
+    With `measures`, the largest batch is searched for, and so is whether `batch_requests` would be true.
+    """
     fresh = Snapshot(model.pipeline.model, model.namespaces)
     samples = read_samples(model.pipeline, model.samples, options.max_depth)
     model.pipeline.find_modules_again()
@@ -67,7 +69,9 @@ def survey_model(model: UserModel, options: TuneOptions, memory: Memory, measure
         fresh = Snapshot(model.pipeline.model, model.namespaces)
     surveyor = _Surveyor(model, samples, declared, options)
     search = memory.batch_size if measures else None
-    return memory.survey((surveyor.answered_samples(fresh), measures), lambda: surveyor.survey(fresh, search)), declared
+    survey = memory.survey((surveyor.answered_samples(fresh), measures), lambda: surveyor.survey(fresh, search))
+    enter_usual_state(model, surveyor.answer, survey.calls[0].request, survey.set_up)
+    return survey, declared
 
 
 class _Surveyor:
@@ -92,37 +96,57 @@ class _Surveyor:
         self._streams: bool | None = None
 
     def answered_samples(self, fresh: Snapshot) -> list[tuple[Arrays, Arrays]]:
-        pairs = [(request, self._answer(request)) for request in self._requests]
-        self._changed_by_samples = fresh.changes()
+        pairs = [(request, self.answer(request)) for request in self._requests]
+        self._changed_by_samples = list(fresh.changes())
         fresh.restore()
         return pairs
 
     def survey(self, fresh: Snapshot, search: BatchSearch | None) -> Survey:
+        """Leaves the model as `fresh` has it."""
+        model, requests = self._model, self._requests
+        flags = other_flags(self._interface, requests)
         require_stateless(
-            self._model.pipeline.modules, self._answer, self._requests, fresh, self._changed_by_samples, self._compare
+            model.pipeline.modules, self.answer, requests, flags, fresh, self._changed_by_samples, self._compare
         )
-        seeded = depends_on_seed(self._answer, self._requests, self._compare)
+        set_up = find_set_up(model, self.answer, requests, self._compare)
+        usual = enter_usual_state(model, self.answer, requests[0], set_up)
+        seeded = depends_on_seed(self.answer, requests, self._compare)
         axes = self._batch_axes()
         max_rows = self._max_rows(axes, search)
         self._bind_declared(max_rows)
-        calls = self._collect(self._probes(axes, max_rows))
-        why_not_merged = self._why_no_batch(axes, calls)
-        max_batch_size = 0 if why_not_merged else max_rows
-        if seeded:
-            self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
-            why_not_merged = "it draws random numbers, and each request has its own seed"
-        if self._streams:
-            why_not_merged = "run() yields, and each stream runs its own Python"
-        usual = [call for call in calls if not call.is_beyond]
-        why_not_merged = why_not_merged or self._why_rows_depend(usual, max_rows)
-        most_rows = 0 if why_not_merged or self._has_a_row_limit(axes) else USUAL_ACCEPTED_ROWS
-        self._complete_interface(axes, max_batch_size)
-        why_not_merged = why_not_merged or self._why_python_sees_rows(usual)
-        why_no_turns = why_not_interleaved(self._model, self._answer, usual, self._compare)
+        probes = list(self._probes(axes, max_rows))
+        calls = self._collect(probes, usual)
+        why_no_batch = self._why_no_batch(axes, calls)
+        self._complete_interface(axes, 0 if why_no_batch else max_rows)
+        why_not_merged = self._why_not_merged(seeded, why_no_batch, calls, max_rows)
+        why_claim_fails: str | None = why_not_merged or "it was not checked"
+        if not why_not_merged and (model.batch_requests or search):
+            why_claim_fails = why_claim_is_false(self.answer, probes, self._compare)
+        if model.batch_requests and why_claim_fails:
+            raise BadInputError(
+                f"batch_requests is set, but the code cannot be called once for several requests: {why_claim_fails}. "
+                "Remove it: the calls of graphs are batched without it."
+            )
+        why_no_turns = why_not_interleaved(model, self.answer, calls[0], self._compare)
+        model.pipeline.reset = lambda: None
         fresh.restore()
+        most_rows = 0 if why_not_merged or self._has_a_row_limit(axes) else USUAL_ACCEPTED_ROWS
         interface = replace(self._interface, merges=why_not_merged is None, seeded=seeded, most_rows=most_rows)
         kept_values, notes, own_limits = map(tuple, (self._kept_values, self._notes, self._own_limits))
-        return Survey(interface, calls, why_not_merged, kept_values, notes, own_limits, why_no_turns)
+        return Survey(
+            interface, calls, why_not_merged, kept_values, notes, own_limits, why_no_turns, set_up, not why_claim_fails
+        )
+
+    def _why_not_merged(
+        self, seeded: bool, why_no_batch: str | None, calls: Sequence[EntryCall], max_rows: int
+    ) -> str | None:
+        if seeded:
+            self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
+        if self._streams:
+            return "run() yields"
+        if seeded:
+            return "it draws random numbers, and each request has its own seed"
+        return why_no_batch or self._why_rows_depend([call for call in calls if not call.is_beyond], max_rows)
 
     def _has_a_row_limit(self, axes: Axes) -> bool:
         is_declared = any((bound.input, bound.axis) in axes for bound in self._interface.bounds)
@@ -144,7 +168,7 @@ class _Surveyor:
             takes_values_once=max_batch_size > 0 and not all(field.shape for field in self._interface.inputs),
         )
 
-    def _answer(self, request: Arrays, seed: int = SEED) -> Arrays:
+    def answer(self, request: Arrays, seed: int = SEED) -> Arrays:
         return self._run(request, seed, "on a sample", lambda: None)[0]
 
     def _run(
@@ -191,7 +215,7 @@ class _Surveyor:
         return compare(expected, actual, self._tolerance, json_keys(expected, self._json_names, bool(self._streams)))
 
     def _batch_axes(self) -> Axes:
-        found = find_batch_axes(self._answer, self._requests, self._compare)
+        found = find_batch_axes(self.answer, self._requests, self._compare)
         entry = self._declared.entry
         named = tuple((name, axis) for name in entry for axis, dim in entry[name].items() if isinstance(dim, BatchDim))
         return found if set(named) <= set(found) else named
@@ -203,7 +227,7 @@ class _Surveyor:
         if search is None or not axes:
             return least
         base, budget = one_of_each_form(self._requests)[0], self._options.latency_budget
-        return search(self._requests, lambda: largest_useful_batch(self._answer, base, axes, least, budget))
+        return search(self._requests, lambda: largest_useful_batch(self.answer, base, axes, least, budget))
 
     def _bind_declared(self, max_rows: int) -> None:
         shapes = [_shapes(request) for request in self._requests]
@@ -235,16 +259,13 @@ class _Surveyor:
 
     def _answer_if_taken(self, request: Arrays) -> Arrays | None:
         try:
-            return self._answer(request)
+            return self.answer(request)
         except UserCodeError:
             return None
 
-    def _collect(self, probes: Iterable[Probe]) -> tuple[EntryCall, ...]:
-        self._answer(self._requests[0])  # What only the first call sets up is not a kept value.
-        warm = Snapshot(self._model.pipeline.model, self._model.namespaces)
-
+    def _collect(self, probes: Iterable[Probe], usual: Snapshot) -> tuple[EntryCall, ...]:
         def note_changes() -> None:
-            self._kept_values.update(dict.fromkeys(warm.changes()))
+            self._kept_values.update(dict.fromkeys(usual.changes()))
 
         calls: dict[bytes, EntryCall] = {}
         for probe in probes:
@@ -308,34 +329,10 @@ class _Surveyor:
     def _why_rows_depend(self, calls: Sequence[EntryCall], max_rows: int) -> str | None:
         if max_rows == 1:
             return "the largest batch is one row"
-        if reason := why_rows_depend(self._answer, [call.request for call in calls], max_rows, self._compare):
+        if reason := why_rows_depend(self.answer, [call.request for call in calls], max_rows, self._compare):
             return reason
         if name := _output_sized_by_values(calls):
             return f"the shape of output {name!r} depends on the values of the rows"
-        returns_tokens = any(len(field.shape) > 1 and "int" in field.dtype for field in self._outputs.values())
-        for request in one_of_each_form([call.request for call in calls]):
-            row = take_rows(request, slice(1))
-            others = [take_rows(c.request, slice(1)) for c in calls if merge_key(c.request) == merge_key(request)]
-            held, harmless = watch_loop_exits(self._answer, [row, *others][: min(max_rows, 5)], self._compare)
-            unproven = sorted({*self._interface.unproven_exits, *held - harmless})
-            self._interface = replace(self._interface, unproven_exits=tuple(unproven))
-            if returns_tokens and not held and (place := find_batch_wide_read(self._answer, row)):
-                return f"the code reads one value for the whole batch ({place})"
-        return None
-
-    def _why_python_sees_rows(self, calls: Sequence[EntryCall]) -> str | None:
-        groups = []
-        for request in one_of_each_form([call.request for call in calls]):
-            alike = [call for call in calls if merge_key(call.request) == merge_key(request)]
-            first, *others = sorted(alike, key=lambda call: (not call.must_answer, count_rows(call.request)))
-            groups.append([first, first, *others[: 0 if self._interface.unproven_exits else 2]])
-        try:
-            plan = plan_merging(self._model, self._interface, groups, self._compare)
-        except NotMergeableError as error:
-            return str(error)
-        if plan.alone and self._kept_values:
-            return f"a call changes {next(iter(self._kept_values))!r}, which another request's step would see"
-        self._interface = replace(self._interface, merge_plan=plan)
         return None
 
 

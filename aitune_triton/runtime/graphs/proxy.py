@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ..specs import Contract, Node
+from ..state.frozen import CHANGED_STATE, FrozenState
 from ..values.calls import flatten_call, unread_arguments
 from ..values.class_names import ClassTable
 from ..values.tree import NotFlattenableError
 from .guard import Guard, Runner, UnprovenError, sizes_of
 from .index_guard import guarding_indices
-from .module_state import CHANGED_STATE, FrozenState
 from .stand_in import ForwardStandIn
 
 Route = tuple[Contract, Runner]

@@ -35,4 +35,5 @@ def through_run_step(pipeline: Pipeline) -> tuple[Pipeline, RunStep]:
 
     rerouted = Pipeline(pipeline.model, {**pipeline.steps, "run": run}, pipeline.classes)
     rerouted.binder, rerouted.run_binder = pipeline.binder, pipeline.run_binder
+    rerouted.reset = pipeline.reset
     return rerouted, step

@@ -1,13 +1,14 @@
 """Arrays and errors to and from Triton's Python backend. Importable only inside it."""
 
 import ctypes
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from ..values.messages import BFLOAT16, Failure
+from ..values.messages import BFLOAT16, Failure, Fault, Request, SequenceStep
 from ..values.wire import Array, Arrays
 
 # From DLPack's header: where a DLTensor has its type code, and two of the codes.
@@ -15,6 +16,49 @@ _CODE_OFFSET, _UNSIGNED, _BFLOAT = 20, 1, 4
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def as_request(request: Any, has_sequences: bool) -> Request:
+    step = None
+    if has_sequences:
+        is_first = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
+        is_last = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
+        step = SequenceStep(request.correlation_id(), is_first, is_last)
+    return Request(read_request(request), json.loads(request.parameters() or "{}"), step=step)
+
+
+def send_response(sender: Any, response: Arrays | None, flags: int = 0) -> Failure | None:
+    """Sends a response. Returns why that failed, as it does when Triton's shared memory is full."""
+    try:
+        sender.send(None if response is None else respond(response), flags)
+    except pb_utils.TritonModelException as error:
+        return Failure(Fault.FAILED, f"RuntimeError: the response could not be handed to Triton: {error}")
+    return None
+
+
+def send_last(sender: Any, outcome: Arrays | Failure | None) -> None:
+    """Ends a request with its answer or its failure, or a stream with nothing."""
+    final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+    failure = outcome if isinstance(outcome, Failure) else send_response(sender, outcome, final)
+    if failure:
+        sender.send(respond(failure), final)
+
+
+def call_model(name: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays | Failure:
+    """Calls another model of the same Triton, and waits for its answer."""
+    try:
+        response = pb_utils.InferenceRequest(
+            model_name=name,
+            model_version=1,
+            inputs=from_arrays(inputs),
+            requested_output_names=outputs,
+            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+        ).exec()
+        if response.has_error():
+            return Failure(Fault.FAILED, response.error().message())
+        return to_arrays(response.output_tensors())
+    except Exception as error:  # The request that made the call waits for an outcome.
+        return Failure.of(error)
 
 
 def read_request(request: Any) -> Arrays:

@@ -1,108 +1,110 @@
-"""Starts the worker, and replaces it when it dies or hangs."""
+"""Starts and ends the worker's process, and talks to it without ever waiting for it."""
 
+import contextlib
 import os
-import select
+import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
-from multiprocessing import Pipe
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..values.messages import Ask, Failure, Request, receive, send
-from ..values.wire import Arrays
+from ..values.board import Board
+from ..values.messages import encode, receive
 
 PYTHON_VARIABLE = "AITUNE_TRITON_PYTHON"
 """Names the interpreter that has the model's packages. Without it, Triton's own has to have them."""
 
-Services = dict[Ask, Callable[..., Any]]
-_SECONDS_BETWEEN_LOOKS = 1
 # Most Linux systems give huge pages only to a process that asks for them.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class WorkerLostError(RuntimeError):
-    """The worker has ended, or was ended, in the middle of its work."""
+    """The worker has ended, or has to be ended, in the middle of its work."""
 
 
 class Worker:
-    """One process. It is loading when this is made, and `wait_until_loaded` says how that went."""
+    """One process, with all that it starts. It is loading when this is made."""
 
-    def __init__(self, folder: Path) -> None:
-        (self._work, their_work), (self._link, their_link) = Pipe(), Pipe()
-        descriptors = (their_work.fileno(), their_link.fileno())
+    def __init__(self, folder: Path, slots: int, time_limit: float, copies_weights: bool) -> None:
+        self.board = Board.create(slots)
+        self.started_at = time.monotonic()
+        self.is_loaded = False
+        self.connection, their_end = socket.socketpair()
+        their_lifeline, self._lifeline = os.pipe()
+        descriptors = (their_end.fileno(), self.board.descriptor, their_lifeline)
         python = os.environ.get(PYTHON_VARIABLE) or sys.executable
         # From its own folder, so that the copy of the runtime there wins over an installed release.
         command = [python, "-X", "utf8", "-B", "-u", "-m", "aitune_triton.runtime.worker.worker"]
-        command += map(str, (os.getppid(), *descriptors))
-        environment = _HUGE_PAGES | os.environ
-        with their_work, their_link:
+        with their_end:
             self._process = subprocess.Popen(
-                command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, pass_fds=descriptors
+                [*command, *map(str, (*descriptors, time_limit, copies_weights))],
+                cwd=folder,
+                env=_HUGE_PAGES | os.environ,
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,
             )
-        self._is_loaded = False
-        self._arrivals = select.poll()
-        self._arrivals.register(self._link, select.POLLIN)
+        os.close(their_lifeline)
+        self._lock = threading.Lock()
+        self._unsent = 0
+        self._slow_sender = ThreadPoolExecutor(1)
 
     @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
+    def has_ended(self) -> bool:
+        """Tells whether the process is gone. A child that it forked may keep the connection open all the same."""
+        return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
-    def wait_until_loaded(self, services: Services) -> None:
-        for failure in () if self._is_loaded else self._serve(services, float("inf")):
-            assert isinstance(failure, Failure)
-            self.stop()
-            raise WorkerLostError(f"the model did not load: {failure.message}")
-        self._is_loaded = True
+    @property
+    def has_exited(self) -> bool:
+        """Tells whether a process that has ended did so by itself, and not by a signal."""
+        return (self._process.returncode or 0) >= 0
 
-    def execute(self, requests: Sequence[Request], services: Services, seconds: float) -> list[Arrays | Failure]:
+    def send(self, *message: Any) -> None:
+        """Sends a message. What does not fit into the connection at once is left to another thread."""
+        frame = encode(message)
+        with self._lock, contextlib.suppress(OSError):  # Its end is noticed where messages are received.
+            if self._process.returncode is not None:
+                return
+            if not self._unsent:
+                with contextlib.suppress(BlockingIOError):
+                    frame = frame[self.connection.send(frame, socket.MSG_DONTWAIT) :]
+            if frame:
+                self._unsent += 1
+                self._slow_sender.submit(self._send_rest, frame)
+
+    def receive(self) -> Any:
         try:
-            send(self._work, requests)
-        except ConnectionError:
-            raise self._lost() from None
-        return self._serve(services, seconds)
-
-    def hand_on(self, number: int, request: Request) -> None:
-        """To a worker that interleaves. It answers by that number."""
-        send(self._work, (number, request))
-
-    def end_as_hung(self, seconds: float) -> WorkerLostError:
-        self.stop()
-        return WorkerLostError(f"the model's code ran past its time limit of {seconds:g} s")
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._work.close()
-        self._link.close()
-
-    def serve_next(self, services: Services) -> list[Arrays | Failure] | None:
-        """Does what the worker asks next, if it does so soon. Returns the outcomes of a batch that it has finished."""
-        if not self._arrivals.poll(_SECONDS_BETWEEN_LOOKS * 1000):
-            if self.is_alive:  # A child that it forked may keep the connection open after its death.
-                return None
-            raise self._lost()
-        try:
-            ask, *arguments = receive(self._link)
-            if ask == Ask.FINISH:
-                outcomes, counts = arguments
-                services[ask](counts)
-                return list(outcomes)
-            reply = services[ask](*arguments)
-            if ask not in (Ask.LOG_WARNING, Ask.ANSWER):
-                send(self._link, reply)
+            return receive(self.connection)
         except (EOFError, ConnectionError):
-            raise self._lost() from None
-        return None
+            raise self.lost() from None
 
-    def _serve(self, services: Services, seconds: float) -> list[Arrays | Failure]:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            if (outcomes := self.serve_next(services)) is not None:
-                return outcomes
-        raise self.end_as_hung(seconds)
-
-    def _lost(self) -> WorkerLostError:
-        self.stop()
+    def lost(self) -> WorkerLostError:
+        """Returns the error for a process that has ended by itself."""
+        self.kill()
         return WorkerLostError(f"the process of the model's code ended (status {self._process.returncode})")
+
+    def kill(self) -> None:
+        """Ends the process and its children. The board can still be read."""
+        with self._lock:
+            if self._process.returncode is not None:
+                return
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        os.close(self._lifeline)
+        self.connection.shutdown(socket.SHUT_RDWR)
+        self._slow_sender.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self.kill()
+        self.connection.close()
+        self.board.close()
+
+    def _send_rest(self, frame: memoryview) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.sendall(frame)
+        with self._lock:
+            self._unsent -= 1

@@ -1,14 +1,13 @@
-"""What Triton's Python process and the worker say to each other. The two may have different versions of NumPy."""
+"""What the relay and the worker say to each other. The two may have different versions of NumPy."""
 
 import io
 import pickle
+import socket
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
-from ..worker.cancellation import Cancelled
 from .named import Named
 from .refusal import RefusedError
 from .wire import Array, Arrays
@@ -16,16 +15,27 @@ from .wire import Array, Arrays
 BFLOAT16 = np.dtype("V2")
 """NumPy has no bfloat16, so it travels as two bytes."""
 
+_HEADER_BYTES = 8
 
-class Ask(Named):
-    """What the worker wants. Only those that have a result are replied to."""
 
-    CALL_MODEL = "call a model"
-    ARE_CANCELLED = "are they cancelled"
-    SEND_RESPONSE = "send a response of a stream"
-    LOG_WARNING = "log a warning"
-    FINISH = "finish a batch"
-    ANSWER = "answer one of the requests in flight"
+class ToWorker(Named):
+    """The first item of a message from the relay."""
+
+    REQUEST = "a request"
+    CANCEL = "stop the request in this slot, and give it this failure"
+    MODEL_ANSWERED = "the outcome of a call of another model"
+
+
+class ToRelay(Named):
+    """The first item of a message from the worker."""
+
+    LOADED = "loading has ended, with this failure or none"
+    RESPONSE = "a response of a stream"
+    ANSWER = "the outcome of a request"
+    CALL_MODEL = "call another model"
+    WARNING = "log a warning"
+    COUNTS = "add these to the metrics"
+    REPLACE_ME = "a request wrote into a weight, which only loading again can undo"
 
 
 class Fault(Named):
@@ -33,15 +43,30 @@ class Fault(Named):
 
     REFUSED = "INVALID_ARG"
     CANCELLED = "CANCELLED"
+    OVERLOADED = "UNAVAILABLE"
     FAILED = "INTERNAL"
 
 
 @dataclass(frozen=True)
+class SequenceStep:
+    """A request's place in a sequence."""
+
+    id: int | str
+    is_first: bool
+    is_last: bool
+
+
+@dataclass(frozen=True)
 class Request:
-    """As the client sent it."""
+    """A request as the client sent it."""
 
     arrays: Arrays
     parameters: dict[str, Any]
+    slot: int = 0
+    """Names it between the relay and the worker, until it is answered."""
+    runs_alone: bool = False
+    """It is not batched with others, as it shared a call that failed."""
+    step: SequenceStep | None = None
 
 
 @dataclass(frozen=True)
@@ -53,11 +78,28 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, Cancelled):
-            return cls(Fault.CANCELLED, "the request was cancelled")
+        if isinstance(error, Stopped):
+            return error.failure
+        if isinstance(error, SystemExit):
+            return cls(Fault.FAILED, f"RuntimeError: the model's code called sys.exit({error.code!r})")
         is_refusal = isinstance(error, RefusedError)
         message = str(error) if is_refusal else f"{type(error).__name__}: {error}"
         return cls(Fault.REFUSED if is_refusal else Fault.FAILED, message.encode(errors="replace").decode())
+
+
+CANCELLED = Failure(Fault.CANCELLED, "the request was cancelled")
+
+
+def past_time_limit(seconds: float) -> Failure:
+    return Failure(Fault.FAILED, f"TimeoutError: the model's code ran past its time limit of {seconds:g} s")
+
+
+class Stopped(BaseException):
+    """Ends a request from outside its code. It is no `Exception`, so that the user's own handlers let it pass."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
 class _Pickler(pickle.Pickler):
@@ -80,11 +122,30 @@ def _array_of_numbers(content: bytes | bytearray, dtype: str, shape: tuple[int, 
     return np.frombuffer(content if isinstance(content, bytearray) else bytearray(content), dtype).reshape(shape)
 
 
-def send(connection: Connection, message: Any) -> None:
+def encode(message: Any) -> memoryview:
+    """Returns a message as it travels: its length, and then its pickle."""
     buffer = io.BytesIO()
+    buffer.write(bytes(_HEADER_BYTES))
     _Pickler(buffer, protocol=5).dump(message)
-    connection.send_bytes(buffer.getbuffer())
+    frame = buffer.getbuffer()
+    frame[:_HEADER_BYTES] = (len(frame) - _HEADER_BYTES).to_bytes(_HEADER_BYTES, "little")
+    return frame
 
 
-def receive(connection: Connection) -> Any:
-    return pickle.loads(connection.recv_bytes())
+def decode(frame: bytes) -> Any:
+    return pickle.loads(frame[_HEADER_BYTES:])
+
+
+def receive(connection: socket.socket) -> Any:
+    """Waits for the next message. Raises `EOFError` or `ConnectionError` if the other side has ended."""
+    return pickle.loads(_read(connection, int.from_bytes(_read(connection, _HEADER_BYTES), "little")))
+
+
+def _read(connection: socket.socket, count: int) -> bytearray:
+    content = bytearray(count)
+    rest = memoryview(content)
+    while rest:
+        if not (received := connection.recv_into(rest, len(rest), socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[received:]
+    return content

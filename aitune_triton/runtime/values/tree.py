@@ -39,10 +39,6 @@ class TooLargeError(NotFlattenableError):
     """A value that is past one of the limits."""
 
 
-class MarkedInt(int):
-    """An int that carries a mark of ours. To a graph it is a plain one."""
-
-
 def attributes_of(value: object) -> dict[str, Any]:
     attributes = dict(getattr(value, "__dict__", {}))
     for name, slot in slots_of(type(value)):  # type: ignore[arg-type]
@@ -86,8 +82,6 @@ class Flattener:
             return self.visit_number(value, path)
         if is_stand_in(value):
             return self.visit_stand_in(value, path)
-        if isinstance(value, MarkedInt):
-            return self.visit_number(int(value), path)
         if id(value) in self._seen:
             return self._seen[id(value)]
         if isinstance(value, torch.Tensor):

@@ -1,60 +1,72 @@
 """The first and last steps of an ensemble. Besides the user's functions, they hold the graphs to their contract."""
 
 import copy
+import functools
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..graphs.guard import Guard, Tensors, UnprovenError, chain
-from ..graphs.module_state import CHANGED_STATE, FrozenState, count_writes_through_data
 from ..graphs.run_step import WHOLE_RUN, RunStep
-from ..pipeline import Pipeline
+from ..pipeline import Pipeline, seed_everything
 from ..specs import ANSWERED, ROWS, Serving
+from ..state.frozen import CHANGED_STATE, FrozenState
 from ..values.calls import FlatCall, flatten_call
 from ..values.leaves import result_arrays
-from ..values.merging import answer_alone, in_pieces
+from ..values.merging import in_pieces
 from ..values.messages import Request
 from ..values.tree import Flattener
 from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire
 from .remote_graph import receive_ports, remote_graph, send_ports
+from .seeds import seed_of
 from .tally import Metric
 from .triton_link import TritonLink
+from .turns import Turns
 
 
 class _Step:
     """Answers each request on its own."""
 
-    def __init__(self, pipeline: Pipeline, serving: Serving, link: TritonLink) -> None:
+    def __init__(self, pipeline: Pipeline, serving: Serving) -> None:
         assert serving.middle is not None
         self._pipeline = pipeline
         self._interface = serving.interface
         (self._middle,) = serving.middle.steps
         self._guard = Guard(serving.middle.contract)
 
-    def execute(self, requests: Sequence[Request]) -> list[Arrays | Exception]:
-        with torch.no_grad():
-            return [answer_alone(request, self._answer) for request in requests]
+    def read(self, request: Request) -> Request:
+        return request
 
-    def _answer(self, request: Request) -> Arrays:
+    def choose(self, requests: Sequence[Request]) -> list[int]:
+        return [0]
+
+    def answer(self, requests: Sequence[Request]) -> list[Arrays]:
+        (request,) = requests
+        seed_everything(seed_of(request.parameters))
+        with torch.no_grad():
+            return [self._answer(request.arrays)]
+
+    def _answer(self, arrays: Arrays) -> Arrays:
         raise NotImplementedError
 
 
 class Preprocess(_Step):
     """Turns a request into the inputs of the first graph."""
 
-    def __init__(self, pipeline: Pipeline, serving: Serving, link: TritonLink) -> None:
-        super().__init__(pipeline, serving, link)
-        count_writes_through_data()
+    def __init__(self, pipeline: Pipeline, serving: Serving, link: TritonLink, turns: Turns) -> None:
+        super().__init__(pipeline, serving)
         self._state = FrozenState(RunStep(pipeline), self._guard.contract.reads)
-        self._graphs = chain([remote_graph(graph, link) for graph in serving.middle_steps])
+        self._graphs = functools.partial(turns.call, chain([remote_graph(g, link) for g in serving.middle_steps]))
         self._tally = link.tally
-        self._is_first = True
 
-    def _answer(self, request: Request) -> Arrays:
-        arrays = request_from_wire(request.arrays, self._interface, request.parameters)
+    def read(self, request: Request) -> Request:
+        return replace(request, arrays=request_from_wire(request.arrays, self._interface, request.parameters))
+
+    def _answer(self, arrays: Arrays) -> Arrays:
         call, rows = self._call_of_run(arrays), count_rows(arrays)
         try:
             if 0 < self._middle.max_batch_size < rows:
@@ -68,9 +80,6 @@ class Preprocess(_Step):
     def _call_of_run(self, arrays: Arrays) -> FlatCall:
         pipeline = self._pipeline
         inputs = pipeline.preprocess(pipeline.arguments(arrays, self._interface))
-        if self._is_first and self._state.has_changed():
-            pipeline.run(copy.deepcopy(inputs))  # What a first call sets up, the traced model had too.
-        self._is_first = False
         call = flatten_call(pipeline.run_binder.call(self._canonical, inputs), pipeline.classes)
         if call.signature != self._guard.contract.signature:
             raise UnprovenError(
@@ -109,12 +118,12 @@ class Preprocess(_Step):
 class Postprocess(_Step):
     """Turns the outputs of the last graph into the response."""
 
-    def _answer(self, request: Request) -> Arrays:
-        answered = request.arrays[ANSWERED.name]
+    def _answer(self, given: Arrays) -> Arrays:
+        answered = given[ANSWERED.name]
         if answered.shape[1] > 1:
             rows, outputs = torch.load(io.BytesIO(answered.tobytes()), weights_only=True)
         else:
-            rows, outputs = len(request.arrays[ROWS.name]), receive_ports(self._middle.outputs, request.arrays)
+            rows, outputs = len(given[ROWS.name]), receive_ports(self._middle.outputs, given)
         call = Flattener(self._pipeline.classes)
         # The outputs are numbered after the inputs, none of which the result refers to.
         call.tensors += [torch.empty(0)] * len(self._guard.contract.tensor_names)

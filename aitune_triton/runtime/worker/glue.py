@@ -1,106 +1,92 @@
-"""The glue model: runs the user's own code on waiting requests, merged where that cannot change an answer."""
+"""The glue model: runs the user's own code on a request, or on several if `batch_requests` allows that."""
 
-import secrets
+import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from ..pipeline import Pipeline
-from ..specs import Interface, Kind
-from ..values.merging import answer_alone, answer_groups, equal_groups, merge
+from ..specs import Interface
+from ..values.leaves import result_arrays
+from ..values.limits import MOST_STREAM_BYTES
+from ..values.merging import in_pieces, merge, merge_key, split_rows
 from ..values.messages import Request
 from ..values.refusal import RefusedError
-from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire
-from .cancellation import Cancellation, Cancelled
-from .interleaving.tasks import keep_turn
-from .length_groups import LengthGroups
-from .merged_steps import MergedSteps, NotMergeableError
-from .triton_link import TritonLink
-
-Route = Callable[[Callable[[], None]], Pipeline]
-"""Gives the pipeline with its graphs in place, which calls the function before each call of a tuned module."""
+from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire, size_in_bytes
+from .batch_costs import BatchCosts
+from .seeds import seed_of
+from .sequences import Sequences
 
 
 class Glue:
-    """Answers a batch of requests: each gets its own answer, or its own error."""
+    """Answers requests with the pipeline, whose tuned modules call their graphs."""
 
-    def __init__(self, route: Route, interface: Interface, link: TritonLink) -> None:
-        self._cancellation = Cancellation(link.are_cancelled)
-        self._pipeline = route(self._cancellation.check)
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        interface: Interface,
+        send_response: Callable[[Arrays], None],
+        batch_requests: bool = False,
+        sequences: Sequences | None = None,
+    ) -> None:
+        self._pipeline = pipeline
         self._interface = interface
-        self._link = link
-        self._steps = MergedSteps(self._pipeline, interface)
-        self._logged: set[str] = set()
-        texts = [field.name for field in interface.inputs if field.kind == Kind.TEXT_ROWS]
-        self._lengths = LengthGroups(texts) if texts and interface.merges else None
+        self._send_response = send_response
+        self._batch_requests = batch_requests
+        self._sequences = sequences
+        self._costs = BatchCosts()
 
-    def execute(self, requests: Sequence[Request]) -> list[Arrays | BaseException]:
-        read = [answer_alone(request, self._read) for request in requests]
-        valid = {place: arrays for place, arrays in enumerate(read) if isinstance(arrays, dict)}
-        answers: dict[int, Arrays | BaseException] = dict(enumerate(read))
-        for group in self._groups(valid):
-            try:
-                answers |= answer_groups(
-                    [group],
-                    lambda places: self._together(places, [valid[place] for place in places]),
-                    lambda place: self._alone(place, valid[place], requests[place]),
-                )
-            except Cancelled as cancelled:
-                answers |= dict.fromkeys(group, cancelled)
-        self._cancellation.watch(())
-        return list(answers.values())
+    def read(self, request: Request) -> Request:
+        arrays = request_from_wire(request.arrays, self._interface, request.parameters)
+        return replace(request, arrays=arrays, runs_alone=request.runs_alone or self._has_own_seed(request))
 
-    def _read(self, request: Request) -> Arrays:
-        return request_from_wire(request.arrays, self._interface, request.parameters)
+    def choose(self, requests: Sequence[Request]) -> list[int]:
+        if requests[0].runs_alone:
+            return [0]
+        key = merge_key(requests[0].arrays)
+        alike = [n for n, request in enumerate(requests) if not request.runs_alone and merge_key(request.arrays) == key]
+        shapes = [_rows_and_width(requests[place].arrays) for place in alike]
+        groups = self._costs.cheapest_groups(shapes, self._interface.max_batch_size)
+        return [alike[place] for place in next(group for group in groups if 0 in group)]
 
-    def _groups(self, requests: dict[int, Arrays]) -> Iterator[list[int]]:
-        places, waiting = list(requests), list(requests.values())
-        if not self._interface.merges or len(places) == 1:
-            yield from ([place] for place in places)
-            return
-        for group in equal_groups(waiting):
-            parts = self._lengths.split([waiting[n] for n in group]) if self._lengths else [range(len(group))]
-            yield from ([places[group[n]] for n in part] for part in parts)
+    def answer(self, requests: Sequence[Request]) -> list[Arrays]:
+        first, rows = requests[0], [count_rows(request.arrays) for request in requests]
+        if self._batch_requests and not self._has_own_seed(first):
+            merged = merge([request.arrays for request in requests])
+            answers = split_rows(in_pieces(self._answer_merged, merged, self._interface.max_batch_size), rows)
+            return [response_to_wire(*pair, self._interface) for pair in zip(answers, rows, strict=True)]
+        arguments = self._pipeline.seeded_arguments(first.arrays, self._interface, seed_of(first.parameters))
+        with self._sequences.resumed(first.step) if self._sequences and first.step else contextlib.nullcontext():
+            if self._interface.streams:
+                self._stream(arguments, rows[0])
+                return [{}]
+            return [response_to_wire(self._pipeline.answer_call(arguments, self._interface), rows[0], self._interface)]
 
-    def _together(self, places: Sequence[int], group: Sequence[Arrays]) -> list[Arrays]:
-        keep_turn()  # The watch on rows is kept for the whole process.
-        self._cancellation.watch(places)
-        start = time.perf_counter()
-        try:
-            answers = self._steps.answer(group)
-        except NotMergeableError as reason:
-            if str(reason) not in self._logged:
-                self._logged.add(str(reason))
-                self._link.log_warning(f"requests like these are answered whole, and one by one: {reason}")
-            raise
-        self._observe(merge(group), start)
-        if len(group) > 1:
-            self._link.tally.add_merged_call(len(group))
-        pairs = zip(answers, group, strict=True)
-        return [response_to_wire(answer, count_rows(arrays), self._interface) for answer, arrays in pairs]
+    def _has_own_seed(self, request: Request) -> bool:
+        return self._batch_requests and "seed" in request.parameters
 
-    def _alone(self, place: int, arrays: Arrays, request: Request) -> Arrays:
-        interface, rows = self._interface, count_rows(arrays)
-        if interface.merges and rows > interface.max_batch_size:
-            # If its pieces fail, the whole request gives the answer or the error that counts.
-            in_pieces = answer_alone([arrays], lambda group: self._together([place], group))
-            if not isinstance(in_pieces, Exception):
-                return in_pieces[0]
-        self._cancellation.watch([place])
-        start = time.perf_counter()
-        answer = self._pipeline.answer(arrays, interface, seed_of(request, interface))
-        self._observe(arrays, start)
-        return response_to_wire(answer, rows, interface)
+    def _answer_merged(self, arrays: Arrays) -> Arrays:
+        start, (rows, width) = time.monotonic(), _rows_and_width(arrays)
+        answer = self._pipeline.answer(arrays, self._interface, seed_of({}))
+        self._costs.observe(rows * width, time.monotonic() - start)
+        return answer
 
-    def _observe(self, arrays: Arrays, start: float) -> None:
-        if self._lengths and count_rows(arrays) <= self._interface.max_batch_size:
-            self._lengths.observe(arrays, time.perf_counter() - start)
+    def _stream(self, arguments: dict[str, Any], rows: int) -> None:
+        sent_bytes = 0
+
+        def respond(result: Any) -> None:
+            nonlocal sent_bytes
+            response = response_to_wire(result_arrays(result, self._interface.outputs), rows, self._interface)
+            sent_bytes += size_in_bytes(response)
+            if sent_bytes > MOST_STREAM_BYTES:
+                raise RefusedError(f"the stream is over its limit of {MOST_STREAM_BYTES >> 20} MiB")
+            self._send_response(response)
+
+        self._pipeline.respond(arguments, respond)
 
 
-def seed_of(request: Request, interface: Interface) -> int | None:
-    if not interface.seeded:
-        return None
-    # Without a seed of its own, a request must not go on from the seed of the one before.
-    seed = request.parameters.get("seed", secrets.randbits(63))
-    if type(seed) is not int or seed < 0:
-        raise RefusedError(f"parameter 'seed' must be a whole number from 0 up, not {seed!r}")
-    return seed
+def _rows_and_width(arrays: Arrays) -> tuple[int, int]:
+    """Takes the longest text for the length to which the user's code will pad."""
+    texts = [array for array in arrays.values() if array.ndim and array.dtype == object]
+    return count_rows(arrays), 1 + sum(max(map(len, array.flat), default=0) for array in texts)

@@ -6,7 +6,6 @@ import torch
 
 from ..graphs.guard import Runner, Tensors
 from ..specs import GraphModel, Port
-from ..values.merging import in_pieces
 from ..values.messages import BFLOAT16
 from ..values.wire import Array, Arrays, wire_shape
 from .triton_link import TritonLink
@@ -42,15 +41,3 @@ def remote_graph(graph: GraphModel, link: TritonLink) -> Runner:
         return receive_ports(graph.outputs, {port.name: made[listed[port.name]] for port in graph.outputs})
 
     return run
-
-
-def piecewise(runner: Runner, graph: GraphModel) -> Runner:
-    """A graph that batches has independent rows, so more of them than it was tuned for can go in pieces."""
-    names = [port.name for port in graph.inputs]
-
-    def run(feed: Tensors) -> Tensors:
-        if feed[names[0]].shape[0] <= graph.max_batch_size:
-            return runner(feed)
-        return in_pieces(runner, {name: feed[name] for name in names}, graph.max_batch_size)  # type: ignore[arg-type, return-value, misc]
-
-    return run if graph.max_batch_size else runner

@@ -6,79 +6,100 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..graphs.guard import Runner, Tensors, chain
 from ..graphs.hardware import why_unmet
-from ..graphs.module_state import FrozenState, count_writes_through_data
 from ..graphs.proxy import Proxy
 from ..graphs.run_step import WHOLE_RUN, through_run_step
+from ..graphs.stand_in import ForwardStandIn
 from ..pipeline import Pipeline
 from ..specs import GraphModel, Joining, ServedGraph, Serving
-from .interleaving.joining import Call, Joiner, with_masks
-from .interleaving.scheduler import Scheduler
-from .occupancy import Occupancy
-from .remote_graph import piecewise, remote_graph
+from ..state.frozen import FrozenState
+from ..values.merging import in_pieces
+from .batching import Batcher, inputs_of, with_masks
+from .remote_graph import remote_graph
 from .tally import Metric
+from .tasks import GraphCall
 from .triton_link import TritonLink
+from .turns import Turns
 
 
-def route_modules(
-    pipeline: Pipeline,
-    serving: Serving,
-    folder: Path,
-    link: TritonLink,
-    before_call: Callable[[], None],
-    scheduler: Scheduler | None = None,
-    occupancy: Occupancy | None = None,
-) -> Pipeline:
-    modules = {path: found.module for path, found in pipeline.modules.items()}
+def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, link: TritonLink, turns: Turns) -> Pipeline:
+    """Puts the graphs in place of the tuned modules, and returns the pipeline that calls them."""
+    found = pipeline.modules
+    modules = {path: each.module for path, each in found.items()}
     if WHOLE_RUN in serving.modules:
         pipeline, modules[WHOLE_RUN] = through_run_step(pipeline)
-    logged: set[tuple[str, str]] = set()
-
-    def count(path: str, route: str, amount: int) -> None:
-        link.tally.add(Metric.MODULE_CALLS, amount, module=path or "(root)", route=route)
-
-    def on_call(path: str) -> None:
-        before_call()
-        count(path, "graph", 1)
-
-    def on_fallback(path: str, reason: str) -> None:
-        count(path, "graph", -1)
-        count(path, "pytorch", 1)
-        if (kind_of_reason := (path, re.sub(r"[-\d.e]+", "", reason))) not in logged:
-            logged.add(kind_of_reason)
-            link.log_warning(f"module {path or '(root)'!r} runs in PyTorch for calls like this one: {reason}")
-
-    def on_unfit(path: str, name: str, reason: str) -> None:
-        instead = "Its calls go to the next proven graph, or else to PyTorch"
-        link.log_warning(f"graph {name} of module {path or '(root)'!r} is not used: {reason}. {instead}.")
 
     def runner(step: GraphModel) -> Runner:
         if step.file is None or step.runner is None:
-            return piecewise(remote_graph(step, link), step)
-        with_threads = functools.partial(pkgutil.resolve_name(step.runner), folder / step.file, serving.device)
-        own = with_threads(serving.graph_threads)
-        return piecewise(occupancy.either(with_threads(serving.graph_threads_alone), own) if occupancy else own, step)
+            return remote_graph(step, link)
+        opened: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
+        return opened
 
-    count_writes_through_data()
     for path, proven in serving.modules.items():
-        graphs = _for_this_machine(proven, serving.device, functools.partial(on_unfit, path))
-        runners = [chain(list(map(runner, graph.steps))) for graph in graphs]
-        runners = _through(scheduler, modules[path], graphs, runners) if scheduler else runners
+        log = _ModuleLog(path or "(root)", link, turns)
+        graphs = _for_this_machine(proven, serving.device, log.on_unfit)
+        runners = _scheduled(turns, modules[path], graphs, [chain(list(map(runner, g.steps))) for g in graphs])
         routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
-        hooks = functools.partial(on_fallback, path), functools.partial(on_call, path)
-        Proxy(modules[path], routes, pipeline.classes, *hooks).install()
-        count(path, "pytorch", 0)  # An alert on a rise needs a series that starts at zero.
+        Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
+    in_graphs = {member for path in serving.modules for member in modules[path].modules()}
+    for each in found.values():
+        is_near_the_top = each.parent is None or found[each.parent].parent is None
+        if is_near_the_top and each.module not in in_graphs and not isinstance(each.module, torch.jit.ScriptModule):
+            _Checkpoint(each.module, turns).install()
     return pipeline
+
+
+class _Checkpoint(ForwardStandIn):
+    """Lets a loop around a module that stays in PyTorch be stopped, and lets other requests have their turns."""
+
+    def __init__(self, module: torch.nn.Module, turns: Turns) -> None:
+        super().__init__(module)
+        self._turns = turns
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._turns.pass_turn()
+        return self.original(*args, **kwargs)
+
+
+class _ModuleLog:
+    """Counts the calls of one tuned module, and says once for each reason why PyTorch answers some."""
+
+    def __init__(self, name: str, link: TritonLink, turns: Turns) -> None:
+        self._name = name
+        self._link = link
+        self._turns = turns
+        self._logged: set[str] = set()
+        self._count("pytorch", 0)  # An alert on a rise needs a series that starts at zero.
+
+    def on_call(self) -> None:
+        self._turns.check()
+        self._count("graph", 1)
+
+    def on_fallback(self, reason: str) -> None:
+        self._count("graph", -1)
+        self._count("pytorch", 1)
+        if (kind_of_reason := re.sub(r"[-\d.e]+", "", reason)) not in self._logged:
+            self._logged.add(kind_of_reason)
+            self._link.log_warning(f"module {self._name!r} runs in PyTorch for calls like this one: {reason}")
+        self._turns.pass_turn()
+
+    def on_unfit(self, graph: str, reason: str) -> None:
+        instead = "Its calls go to the next proven graph, or else to PyTorch"
+        self._link.log_warning(f"graph {graph} of module {self._name!r} is not used: {reason}. {instead}.")
+
+    def _count(self, route: str, amount: int) -> None:
+        self._link.tally.add(Metric.MODULE_CALLS, amount, module=self._name, route=route)
 
 
 def _for_this_machine(
     graphs: Sequence[ServedGraph], device: str, on_unfit: Callable[[str, str], None]
 ) -> list[ServedGraph]:
-    """Without those that cannot run here, and without their backups where they can."""
+    """Leaves out the graphs that cannot run here, and the backups of those that can."""
     kept: dict[int, ServedGraph] = {}
     for place, graph in enumerate(graphs):
         if unfit := [(step.name, reason) for step in graph.steps if (reason := why_unmet(step.needs, device))]:
@@ -92,30 +113,43 @@ def _for_this_machine(
     return [replace(graph, joining=renumbered(graph.joining)) for graph in kept.values()]
 
 
-def _through(
-    scheduler: Scheduler, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
+def _scheduled(
+    turns: Turns, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
 ) -> list[Runner]:
-    """Runners whose calls wait for those of other requests."""
-    joiners = {}
-    for place, graph in enumerate(graphs):
-        if graph.joining and graph.joining.graph == place:
-            names, rows = [port.name for port in graph.steps[0].inputs], graph.steps[0].max_batch_size
-            joiners[place] = Joiner(runners[place], graph.contract, names, rows, graph.joining.lengths)
+    """Returns runners whose calls go through the scheduler, in pieces if they have more rows than were tuned for."""
+    names = [inputs_of(graph.steps) for graph in graphs]
+    max_rows = [min(step.max_batch_size for step in graph.steps) for graph in graphs]
+    batchers = {
+        place: Batcher(runners[place], graph.contract, names[place], max_rows[place], graph.joining.lengths)
+        for place, graph in enumerate(graphs)
+        if graph.joining and graph.joining.graph == place
+    }
 
-    def waiting(place: int, joining: Joining | None) -> Runner:
-        # The proxy has looked at what this graph froze, and the one that joins may have frozen more.
-        reads = graphs[joining.graph].contract.reads if joining else None
-        state = FrozenState(module, reads) if reads and reads != graphs[place].contract.reads else None
+    def scheduled(place: int, joining: Joining | None) -> Runner:
+        prepare = None
+        if joining:
+            # The proxy has looked at what this graph froze, and the one that batches may have frozen more.
+            reads = graphs[joining.graph].contract.reads
+            state = FrozenState(module, reads) if reads != graphs[place].contract.reads else None
+            prepare = functools.partial(_prepare, batchers[joining.graph], joining, joining.graph != place, state)
+        run = functools.partial(turns.call, runners[place], prepare=prepare)
+        return functools.partial(_in_pieces, run, names[place], max_rows[place]) if max_rows[place] else run
 
-        def make_call(feed: Tensors, alone: Callable[[], Tensors]) -> Call:
-            if joining is None or (state and state.has_changed()):
-                return Call(alone, None, feed)
-            return Call(alone, joiners[joining.graph], with_masks(feed, joining.masks))
+    return [scheduled(place, graph.joining) for place, graph in enumerate(graphs)]
 
-        def run(feed: Tensors) -> Tensors:
-            alone = functools.partial(runners[place], feed)
-            return scheduler.call(functools.partial(make_call, feed, alone), alone)
 
-        return run
+def _prepare(
+    batcher: Batcher, joining: Joining, is_other_graph: bool, state: FrozenState | None, call: GraphCall
+) -> None:
+    """Makes a call one that can be batched, if the graph that batches would answer it alone too."""
+    feed = with_masks(call.feed, joining.masks)
+    if is_other_graph and (not batcher.takes(feed) or (state and state.has_changed())):
+        return
+    call.grouping, call.feed, call.key = batcher, feed, batcher.key(feed)
 
-    return [waiting(place, graph.joining) for place, graph in enumerate(graphs)]
+
+def _in_pieces(run: Runner, names: Sequence[str], max_rows: int, feed: Tensors) -> Tensors:
+    if len(feed[names[0]]) <= max_rows:
+        return run(feed)
+    read: Any = {name: feed[name] for name in names}
+    return in_pieces(lambda piece: run(feed | piece), read, max_rows)  # type: ignore[arg-type, return-value]

@@ -1,57 +1,63 @@
-"""The worker's way to Triton."""
+"""The worker's side of its connection to the relay."""
 
+import itertools
+import queue
+import socket
 import threading
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
-from ..values.messages import Ask, Failure, receive, send
+from ..values.messages import Failure, ToRelay, encode
 from ..values.refusal import RefusedError
 from ..values.wire import Arrays
 from .tally import Tally
 
 
 class TritonLink:
-    """Any thread of the user's code may use it. Requests are named by their place in the batch, or by number."""
+    """Sends messages from any thread. Requests are named by their slots."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: socket.socket) -> None:
         self.tally = Tally()
+        self._connection = connection
         self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._replies: dict[int, queue.SimpleQueue[Arrays | Failure]] = {}
 
     def call_model(self, name: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
-        reply: Arrays | Failure = self._ask(Ask.CALL_MODEL, name, inputs, outputs)
-        if isinstance(reply, Failure):
-            raise RuntimeError(f"model {name!r} failed: {reply.message}")
-        return reply
+        """Calls another model of the same Triton, and waits for its answer."""
+        number = next(self._numbers)
+        reply = self._replies[number] = queue.SimpleQueue()
+        self._send(ToRelay.CALL_MODEL, number, name, inputs, outputs)
+        outcome = reply.get()
+        if isinstance(outcome, Failure):
+            raise RuntimeError(f"model {name!r} failed: {outcome.message}")
+        return outcome
 
-    def are_cancelled(self, places: Sequence[int]) -> bool:
-        return bool(self._ask(Ask.ARE_CANCELLED, places))
+    def on_model_answered(self, number: int, outcome: Arrays | Failure) -> None:
+        self._replies.pop(number).put(outcome)
 
-    def send_response(self, place: int, response: Arrays) -> bool:
-        """Whether its client is still there."""
-        return bool(self._ask(Ask.SEND_RESPONSE, place, response))
+    def report_loaded(self, error: Exception | None) -> None:
+        self._send(ToRelay.LOADED, error and Failure.of(error))
 
-    def log_warning(self, text: str) -> None:
-        with self._lock:
-            send(self._connection, (Ask.LOG_WARNING, text))
+    def send_response(self, slot: int, response: Arrays) -> None:
+        self._send(ToRelay.RESPONSE, slot, response)
 
-    def finish(self, outcomes: Sequence[Arrays | BaseException]) -> None:
-        sendable = list(map(self._counted, outcomes))
-        with self._lock:
-            send(self._connection, (Ask.FINISH, sendable, self.tally.take()))
-
-    def answer(self, number: int, outcome: Arrays | BaseException) -> None:
-        sendable = self._counted(outcome)
-        with self._lock:
-            send(self._connection, (Ask.ANSWER, number, sendable, self.tally.take()))
-
-    def _counted(self, outcome: Arrays | BaseException) -> Arrays | Failure:
+    def answer(self, slot: int, outcome: Arrays | BaseException) -> None:
         if isinstance(outcome, RefusedError):
             self.tally.add_refusal(outcome)
-        return Failure.of(outcome) if isinstance(outcome, BaseException) else outcome
+        self._send(ToRelay.ANSWER, slot, Failure.of(outcome) if isinstance(outcome, BaseException) else outcome)
 
-    def _ask(self, *message: Any) -> Any:
+    def send_counts(self) -> None:
+        if counts := self.tally.take():
+            self._send(ToRelay.COUNTS, counts)
+
+    def log_warning(self, text: str) -> None:
+        self._send(ToRelay.WARNING, text)
+
+    def ask_for_replacement(self) -> None:
+        self._send(ToRelay.REPLACE_ME)
+
+    def _send(self, *message: Any) -> None:
+        frame = encode(message)
         with self._lock:
-            send(self._connection, message)
-            return receive(self._connection)
+            self._connection.sendall(frame)

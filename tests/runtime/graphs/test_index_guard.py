@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from aitune_triton.runtime.dispatch import index_guard
+from aitune_triton.runtime.graphs import index_guard
 from aitune_triton.runtime.graphs.index_guard import guarding_indices
 from tests.support.modules import in_graphs, tuned
 

@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 import torch
 
-from aitune_triton.runtime.dispatch import onnx_session
+from aitune_triton.runtime.graphs import onnx_session
 from aitune_triton.runtime.graphs.onnx_runner import OnnxRunner
 from aitune_triton.runtime.values.messages import BFLOAT16
 

@@ -1,0 +1,114 @@
+"""Notices what a call changes in the model or in the user's globals, and undoes it or sets it aside."""
+
+import bisect
+import collections
+import sys
+from collections.abc import Collection, Container, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .cells import ArrayCell, Cell, TensorCell, is_dense
+from .walker import Globals, Scope, walk
+from .watch import Watch
+
+Changes = list[tuple[Cell, Any]]
+"""Cells, each with a content other than its usual one."""
+
+
+class Snapshot:
+    """All that a model and some Python modules reach, as it is when this is made. A global's path is `module:name`.
+
+    `in_full` is None in a build, which compares everything by its content. A server gives the ids of the large objects
+    that it needs compared and copied. `known` are objects that another snapshot covers.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        namespaces: Mapping[str, dict[str, Any]],
+        in_full: Container[int] | None = None,
+        more_roots: Iterable[tuple[str, Any]] = (),
+        more_cells: Iterable[Cell] = (),
+        known: Container[int] = (),
+    ) -> None:
+        roots = [("", model), *((f"{name}:", Globals(table)) for name, table in namespaces.items()), *more_roots]
+        homes = frozenset(table.get("__name__", name) for name, table in namespaces.items())
+        scope = Scope(homes, is_thorough=in_full is None, in_full=in_full or ())
+        self.objects: dict[int, Any] = {}
+        """Each object that has cells, by its id."""
+        self.shared_resource: str | None = None
+        """The path of an object, such as an open file or a pool of threads, that requests cannot use in turns."""
+        self.had_lazy_parameters = False
+        """They are made by the first call, which cannot be undone."""
+        self.size_in_bytes = 0
+        """Roughly, of all the values that were reached."""
+        self._owners: dict[Cell, Any] = {}
+        for place in walk(roots, scope, known):
+            self.size_in_bytes += 0 if place.is_repeat else _size_of(place.value)
+            if place.cells:
+                self.objects[id(place.value)] = place.value
+                self._owners.update(dict.fromkeys(place.cells, place.value))
+            if place.is_shared_resource and self.shared_resource is None:
+                self.shared_resource = place.path
+            if issubclass(type(place.value), torch.Tensor) and torch.nn.parameter.is_lazy(place.value):
+                self.had_lazy_parameters = True
+        self._watch = Watch([*self._owners, *more_cells])
+        spans = sorted(filter(None, map(_restored_memory, self._owners)))
+        self._starts, self._ends = [start for start, _ in spans], [end for _, end in spans]
+
+    def of_what_is_new(self, values: list[Any]) -> "Snapshot":
+        """Takes a snapshot of the objects among these values, and behind them, that this one does not cover."""
+        return Snapshot(values, {}, known=self.objects)
+
+    def changes(self) -> dict[str, Any]:
+        """Returns the path of each change, with the new value if it has one."""
+        return {path: value for cell in self.changed_cells() for path, value in cell.changes().items()}
+
+    def changed_cells(self) -> list[Cell]:
+        return self._watch.changed_cells()
+
+    def changed_objects(self) -> list[Any]:
+        return [self._owners[cell] for cell in self.changed_cells() if cell in self._owners]
+
+    def restore(self, paths: Collection[str] | None = None) -> None:
+        """Undoes every change, or those at these paths, as far as they can be undone."""
+        for cell in self.changed_cells():
+            cell.restore(paths)
+
+    def restores_memory_of(self, tensor: torch.Tensor) -> bool:
+        """Tells whether undoing a change could overwrite this tensor's values."""
+        address = tensor.data_ptr()
+        place = bisect.bisect_right(self._starts, address)
+        return place > 0 and address < self._ends[place - 1]
+
+
+def set_aside(cells: Collection[Cell]) -> Changes:
+    """Undoes the changes to these cells, and returns them."""
+    changes = [(cell, cell.read()) for cell in cells]
+    for cell in cells:
+        cell.restore()
+    return changes
+
+
+def put_back(changes: Changes) -> None:
+    for cell, content in changes:
+        cell.write(content)
+
+
+def _size_of(value: Any) -> int:
+    if issubclass(type(value), torch.Tensor):
+        return int(value.untyped_storage().nbytes()) if is_dense(value) else 0
+    if issubclass(type(value), np.ndarray | torch.UntypedStorage):
+        return int(value.nbytes() if callable(value.nbytes) else value.nbytes)
+    return sys.getsizeof(value) if type(value) in (str, bytes, list, dict, set, tuple, collections.deque) else 32
+
+
+def _restored_memory(cell: Cell) -> tuple[int, int] | None:
+    if isinstance(cell, TensorCell) and cell.keeps_copy:
+        storage = cell.memory.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    if isinstance(cell, ArrayCell):
+        return cell.array.ctypes.data, cell.array.ctypes.data + cell.array.nbytes
+    return None

@@ -1,0 +1,153 @@
+"""Generated changes to a model, by requests that take turns, against eager PyTorch on a newly loaded one."""
+
+import collections
+import dataclasses
+import itertools
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from aitune_triton.export.observation import Observation
+from aitune_triton.export.trace import reads_of
+from aitune_triton.runtime.state.frozen import FrozenState
+from aitune_triton.runtime.state.snapshot import Snapshot
+from aitune_triton.runtime.worker.isolation import Isolation
+
+GAIN = 1.0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    level: float = 1.0
+
+
+def offset(box=[0.0]):  # noqa: B006 (state in a default is one of the kinds)
+    return box
+
+
+class Net(torch.nn.Module):
+    sharpness = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.activation = torch.nn.Linear(2, 2), torch.relu
+        self.layer.load_state_dict({"weight": torch.eye(2), "bias": torch.ones(2)})
+        self.register_buffer("low", torch.zeros(2))
+        self.register_buffer("high", torch.ones(2))
+        self.chosen, self.array, self.slotted = self.low, np.ones(2, "f"), Slotted()
+        self.order, self.members, self.recent = collections.OrderedDict(a=1, b=2), {1}, collections.deque([1], 2)
+        factor = 1.0
+        self.scale = lambda x: x * factor
+
+    def forward(self, x):
+        x = self.scale(self.activation(self.layer(x))) * self.sharpness * GAIN * self.slotted.level
+        x = x + self.chosen + self.high + torch.from_numpy(self.array) + offset()[0] + getattr(self, "extra", 0)
+        return x + next(iter(self.order.values())) + sum(self.members) + self.recent[-1]
+
+
+def set_gain(value):
+    globals()["GAIN"] = value
+
+
+CHANGES = [
+    lambda net, n: setattr(net, "activation", [torch.tanh, torch.relu, torch.sigmoid][n % 3]),
+    lambda net, n: setattr(net, "chosen", net.high),
+    lambda net, n: setattr(net, "extra", n),
+    lambda net, n: setattr(net, "layer", torch.nn.Identity()),
+    lambda net, n: setattr(net, "scale", lambda x: x - n),
+    lambda net, n: setattr(net.slotted, "level", n),
+    lambda net, n: setattr(net.scale.__closure__[0], "cell_contents", n),
+    lambda net, n: setattr(net.high, "data", torch.full((2,), float(n))),
+    lambda net, n: setattr(Net, "sharpness", n),
+    lambda net, n: net.high.add_(n),
+    lambda net, n: net.high.numpy().fill(n),
+    lambda net, n: [weight.data.mul_(n) for weight in net.parameters()],
+    lambda net, n: net.array.fill(n),
+    lambda net, n: net.order.move_to_end("ab"[n % 2]),
+    lambda net, n: net.members.add(n),
+    lambda net, n: net.recent.append(n),
+    lambda net, n: net.layer.register_forward_hook(lambda module, args, result: result + n),
+    lambda net, n: offset().insert(0, n),
+    lambda net, n: set_gain(n),
+]
+X = torch.tensor([1.0, -3.0])
+requests = st.lists(st.lists(st.tuples(st.sampled_from(range(len(CHANGES))), st.integers(2, 4)), min_size=1, max_size=4), min_size=1, max_size=3)
+
+
+def newly_loaded():
+    Net.sharpness, offset()[:] = 1.0, [0.0]
+    set_gain(1.0)
+    return Net()
+
+
+@torch.no_grad()
+def after(net, change):
+    CHANGES[change[0]](net, change[1])
+    return net(X).tolist()
+
+
+def answers_alone(changes):
+    net = newly_loaded()
+    return [after(net, change) for change in changes]
+
+
+@pytest.fixture(scope="module")
+def reads():
+    net, observation = newly_loaded(), Observation()
+    with observation.watching_everything():
+        net(X)
+    return reads_of(net, observation)
+
+
+@settings(max_examples=150)
+@given(requests)
+def test_each_request_sees_only_its_own_changes_and_a_graph_is_used_only_where_it_is_right(reads, requests):
+    expected, net = list(map(answers_alone, requests)), newly_loaded()
+    traced, guard = net(X).tolist(), FrozenState(net, reads)
+    isolation = Isolation(Snapshot(net, {__name__: globals()}, in_full=()))
+    tasks, answers = [object() for _ in requests], [[] for _ in requests]
+    for step, (task, changes, own) in itertools.product(range(4), zip(tasks, requests, answers, strict=True)):
+        if step < len(changes):
+            assert isolation.switch_to(task)
+            own.append(after(net, changes[step]))
+            assert guard.has_changed() or own[-1] == traced
+            assert step < len(changes) - 1 or isolation.leave()
+    assert answers == expected
+    assert (net(X).tolist(), guard.has_changed()) == (traced, False)
+
+
+def test_changes_are_named_by_their_paths_and_can_be_undone_one_by_one():
+    net = newly_loaded()
+    snapshot = Snapshot(net, {__name__: globals()})
+    net.extra, net.slotted.level, net.layer.training = 2, 3, False
+    net.high.add_(1)
+    set_gain(5)
+    assert snapshot.changes().keys() == {"extra", "slotted.level", "layer.training", "high", f"{__name__}:GAIN"}
+    snapshot.restore(["extra", "high"])
+    assert snapshot.changes() == {"slotted.level": 3, "layer.training": False, f"{__name__}:GAIN": 5}
+
+
+@pytest.mark.parametrize(
+    ("generator", "draw"),
+    [
+        (random.Random(), lambda generator: generator.random()),
+        (np.random.default_rng(), lambda generator: generator.random()),
+        (torch.Generator(), lambda generator: torch.rand(1, generator=generator)),
+    ],
+)
+def test_a_random_generator_of_the_model_is_put_back(generator, draw):
+    snapshot, first = Snapshot(SimpleNamespace(generator=generator), {}), draw(generator)
+    snapshot.restore()
+    assert draw(generator) == first
+
+
+@pytest.mark.parametrize("make", [lambda: iter([1]), ThreadPoolExecutor, threading.Event])
+def test_what_requests_cannot_use_in_turns_is_named(make):
+    assert Snapshot(SimpleNamespace(part=[make()]), {}).shared_resource == "part.0"
