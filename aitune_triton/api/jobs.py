@@ -12,6 +12,7 @@ from ..records.inspection import Inspection
 from ..records.options import BuildOptions, Programs, TuneOptions
 from ..records.report import Report
 from ..runtime.accuracy_gate import AccuracyGate
+from ..runtime.pipeline import START_SEQUENCE
 from ..workflow.loading import inspect_samples
 from .live_object import Function, as_user_model
 
@@ -48,6 +49,7 @@ def build(
     inference_function: Function | None = None,
     preprocess: Function | None = None,
     postprocess: Function | None = None,
+    start_sequence: Function | None = None,
     dynamic_shapes: Mapping[str, Any] | None = None,
     accept: Callable[[Any, Any], Any] | None = None,
     accuracy_gate: AccuracyGate | None = None,
@@ -78,7 +80,7 @@ def build(
     serving = (search_time, model_version, time_limit, max_queue, instances)
     job = Build(BuildOptions(name, folder, reports, tuning, perf, False, Programs(), *serving), BACKENDS)
     steps = {"preprocess": preprocess, "run": inference_function, "postprocess": postprocess}
-    with as_user_model(obj, dataset, steps) as model:
+    with as_user_model(obj, dataset, steps | {START_SEQUENCE: start_sequence}) as model:
         model = replace(model, dynamic_shapes=dynamic_shapes, accept=accept, accuracy_gate=accuracy_gate)
         return job.run(replace(model, batch_requests=batch_requests))
 

@@ -97,13 +97,13 @@ class Judge:
     classes: ClassTable | None = None
 
     def __call__(self, expected: Arrays, actual: Arrays) -> Difference:
-        streams = self.interface.streams
+        streams = self.interface.has_many_responses
         json_outputs = [field.name for field in self.interface.outputs if field.kind == Kind.JSON_ROWS]
         json_names = json_keys(expected, json_outputs, streams)
         if self.tolerance is None and self.accept is None:
             return _compare_forms(expected, actual, streams, json_names)
         if streams and (count := len(responses_in(actual))) != (wanted := len(responses_in(expected))):
-            return Difference(0, f"the stream has {count} responses, but PyTorch's has {wanted}")
+            return Difference(0, f"there are {count} responses, but PyTorch gives {wanted}")
         if self.accept is None:
             return compare(expected, actual, self.tolerance, json_names)
         if not compare(expected, actual, Tolerance(0, 0)).problem:
@@ -138,4 +138,4 @@ def as_results(answer: Arrays, interface: Interface, classes: ClassTable | None)
         leaves = {f.name: from_array(arrays[f.name], f) for f in interface.outputs if f.name in arrays}
         return rebuild(interface.results, leaves, classes or ClassTable())
 
-    return list(map(as_result, responses_in(answer, interface.streams)))
+    return list(map(as_result, responses_in(answer, interface.has_many_responses)))

@@ -47,4 +47,4 @@ class Evaluation:
 
     def _result(self, answer: Arrays) -> Any:
         results = as_results(answer, self.interface, self.classes)
-        return results if self.interface.streams else results[0]
+        return results if self.interface.has_many_responses else results[0]

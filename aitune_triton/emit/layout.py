@@ -26,6 +26,7 @@ from ..runtime.specs import (
 )
 from ..runtime.values.device_names import gpu_index
 from ..runtime.values.dtypes import DTYPES
+from ..runtime.values.limits import MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS
 from ..runtime.values.wire import input_shape, wire_shape
 from .signature import signature_parameters
 
@@ -74,6 +75,16 @@ class TritonModel:
     """The graphs that a glue runs itself, by file name."""
     config_names: dict[str, str] = field(default_factory=dict)
     """Of a graph: the ports that its config lists under another name."""
+
+    @property
+    def sequence_limits(self) -> tuple[int, int] | None:
+        """The sequences that Triton lets through at once, and the microseconds after which it forgets a silent one.
+
+        It lets through more than we keep: past its own number a request would wait, where ours gives a clear refusal.
+        """
+        if not (self.serving and self.serving.interface.has_sequences):
+            return None
+        return 4 * MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS * 1_000_000
 
     @property
     def merges(self) -> bool:
@@ -161,6 +172,7 @@ class Arranger:
         serving = replace(
             serving,
             modules={module.path: tuple(served(graph, module) for graph in module.graphs) for module in modules},
+            adapters={m.path: self._tuning.adapters[m.path] for m in modules if m.path in self._tuning.adapters},
         )
         entry = self._entry("python", serving.interface, why_not_merged)
         return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]

@@ -95,7 +95,9 @@ class Emitter:
                     shutil.copytree(self._graphs_of(model), version / GRAPHS_FOLDER, copy_function=link)
             else:
                 version.mkdir(parents=True)
-            calls = () if naming.shares_config else self._survey.calls  # One version's inputs may fail in another.
+            calls = (
+                () if naming.shares_config or self._survey.interface.has_sequences else self._survey.calls
+            )  # One version's inputs may fail in another.
             write_config(version.parent, model, naming.name, calls, self._target)
         return models
 

@@ -5,6 +5,7 @@ import csv
 import hashlib
 import json
 import math
+import secrets
 import subprocess
 import tempfile
 import time
@@ -16,6 +17,8 @@ from tritonclient.utils import InferenceServerException
 
 from ..errors import CheckFailedError
 from ..records.stored_calls import EntryCall, raw_bytes
+from ..runtime.specs import Interface
+from ..runtime.values.streams import responses_in
 from ..runtime.values.wire import Arrays, count_rows, take_rows, to_wire
 from ..server.entry import Entry
 from ..server.lifetime import watched
@@ -58,7 +61,7 @@ class Meter:
         self.entry = entry
         self.requests = requests
         self._program = program
-        self._data = _input_data(requests, entry.interface.max_batch_size > 0)
+        self._data = _input_data(requests, entry.interface)
         self.inputs_digest = hashlib.sha256(self._data.encode()).hexdigest()[:16]
         self._latencies: dict[int, float] = {}
         self.latency = math.inf
@@ -70,7 +73,8 @@ class Meter:
                     entry.send(client, request)
                 except InferenceServerException as error:
                     raise CheckFailedError(f"{entry.name} is broken: {error.message()}") from None
-                self.latency = min(self.latency, time.monotonic() - start)
+                calls = len(responses_in(request, entry.interface.has_sequences))
+                self.latency = min(self.latency, (time.monotonic() - start) / calls)
 
     def read(self, clients: int, least_window: float = _LEAST_WINDOW_SECONDS) -> Reading:
         """Over time windows, each long enough for several rounds of requests."""
@@ -105,6 +109,10 @@ class Meter:
             arguments = ["-m", entry.name, "-x", str(entry.version), "-i", "grpc", "-u", entry.url, *flags]
             arguments += ["--input-data", "inputs.json", "--concurrency-range", str(clients)]
             arguments += ["--async", "--streaming"] if entry.interface.streams else []
+            if (
+                entry.interface.has_sequences
+            ):  # One client for each live sequence, under ids that no earlier run left open.
+                arguments += ["--sync", "--sequence-id-range", str(secrets.randbits(30) + 1)]
             arguments += ["--verbose-csv", "-f", str(table)]
             with watched(perf_analyzer(self._program, scratch), arguments, scratch, log) as process:
                 try:
@@ -128,13 +136,16 @@ def _reading(row: dict[str, str], throughput: float) -> Reading:
     return Reading(throughput, *(float(row[f"p{percentile} latency"]) / 1e3 for percentile in (50, 90, 95, 99)))
 
 
-def _input_data(requests: Sequence[Arrays], batches: bool) -> str:
-    """In base64, which alone carries any dtype and any bytes exactly."""
-    entries = [
-        {
+def _input_data(requests: Sequence[Arrays], interface: Interface) -> str:
+    """Writes requests for perf_analyzer, in base64, which alone carries any dtype and any bytes exactly."""
+    batches = interface.max_batch_size > 0
+
+    def entry(request: Arrays) -> dict[str, object]:
+        return {
             name: {"b64": base64.b64encode(raw_bytes(array)).decode(), "shape": array.shape[batches:]}
             for name, array in to_wire(request, batches).items()
         }
-        for request in requests
-    ]
-    return json.dumps({"data": entries})
+
+    if interface.has_sequences:
+        return json.dumps({"data": [list(map(entry, responses_in(request))) for request in requests]})
+    return json.dumps({"data": list(map(entry, requests))})

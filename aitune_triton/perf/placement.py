@@ -53,7 +53,9 @@ class Choices:
 
     def _slots(self) -> int:
         """Enough for two batches, and for twice the load that was asked for. Loops are slow, and gain from company."""
-        has_a_loop = self.survey.interface.streams or any(module.runs_in_a_loop for module in self.tuning.modules)
+        has_a_loop = self.survey.interface.has_many_responses or any(
+            module.runs_in_a_loop for module in self.tuning.modules
+        )
         two_batches = min(2 * self.survey.interface.max_batch_size, _MAX_SLOTS_FOR_BATCHES)
         return max(_SLOTS_OF_A_LOOP if has_a_loop else _SLOTS, two_batches, 2 * max(self.options.concurrency))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..runtime.specs import Field, Interface, Kind
 from ..runtime.values.dtypes import DTYPES
+from ..runtime.values.streams import responses_in
 from ..runtime.values.wire import Array, Arrays, count_rows, input_shape, size_in_bytes, take_rows, to_wire
 from .stored_calls import EntryCall, raw_bytes
 
@@ -15,6 +16,7 @@ EXAMPLE_FILE = "aitune-request.bin"
 """Beside the manifest: the body of the example, if it is too long for a command line."""
 
 _LONGEST_INLINE = 600
+_SEQUENCE_OF_ONE = {"sequence_id": "example", "sequence_start": True, "sequence_end": True}
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ def example_request(calls: Sequence[EntryCall], interface: Interface) -> Example
     request = _small_sample(calls, interface)
     fields = [field for field in interface.inputs if field.name in request]
     is_plain = all(field.dtype != "float16" for field in interface.outputs)
-    if is_plain and all(_fits_generate(request[field.name], field, interface) for field in fields):
+    # Only `infer` reads a sequence's id and flags.
+    if (
+        is_plain
+        and not interface.has_sequences
+        and all(_fits_generate(request[field.name], field, interface) for field in fields)
+    ):
         values = {name: _as_json(array) for name, array in request.items()}
         endpoint = "generate_stream" if interface.streams else "generate"
         return ExampleRequest(endpoint, json.dumps(values, ensure_ascii=False).encode())
@@ -53,12 +60,13 @@ def example_request(calls: Sequence[EntryCall], interface: Interface) -> Example
         }
         for field, content in zip(fields, contents, strict=True)
     ]
-    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": not is_plain}}).encode()
+    parameters = {"binary_data_output": not is_plain} | (_SEQUENCE_OF_ONE if interface.has_sequences else {})
+    header = json.dumps({"inputs": inputs, "parameters": parameters}).encode()
     return ExampleRequest("infer", b"".join([header, *contents]), len(header))
 
 
 def _small_sample(calls: Sequence[EntryCall], interface: Interface) -> Arrays:
-    samples = [call.request for call in calls if call.is_sample]
+    samples = [responses_in(call.request, interface.has_sequences)[0] for call in calls if call.is_sample]
     samples = [r for r in samples if all(size_in_bytes({"": array}) for array in r.values())] or samples
     if not interface.max_batch_size:
         return min(samples, key=size_in_bytes)

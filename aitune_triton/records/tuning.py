@@ -1,9 +1,9 @@
 """What tuning tried, and what it chose."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runtime.specs import Contract, Joining, Needs, Port
+from ..runtime.specs import Adapter, Contract, Joining, Needs, Port
 from ..runtime.values.named import Named
 from .options import Layout
 from .tolerance import Tolerance
@@ -105,6 +105,8 @@ class Tuning:
     notes: tuple[str, ...]
     is_gated: bool = False
     """`accuracy_gate` judges the values, in place of the tolerance."""
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    """By path, the modules that were tuned as a `StatefulStep`."""
 
     @property
     def files(self) -> list[GraphFile]:

@@ -11,7 +11,16 @@ from ..records.report import Usage, WireTensor
 from ..records.stored_calls import EntryCall
 from ..runtime.specs import Field, Interface, Kind, Shape
 from ..runtime.values.dtypes import DTYPES
-from ..runtime.values.limits import MOST_REQUEST_BYTES, MOST_RESPONSES, MOST_STREAM_BYTES, MOST_TEXT_BYTES
+from ..runtime.values.limits import (
+    MAX_REQUEST_TEXT_BYTES,
+    MAX_SEQUENCE_BYTES,
+    MAX_SEQUENCES,
+    MOST_REQUEST_BYTES,
+    MOST_RESPONSES,
+    MOST_STREAM_BYTES,
+    MOST_TEXT_BYTES,
+    SEQUENCE_IDLE_SECONDS,
+)
 from ..runtime.values.wire import input_shape, wire_shape
 
 USUAL_ADDRESS = "127.0.0.1:8000"
@@ -48,7 +57,10 @@ def _limits(interface: Interface) -> Iterator[str]:
         yield f"axis {bound.axis} of {bound.input!r} from {bound.low} to {bound.high}"
     yield f"{MOST_REQUEST_BYTES >> 20} MiB a request"
     if any(field.kind in (Kind.TEXT_ROWS, Kind.STRING) for field in interface.inputs):
-        yield f"{MOST_TEXT_BYTES >> 20} MiB a text"
+        yield f"{MOST_TEXT_BYTES >> 20} MiB a text, and {MAX_REQUEST_TEXT_BYTES >> 20} MiB all texts"
+    if interface.has_sequences:
+        yield f"{MAX_SEQUENCES} live sequences of {MAX_SEQUENCE_BYTES >> 20} MiB each"
+        yield f"{SEQUENCE_IDLE_SECONDS} s between the requests of one"
     if interface.streams:
         yield f"{MOST_RESPONSES} responses and {MOST_STREAM_BYTES >> 20} MiB a stream"
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from .values.discovery import FoundModule, find_modules
 from .values.leaves import result_arrays, to_arguments
 from .values.limits import MOST_RESPONSES
 from .values.refusal import RefusedError
-from .values.streams import joined
+from .values.streams import joined, responses_in
 from .values.wire import Arrays
 
 STEPS = tuple(map(str, Step))
@@ -117,20 +117,33 @@ class Pipeline:
         responses: list[Any] = []
         return responses if self.respond(arguments, responses.append) else responses[0]
 
+    @property
+    def has_sequences(self) -> bool:
+        return START_SEQUENCE in self.steps
+
     def start_sequence(self) -> None:
         with torch.no_grad():
             self.function(START_SEQUENCE)()
 
     def seeded_arguments(self, request: Arrays, interface: Interface, seed: int | None) -> dict[str, Any]:
-        self.reset()
         arguments = self.arguments(request, interface)
         if seed is not None:
             seed_everything(seed)
         return arguments
 
+    def calls_of(self, request: Arrays, interface: Interface, seed: int | None) -> Iterator[dict[str, Any]]:
+        """Yields the arguments of a request's one call, or of each call of a whole sequence, which this starts."""
+        self.reset()
+        for place, call in enumerate(responses_in(request, interface.has_sequences)):
+            arguments = self.seeded_arguments(call, interface, seed)
+            if interface.has_sequences and place == 0:
+                self.start_sequence()
+            yield arguments
+
     def answer(self, request: Arrays, interface: Interface, seed: int | None = None) -> Arrays:
-        """Answers a request. All the responses of a stream make one answer, as `values/streams.py` describes."""
-        return self.answer_call(self.seeded_arguments(request, interface, seed), interface)
+        """Answers a request or a whole sequence. Several responses make one answer, as `values/streams.py` says."""
+        answers = [self.answer_call(arguments, interface) for arguments in self.calls_of(request, interface, seed)]
+        return joined(filter(None, answers)) if interface.has_sequences else answers[0]
 
     def answer_call(self, arguments: Mapping[str, Any], interface: Interface) -> Arrays:
         responses: list[Arrays] = []

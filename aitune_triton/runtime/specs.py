@@ -135,6 +135,11 @@ class Interface:
     """The rate at which a transcription model takes its audio, if `model.py` sets one."""
 
     @property
+    def has_many_responses(self) -> bool:
+        """A stored answer is that of a whole stream or sequence."""
+        return self.streams or self.has_sequences
+
+    @property
     def accepted_rows(self) -> int:
         return max(self.max_batch_size, self.most_rows)
 
@@ -256,6 +261,16 @@ class ServedGraph:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """How a module of a model with sequences is called as a `StatefulStep`."""
+
+    state: tuple[str, ...]
+    """The paths, from the module, of the attributes and buffers that change during a sequence."""
+    batch_axes: dict[str, int] = field(default_factory=dict)
+    """By the path of a tensor, such as `arguments.hx`, its batch axis, where that is not 0."""
+
+
+@dataclass(frozen=True)
 class SetUp:
     """What the first call of a model sets up, such as a cache. Every request starts from the state after it."""
 
@@ -297,3 +312,5 @@ class Serving:
     batch_requests: bool = False
     """The user's code is called once for several requests."""
     set_up: SetUp = SetUp()
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    """By the path of a tuned module. Its graphs are those of the step."""

@@ -2,7 +2,8 @@
 
 import queue
 import re
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import tritonclient.grpc as triton
 from ..records.stored_calls import SEED
 from ..runtime.specs import Interface
 from ..runtime.values.dtypes import DTYPES, dtype_name
-from ..runtime.values.streams import joined
+from ..runtime.values.streams import joined, responses_in
 from ..runtime.values.wire import Arrays, to_wire
 
 _REQUEST_SECONDS = 1800
@@ -34,11 +35,20 @@ class Entry:
         return triton.InferenceServerClient(self.url)
 
     def send(self, client: Any, request: Arrays) -> Arrays:
-        """Of a stream, all its responses as one answer."""
+        """Sends a request, or a whole sequence. All the responses of a stream or a sequence make one answer."""
+        if self.interface.has_sequences:
+            return joined(filter(None, self.sequence(client, responses_in(request))))
         if self.interface.streams:
             return joined(self.stream(request))
         call = {"parameters": self._parameters(), "client_timeout": _REQUEST_SECONDS}
         return _outputs_of(client.infer(self.name, self._inputs(request), str(self.version), **call))
+
+    def sequence(self, client: Any, requests: Sequence[Arrays]) -> Iterator[Arrays]:
+        """Sends requests as one new sequence, and yields their answers."""
+        call = {"parameters": self._parameters(), "client_timeout": _REQUEST_SECONDS, "sequence_id": uuid.uuid4().hex}
+        for place, request in enumerate(requests, 1):
+            flags = {"sequence_start": place == 1, "sequence_end": place == len(requests)}
+            yield _outputs_of(client.infer(self.name, self._inputs(request), str(self.version), **call, **flags))
 
     def stream(self, request: Arrays) -> Iterator[Arrays]:
         """The responses as they arrive. It has its own connection, as one holds only one stream."""

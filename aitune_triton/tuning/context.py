@@ -28,6 +28,8 @@ class TuningContext:
     """A search on the live server follows, and is the better judge of a near tie with PyTorch."""
     joins_calls: bool = False
     """The calls of different requests will be batched."""
+    batch_requests: bool = False
+    """Whole requests are merged, and so PyTorch gets their rows in one call too."""
     refusals: DtypeRefusals = field(default_factory=DtypeRefusals)
     started: float = field(default_factory=time.monotonic)
 

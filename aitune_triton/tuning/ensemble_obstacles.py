@@ -21,6 +21,8 @@ _WRITING_CALLS = ("setattr", "update", "setdefault", "clear", "pop", "insert", "
 def why_no_ensemble(model: UserModel, survey: Survey, options: TuneOptions) -> str | None:
     has_preprocess, is_required = "preprocess" in model.pipeline.steps, options.layout == Layout.ENSEMBLE
     interface = survey.interface
+    if interface.has_sequences:
+        return "the model keeps state, and the steps of an ensemble share no memory"
     if interface.streams:
         return "run() yields"
     if model.batch_requests:

@@ -28,6 +28,7 @@ from .row_mixing import why_trace_mixes_rows
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
 
 _MOST_FIXED_SIZES = 3
+_MIN_JOINED_REQUESTS = 8
 Sources = dict[SourceFormat, Source | AttemptFailedError]
 
 
@@ -122,7 +123,8 @@ class GraphChooser:
     def _take_joined_calls(self) -> None:
         """A failure leaves no call in PyTorch. The report then says that the calls are not joined."""
         is_exported = any(call.weight > 1 for graph in self._graphs for call in graph.calls)
-        if is_exported and (group := joined_calls(self._recording, self._replayer, self._context.classes)):
+        count = max(_MIN_JOINED_REQUESTS, self._context.merged_rows)
+        if is_exported and (group := joined_calls(self._recording, self._replayer, self._context.classes, count)):
             gaps = list(self.gaps)
             self._take_all(group, [call for call in group.calls if call.must_answer])
             self.gaps = gaps

@@ -97,28 +97,23 @@ class _Graph:
         return None
 
     def agrees_when_batched(self, batcher: Batcher, masks: Sequence[Mask]) -> bool:
-        """Batches recorded calls as the server would: some of unlike sizes, and the smallest beside the largest."""
-        calls = list({call.shapes: call for call in self.calls if not call.is_beyond}.values())
-        feeds = [self.feed(call) for call in (*calls[:1], *calls[:1], *calls[1 :: max(1, len(calls) // 4)])]
-        if not feeds:
-            return False
+        """Batches the smallest recorded call as the server would: with itself, unlike ones and the largest."""
         fewest_rows = [call for call in self.calls if call.entry_rows == self.calls[0].entry_rows]
-
-        def joins_the_first(feed: Tensors) -> bool:
-            return batcher.key(with_masks(feed, masks)) == batcher.key(with_masks(feeds[0], masks))
-
-        def agree(group: Sequence[Tensors]) -> bool | None:
-            """None if the graph does not take them together."""
-            parts = batcher.run([with_masks(feed, masks) for feed in group]) if len(group) > 1 else None
-            return None if parts is None else all(map(self._agree, map(self.run, group), parts))
-
+        usual = list({call.shapes: call for call in self.calls if not call.is_beyond}.values())
+        if not usual:
+            return False
+        first, compared = self.feed(usual[0]), 0
         try:
-            alike = list(filter(joins_the_first, feeds))
-            places, _ = batcher.choose([with_masks(feed, masks) for feed in alike])
-            largest = next(filter(joins_the_first, map(self.feed, reversed(fewest_rows))), feeds[0])
-            return bool(agree([alike[place] for place in places])) and agree([feeds[0], largest]) is not False
+            expected = self.run(first)
+            for other in map(self.feed, [*usual[:: max(1, len(usual) // 3)], fewest_rows[-1]]):
+                pair = [with_masks(feed, masks) for feed in (first, other)]
+                parts = batcher.run(pair) if batcher.key(pair[0]) == batcher.key(pair[1]) else None
+                if parts and not (self._agree(expected, parts[0]) and self._agree(self.run(other), parts[1])):
+                    return False
+                compared += parts is not None
         except AttemptFailedError:
             return False
+        return compared > 0
 
     def _paddable(self, family: Family) -> Length | None:
         axes = tuple(map(self.axis_name, family.offsets))

@@ -20,12 +20,11 @@ from .sizes import families, varying_axes
 
 logger = logging.getLogger(__name__)
 
-_MOST_REQUESTS = 8
 MaskLength = tuple[int, int, int]
 """A tensor's place, one of its axes, and how much longer than that the mask is."""
 
 
-def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable) -> CallGroup | None:
+def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable, max_requests: int) -> CallGroup | None:
     """None if the recorded calls are such already, or if the module does not take any."""
     loops = [group for group in recording.groups if any(call.weight > 1 for call in group.calls)]
     if not loops:
@@ -38,7 +37,7 @@ def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable) 
     masks = maker.find_masks()
     if not masks and any(axis == 0 for _, axis in varying):
         return None
-    return maker.group_with(masks)
+    return maker.group_with(masks, max_requests)
 
 
 class _Maker:
@@ -66,9 +65,9 @@ class _Maker:
                 masks[name] = length
         return masks
 
-    def group_with(self, masks: Mapping[str, MaskLength]) -> CallGroup | None:
+    def group_with(self, masks: Mapping[str, MaskLength], max_requests: int) -> CallGroup | None:
         made = []
-        other_counts = itertools.product(self._calls[:1], (1, _MOST_REQUESTS))
+        other_counts = itertools.product(self._calls[:1], (1, max_requests))
         for call, requests in [*((call, 2) for call in self._calls), *other_counts]:
             if self._result(self._arguments(call, requests, masks, is_padded=True)) is None:
                 return None

@@ -229,7 +229,11 @@ class ModuleTuner:
         races_pytorch = target.races_pytorch and self._goal.is_optional
         if races_pytorch or len(proven) > 1:
             logger.info("Racing the candidates for %s", display_path(self._recording.path))
-            timed = {PYTORCH: TimedCandidate([self._replayer.at_full_speed] * len(graphs), self._rows(merges=True))}
+            timed = {
+                PYTORCH: TimedCandidate(
+                    [self._replayer.at_full_speed] * len(graphs), self._rows(self._context.batch_requests)
+                )
+            }
             timed |= {tuned.candidate: self._timed(tuned) for tuned in proven.values()}
             costs = race(timed, graphs, self._replayer, target.device)
         right = [candidate.name for candidate in proven if self._attempts[candidate].status is Status.PASSED]
@@ -258,7 +262,8 @@ class ModuleTuner:
         ]
         may_skip_hop = context.target.may_run_in_glue(files[0].backend, context.options)
         overhead = self._goal.hop_seconds(len(files)) if context.is_served and not may_skip_hop else 0
-        return TimedCandidate(functions, self._rows(not tuned.mixes_rows), overhead)
+        is_batched = any(graph.files[0].max_batch_size for graph in tuned.graphs)
+        return TimedCandidate(functions, self._rows(is_batched or context.batch_requests), overhead)
 
 
 def _could_help(candidate: Candidate, graphs: Sequence[ExportedGraph]) -> bool:

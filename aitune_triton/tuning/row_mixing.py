@@ -16,6 +16,9 @@ _REDUCTIONS = {
 
 
 def why_trace_mixes_rows(trace: Trace) -> str | None:
+    """Returns None also for an ONNX file, which has no trace to read. Only probes test that."""
+    if trace.program is None:
+        return None
     graph = trace.program.graph
     first_input = graph.find_nodes(op="placeholder")[-len(trace.input_names)].meta.get("val")
     if not isinstance(first_input, torch.Tensor) or not (rows := _symbols_of(first_input.shape[:1])):

@@ -1,6 +1,7 @@
 """Reads the user's own requests, from a file in the JSON format of perf_analyzer's `--input-data`."""
 
 import base64
+import itertools
 import json
 import math
 import struct
@@ -14,6 +15,7 @@ from ..errors import BadInputError
 from ..records.stored_calls import raw_bytes
 from ..runtime.specs import Field, Interface
 from ..runtime.values.limits import MOST_REQUEST_BYTES
+from ..runtime.values.streams import joined
 from ..runtime.values.wire import Array, Arrays, input_shape, numpy_dtype, request_from_wire
 
 _JSON_TYPES = {"O": (str,), "b": (bool,), "f": (int, float), "i": (int,), "u": (int,)}
@@ -27,15 +29,19 @@ def read_requests(path: Path, interface: Interface) -> list[Arrays]:
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"{path} is not JSON: {error}.") from None
     entries = document.get("data") if isinstance(document, dict) else None
-    if not isinstance(entries, list) or not (entries := [e for item in entries for e in _as_list(item)]):
+    if not isinstance(entries, list) or not any(map(_as_list, entries)):
         raise BadInputError(f'{path} holds no requests. Write {{"data": [{{"INPUT": [1, 2]}}]}}, as for perf_analyzer.')
-    requests = []
-    for number, entry in enumerate(entries, 1):
+    numbers = itertools.count(1)
+
+    def read(entry: Any) -> Arrays:
+        number = next(numbers)
         try:
-            requests.append(_request(entry, interface))
+            return _request(entry, interface)
         except (ValueError, OverflowError) as error:
             raise BadInputError(f"Request {number} of {path} cannot be used: {error}.") from None
-    return requests
+
+    groups = [list(map(read, group)) for group in map(_as_list, entries) if group]
+    return list(map(joined, groups)) if interface.has_sequences else list(itertools.chain.from_iterable(groups))
 
 
 def _as_list(item: Any) -> list[Any]:

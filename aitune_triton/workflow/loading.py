@@ -13,6 +13,7 @@ from ..capture.inspection import inspect_modules
 from ..capture.loading.model_file import load_model_file
 from ..capture.loading.onnx_file import load_onnx_file
 from ..capture.loading.samples import bind_sample
+from ..capture.loading.sequence_samples import each_sequence
 from ..capture.loading.source_tracker import SourceTracker
 from ..errors import BadInputError, user_code
 from ..hub.model_source import model_source
@@ -78,6 +79,8 @@ def inspect_samples(model: UserModel, iterations: int, warmups: int, depths: ran
     samples = list(itertools.islice(model.samples, max(iterations, warmups)))
     if not samples:
         raise BadInputError("There are no samples. Give at least one example call.")
+    if model.pipeline.has_sequences:
+        samples = next(each_sequence(samples))
     calls = [bind_sample(model.pipeline, sample, number) for number, sample in enumerate(samples, 1)]
     return inspect_calls(model, calls, iterations, warmups, depths)
 
@@ -87,6 +90,8 @@ def inspect_calls(
 ) -> Inspection:
     def run(number: int) -> None:
         with user_code(f"on sample {number % len(calls) + 1}"):
+            if model.pipeline.has_sequences and number % len(calls) == 0:
+                model.pipeline.start_sequence()
             model.pipeline(calls[number % len(calls)])
 
     timed, untimed = ([functools.partial(run, number) for number in range(count)] for count in (iterations, warmups))

@@ -1,7 +1,6 @@
 """The first half of a build: from a loaded model to proven graphs."""
 
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from ..backends.precisions import FULL_PRECISION
 from ..backends.target import Target
 from ..capture.loading.declared import Declared
 from ..capture.loading.held_out import evaluate_in_pytorch
+from ..capture.recording.adapters import StatefulSteps
 from ..capture.recording.module_bounds import apply_declared
 from ..capture.recording.recorder import record_modules
 from ..capture.survey.surveyor import survey_model
@@ -27,6 +27,8 @@ from ..records.tuning import Tuning
 from ..runtime.graphs.gpu_settings import working_on
 from ..runtime.graphs.index_guard import guarding_probes
 from ..runtime.pipeline import Pipeline
+from ..runtime.values.limits import MAX_IN_FLIGHT
+from ..runtime.values.streams import responses_in
 from ..tuning.cache import BuildCache, NoCache
 from ..tuning.context import TuningContext
 from ..tuning.ensemble_obstacles import why_no_ensemble
@@ -82,7 +84,9 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
     interface = survey.interface
     require_fitting_api(interface)
     with stopwatch.stage("inspect", "Timing the modules"):
-        calls = [model.pipeline.arguments(call.request, interface) for call in survey.calls if call.is_sample]
+        samples = [call.request for call in survey.calls if call.is_sample]
+        samples = responses_in(max(samples, key=len)) if interface.has_sequences else samples
+        calls = [model.pipeline.arguments(request, interface) for request in samples]
         depths = range(options.tuning.max_depth + 1)
         inspection = inspect_calls(model, calls, max(len(calls), _INSPECTED_CALLS), 0, depths)
     evaluation = None
@@ -91,12 +95,16 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         with stopwatch.stage("evaluate", "Running the samples of accuracy_gate"), guarding_probes():
             evaluation = evaluate_in_pytorch(model, model.accuracy_gate, survey, calibrates)
 
+    steps = StatefulSteps(model.pipeline, survey)
+
     def record(pipeline: Pipeline, modules: Mapping[str, torch.nn.Module]) -> list[Recording]:
-        recordings = record_modules(pipeline, modules, interface, survey.calls, scratch)
+        recordings = record_modules(pipeline, steps.in_place_of(modules), interface, survey.calls, scratch)
         with guarding_probes():
             return [apply_declared(recording, declared, pipeline.classes) for recording in recordings]
 
     merged_rows = interface.max_batch_size if interface.merges else 1
+    if interface.has_sequences:
+        merged_rows = options.tuning.max_batch_size or MAX_IN_FLIGHT
     context = TuningContext(
         options.tuning,
         target,
@@ -105,13 +113,22 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         merged_rows,
         has_own_judge=model.accept is not None or evaluation is not None,
         is_raced_again=options.searches,
-        joins_calls=survey.why_not_interleaved is None and interface.max_batch_size != 1,
+        joins_calls=survey.why_not_interleaved is None
+        and 1 not in (interface.max_batch_size, options.tuning.max_batch_size),
+        batch_requests=model.batch_requests,
     )
     surveyed = SurveyedModel(model, survey, inspection, record, evaluation)
     obstacle = _declared_obstacle(declared) or why_no_ensemble(model, survey, options.tuning)
     requests = [call.request for call in survey.calls if not call.is_beyond]
     requests += [call.request for call in evaluation.calls] if evaluation else []
-    with stopwatch.stage("tune", "Tuning"):
+
+    def tune() -> Tuning:
+        return replace(tune_for_serving(surveyed, context, obstacle), adapters=steps.adapters)
+
+    def still_holds(earlier: Tuning) -> bool:
+        return not earlier.adapters and gives_pytorchs_answers(surveyed, context, earlier)
+
+    with stopwatch.stage("tune", "Tuning"), steps:
         tuning = cache.tuning(
             (
                 requests,
@@ -122,8 +139,8 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
                 [b.name for b in target.every_backend],
             ),
             scratch,
-            functools.partial(tune_for_serving, surveyed, context, obstacle),
-            functools.partial(gives_pytorchs_answers, surveyed, context),
+            tune,
+            still_holds,
         )
     release_memory()
     return Tuned(survey, inspection, replace(tuning, notes=(*all_advice, *tuning.notes)), cache, evaluation)

@@ -8,7 +8,7 @@ from aitune_triton.records.settings import ServingSettings
 
 
 def choices_for(concurrency=(1, 8), **interface):
-    interface = SimpleNamespace(**{"streams": False, "max_batch_size": 8} | interface)
+    interface = SimpleNamespace(**{"has_many_responses": False, "max_batch_size": 8} | interface)
     survey = SimpleNamespace(interface=interface, why_not_interleaved=None)
     tuning = SimpleNamespace(device="cpu", modules=(), files=(), layout=Layout.GLUE)
     return Choices(
@@ -27,7 +27,7 @@ def test_more_instances_share_the_cores():
 
 @pytest.mark.parametrize(
     ("given", "slots"),
-    [({}, 16), ({"streams": True}, 64), ({"max_batch_size": 32}, 64), ({"concurrency": (1, 100)}, 200)],
+    [({}, 16), ({"has_many_responses": True}, 64), ({"max_batch_size": 32}, 64), ({"concurrency": (1, 100)}, 200)],
 )
 def test_the_load_that_was_tuned_for_is_never_refused(given, slots):
     assert choices_for(**given).first().slots == slots

@@ -1,4 +1,4 @@
-"""A worker's real scheduler, threads and isolation in this process, around steps that call a function as their graph."""
+"""A worker's real scheduler, threads and isolation in this process, with a plain function as the graph."""
 
 import contextlib
 import queue
@@ -128,7 +128,9 @@ def checkpoint():
 @contextlib.contextmanager
 def working(run, model=None, time_limit=60, max_in_flight=8, batch_requests=False, start_sequence=None, **interface):
     steps = {"run": run} | ({"start_sequence": start_sequence} if start_sequence else {})
-    worker = Worker(model, steps, time_limit, max_in_flight, batch_requests, has_sequences=bool(start_sequence), **interface)
+    worker = Worker(
+        model, steps, time_limit, max_in_flight, batch_requests, has_sequences=bool(start_sequence), **interface
+    )
     _workers[:], is_over = [worker], threading.Event()
     stop_following = follow_threads()
 

@@ -10,9 +10,12 @@ from ...records.capture import Survey, UserModel
 from ...records.stored_calls import SEED, EntryCall
 from ...records.tolerance import Tolerance
 from ...runtime.accuracy_gate import AccuracyGate
+from ...runtime.specs import Interface
 from ...runtime.values.refusal import RefusedError
+from ...runtime.values.streams import joined
 from ...runtime.values.wire import Arrays, count_rows, request_from_wire, to_wire
 from .samples import MOST_SAMPLES, as_requests, each_sample
+from .sequence_samples import each_sequence
 
 
 def evaluate_in_pytorch(model: UserModel, gate: AccuracyGate, survey: Survey, calibrates: bool) -> Evaluation:
@@ -39,15 +42,24 @@ def _requests(model: UserModel, gate: AccuracyGate, survey: Survey) -> Iterator[
         samples = gate.samples()
     try:
         given = itertools.islice(each_sample(samples), MOST_SAMPLES + 1)
-        for number, request in enumerate(as_requests(model.pipeline, given, interface), 1):
+        if interface.has_sequences:
+            sequences = (as_requests(model.pipeline, calls, interface) for calls in each_sequence(given))
+        else:
+            sequences = (iter([request]) for request in as_requests(model.pipeline, given, interface))
+        for number, requests in enumerate(sequences, 1):
             if number > MOST_SAMPLES:
                 raise BadInputError(f"There are more than {MOST_SAMPLES} samples.")
-            try:
-                if 0 < interface.accepted_rows < count_rows(request):
-                    raise RefusedError(f"it has more than {interface.accepted_rows} rows")
-                yield request_from_wire(to_wire(request, interface.max_batch_size > 0), interface)
-            except RefusedError as error:
-                raise BadInputError(f"The server would refuse sample {number}: {error}.") from None
+            served = [_as_served(request, number, interface) for request in requests]
+            yield joined(served) if interface.has_sequences else served[0]
     except BadInputError as error:
         error.args = (f"In accuracy_gate: {error}",)
         raise
+
+
+def _as_served(request: Arrays, number: int, interface: Interface) -> Arrays:
+    try:
+        if 0 < interface.accepted_rows < count_rows(request):
+            raise RefusedError(f"it has more than {interface.accepted_rows} rows")
+        return request_from_wire(to_wire(request, interface.max_batch_size > 0), interface)
+    except RefusedError as error:
+        raise BadInputError(f"The server would refuse sample {number}: {error}.") from None

@@ -10,7 +10,7 @@ from ...errors import BadInputError, user_code
 from ...records.capture import UserModel
 from ...records.stored_calls import SEED
 from ...runtime.accuracy_gate import AccuracyGate
-from ...runtime.pipeline import STEPS, Pipeline, seed_everything
+from ...runtime.pipeline import START_SEQUENCE, STEPS, Pipeline, seed_everything
 from ...runtime.values.discovery import find_modules
 from ...runtime.worker.user_source import PackageNameError, import_source, load_arguments, steps_of
 from .source_tracker import SourceTracker
@@ -28,7 +28,7 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
     for name in ("load_model", "sample_inputs"):
         if not hasattr(module, name):
             raise BadInputError(f"{path} must define {name}(). docs/model.md has a short example.")
-    for name in ("load_model", "sample_inputs", "accept", *STEPS):
+    for name in ("load_model", "sample_inputs", "accept", START_SEQUENCE, *STEPS):
         if hasattr(module, name) and not callable(getattr(module, name)):
             raise BadInputError(f"In {path}, {name} must be a function. Rename that variable.")
     gate = _declared_gate(vars(module), path)

@@ -1,50 +1,37 @@
 """Works out the entry model's interface, and collects the calls that everything later is checked with."""
 
-import contextlib
-import hashlib
-import logging
-import pickle
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
-import torch
-
-from ...backends.precisions import tolerance_for
-from ...checks.comparison import Difference, compare, json_keys
 from ...checks.row_independence import why_rows_depend
-from ...errors import BadInputError, UserCodeError, user_code
+from ...errors import BadInputError
 from ...records.capture import Survey, UserModel
 from ...records.options import TuneOptions
-from ...records.stored_calls import SEED, EntryCall
+from ...records.stored_calls import EntryCall
 from ...runtime.declared_shapes import BatchDim
-from ...runtime.pipeline import is_stream
-from ...runtime.specs import Field, Kind, Node
+from ...runtime.specs import Field, Interface
 from ...runtime.state.snapshot import Snapshot
-from ...runtime.values.dtypes import own_precision
-from ...runtime.values.leaves import UnsupportedValueError, split
 from ...runtime.values.limits import USUAL_ACCEPTED_ROWS
 from ...runtime.values.merging import merge_key
 from ...runtime.values.refusal import RefusedError
-from ...runtime.values.streams import joined, responses_in
+from ...runtime.values.streams import responses_in
 from ...runtime.values.wire import Arrays, check_bounds, count_rows
 from ..loading.declared import Declared, read_declared, resolve_bounds
-from ..loading.samples import Samples, describe_leaf, read_samples, widen
+from ..loading.samples import Samples, read_samples
+from .answering import Answerer
 from .batch_axis import find_batch_axes, largest_useful_batch
 from .batch_claim import why_claim_is_false
 from .first_call import enter_usual_state, find_set_up
 from .growth import grow
 from .interleaving import why_not_interleaved
 from .probes import Axes, Probe, ProbeMaker, one_of_each_form, other_flags, resize, sizes_of
+from .sequences import survey_sequences
 from .statelessness import depends_on_seed, require_stateless
-
-logger = logging.getLogger(__name__)
 
 LEAST_DEFAULT_BATCH = 8
 _SLOW_SECONDS_A_ROW = 0.15
-_ENDED = object()
 BatchSearch = Callable[[Sequence[Arrays], Callable[[], int]], int]
 
 
@@ -61,6 +48,9 @@ def survey_model(model: UserModel, options: TuneOptions, memory: Memory, measure
 
     With `measures`, the largest batch is searched for, and so is whether `batch_requests` would be true.
     """
+    if model.pipeline.has_sequences:
+        survey, declared = survey_sequences(model)
+        return memory.survey([(call.request, call.answer) for call in survey.calls], lambda: survey), declared
     fresh = Snapshot(model.pipeline.model, model.namespaces)
     samples = read_samples(model.pipeline, model.samples, options.max_depth)
     model.pipeline.find_modules_again()
@@ -83,17 +73,16 @@ class _Surveyor:
         self._declared = declared
         self._options = options
         self._requests = [sample.request for sample in samples.kept]
-        self._interface = replace(samples.interface, api=model.api, sampling_rate=model.sampling_rate)
-        modules = [found.module for found in model.pipeline.modules.values()]
-        self._tolerance = tolerance_for(map(own_precision, modules))
+        interface = replace(samples.interface, api=model.api, sampling_rate=model.sampling_rate)
+        self._answerer = Answerer(model.pipeline, interface)
+        self.answer, self._compare = self._answerer.answer, self._answerer.compare
         self._changed_by_samples: list[str] = []
         self._own_limits: list[str] = []
-        self._json_names: set[str] = set()
-        self._outputs: dict[str, Field] = {}
-        self._results: dict[Node, None] = {}
-        self._kept_values: dict[str, None] = {}
         self._notes = list(samples.notes)
-        self._streams: bool | None = None
+
+    @property
+    def _interface(self) -> Interface:
+        return self._answerer.interface
 
     def answered_samples(self, fresh: Snapshot) -> list[tuple[Arrays, Arrays]]:
         pairs = [(request, self.answer(request)) for request in self._requests]
@@ -115,7 +104,9 @@ class _Surveyor:
         max_rows = self._max_rows(axes, search)
         self._bind_declared(max_rows)
         probes = list(self._probes(axes, max_rows))
-        calls = self._collect(probes, usual)
+        kept: dict[str, Any] = {}
+        calls = self._answerer.collect(probes, lambda: kept.update(dict.fromkeys(usual.changes())))
+        self._notes += self._answerer.notes
         why_no_batch = self._why_no_batch(axes, calls)
         self._complete_interface(axes, 0 if why_no_batch else max_rows)
         why_not_merged = self._why_not_merged(seeded, why_no_batch, calls, max_rows)
@@ -132,7 +123,7 @@ class _Surveyor:
         fresh.restore()
         most_rows = 0 if why_not_merged or self._has_a_row_limit(axes) else USUAL_ACCEPTED_ROWS
         interface = replace(self._interface, merges=why_not_merged is None, seeded=seeded, most_rows=most_rows)
-        kept_values, notes, own_limits = map(tuple, (self._kept_values, self._notes, self._own_limits))
+        kept_values, notes, own_limits = map(tuple, (kept, self._notes, self._own_limits))
         return Survey(
             interface, calls, why_not_merged, kept_values, notes, own_limits, why_no_turns, set_up, not why_claim_fails
         )
@@ -142,7 +133,7 @@ class _Surveyor:
     ) -> str | None:
         if seeded:
             self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
-        if self._streams:
+        if self._answerer.streams:
             return "run() yields"
         if seeded:
             return "it draws random numbers, and each request has its own seed"
@@ -153,66 +144,21 @@ class _Surveyor:
         return bool(self._options.max_batch_size or self._declared.max_batch_size or is_declared)
 
     def _complete_interface(self, axes: Axes, max_batch_size: int) -> None:
-        if not self._outputs:
+        if not self._answerer.outputs:
             raise BadInputError("run() yielded nothing for any sample. Give a sample that makes it yield.")
         dynamic = {*axes, *((bound.input, bound.axis) for bound in self._interface.bounds)}
-        self._interface = replace(
+        self._answerer.interface = replace(
             self._interface,
             inputs=tuple(_with_dynamic_axes(field, dynamic) for field in self._interface.inputs),
             outputs=tuple(
-                _with_dynamic_axes(f, {(f.name, 0)} if max_batch_size else set()) for f in self._outputs.values()
+                _with_dynamic_axes(f, {(f.name, 0)} if max_batch_size else set())
+                for f in self._answerer.outputs.values()
             ),
-            results=tuple(self._results),
+            results=tuple(self._answerer.results),
             max_batch_size=max_batch_size,
-            streams=bool(self._streams),
+            streams=bool(self._answerer.streams),
             takes_values_once=max_batch_size > 0 and not all(field.shape for field in self._interface.inputs),
         )
-
-    def answer(self, request: Arrays, seed: int = SEED) -> Arrays:
-        return self._run(request, seed, "on a sample", lambda: None)[0]
-
-    def _run(
-        self, request: Arrays, seed: int, where: str, after_step: Callable[[], None]
-    ) -> tuple[Arrays, list[Field], list[Node]]:
-        """The answer, with the fields and the structure of each of its responses."""
-        pipeline, described = self._model.pipeline, []
-        value = pipeline.seeded_arguments(request, self._interface, seed)
-        with torch.no_grad():
-            for step in (pipeline.preprocess, pipeline.run):
-                with user_code(where):
-                    value = step(value)  # type: ignore[assignment]
-                after_step()
-            self._require_one_manner(is_stream(value))
-            with contextlib.closing(pipeline.results(value)) as results:
-                while True:
-                    with user_code(where):
-                        if (result := next(results, _ENDED)) is _ENDED:
-                            break
-                        response = pipeline.postprocess(result)
-                    described.append(self._describe(response))
-            after_step()
-        responses = [arrays for arrays, _, _ in described if arrays]
-        if not responses and not self._streams:
-            raise BadInputError("The model returned nothing. Return at least one tensor, number or text.")
-        fields = [field for _, fields, _ in described for field in fields]
-        self._json_names.update(field.name for field in fields if field.kind == Kind.JSON_ROWS)
-        return joined(responses) if self._streams else responses[0], fields, [form for _, _, form in described]
-
-    def _require_one_manner(self, streams: bool) -> None:
-        if self._streams not in (None, streams):
-            raise BadInputError("run() yields for some calls and returns for others. Make it yield for all, or none.")
-        self._streams = streams
-
-    def _describe(self, response: Any) -> tuple[Arrays, list[Field], Node]:
-        try:
-            structure, leaves = split(response, "", self._model.pipeline.classes, is_result=True)
-            described = [describe_leaf(name, leaf, is_result=True) for name, leaf in leaves.items()]
-        except UnsupportedValueError as error:
-            raise BadInputError(f"The result cannot be sent by Triton: {error}. Convert it in postprocess().") from None
-        return {field.name: array for array, field in described}, [field for _, field in described], structure
-
-    def _compare(self, expected: Arrays, actual: Arrays) -> Difference:
-        return compare(expected, actual, self._tolerance, json_keys(expected, self._json_names, bool(self._streams)))
 
     def _batch_axes(self) -> Axes:
         found = find_batch_axes(self.answer, self._requests, self._compare)
@@ -237,7 +183,7 @@ class _Surveyor:
                 check_bounds(_shapes(sample.request), bounds)
             except RefusedError as error:
                 raise BadInputError(f"Sample {sample.number} is outside dynamic_shapes: {error}.") from None
-        self._interface = replace(self._interface, bounds=bounds)
+        self._answerer.interface = replace(self._interface, bounds=bounds)
 
     def _probes(self, axes: Axes, max_rows: int) -> Iterable[Probe]:
         for sample in self._samples.kept:
@@ -246,7 +192,7 @@ class _Surveyor:
         maker = ProbeMaker(self._interface, self._requests, axes, max_rows, self._is_slow(axes))
         yield from maker.probes()
         directions = list(maker.directions())
-        for direction, growth in zip(directions, grow(directions, self._answer_if_taken), strict=True):
+        for direction, growth in zip(directions, grow(directions, self._answerer.answer_if_taken), strict=True):
             self._own_limits += [growth.limit] if growth.limit else []
             for size, request in growth.requests:
                 yield Probe(request, f"{direction.description} at {size}", must_answer=False, is_beyond=True)
@@ -254,62 +200,8 @@ class _Surveyor:
     def _is_slow(self, axes: Axes) -> bool:
         """By its own time on a core, which other work on the machine does not lengthen."""
         request, start = resize(self._requests[0], dict.fromkeys(axes, 1)), time.thread_time()
-        self._answer_if_taken(request)
+        self._answerer.answer_if_taken(request)
         return time.thread_time() - start > _SLOW_SECONDS_A_ROW
-
-    def _answer_if_taken(self, request: Arrays) -> Arrays | None:
-        try:
-            return self.answer(request)
-        except UserCodeError:
-            return None
-
-    def _collect(self, probes: Iterable[Probe], usual: Snapshot) -> tuple[EntryCall, ...]:
-        def note_changes() -> None:
-            self._kept_values.update(dict.fromkeys(usual.changes()))
-
-        calls: dict[bytes, EntryCall] = {}
-        for probe in probes:
-            key = hashlib.sha256(
-                pickle.dumps(
-                    [(n, a.shape, a.tolist() if a.dtype == object else a.tobytes()) for n, a in probe.request.items()]
-                )
-            ).digest()
-            if key in calls:
-                continue
-            try:
-                check_bounds(_shapes(probe.request), self._interface.bounds)
-                answer, fields, structures = self._run(probe.request, SEED, f"on {probe.origin}", note_changes)
-                outputs = dict(self._outputs)
-                for field in fields:
-                    outputs[field.name] = widen(outputs.get(field.name, field), field)
-                self._outputs = outputs
-            except UnsupportedValueError as error:
-                if probe.must_answer:
-                    raise BadInputError(f"The result for {probe.origin} does not fit the others: {error}.") from None
-            except (BadInputError, RefusedError) as error:
-                if probe.must_run and isinstance(error, BadInputError):
-                    raise
-                cause = error.__cause__ if isinstance(error, UserCodeError) else error
-                logger.debug("PyTorch does not answer %s: %r", probe.origin, cause)
-                if probe.typical and isinstance(error, BadInputError):
-                    self._notes.append(f"PyTorch itself fails on {probe.origin}, so the server will too: {cause!r}.")
-            else:
-                self._results |= dict.fromkeys(structures)
-                calls[key] = EntryCall(
-                    probe.request, answer, probe.origin, probe.must_answer, probe.typical, probe.is_beyond
-                )
-        return tuple(replace(call, answer=self._conform(call.answer)) for call in calls.values())
-
-    def _conform(self, answer: Arrays) -> Arrays:
-        """A number that was whole in this call may be a float in others."""
-        floats = {
-            name for name, field in self._outputs.items() if field.kind == Kind.NUMBER and field.dtype == "float64"
-        }
-        responses = [
-            {name: array.astype(np.float64) if name in floats else array for name, array in response.items()}
-            for response in responses_in(answer, bool(self._streams))
-        ]
-        return joined(responses) if self._streams else responses[0]
 
     def _why_no_batch(self, axes: Axes, calls: Sequence[EntryCall]) -> str | None:
         if not axes:
@@ -320,9 +212,11 @@ class _Surveyor:
         for call in calls:
             if not count_rows(call.request):
                 return f"{call.origin} has no rows, which Triton refuses in a model that batches"
-            responses = responses_in(call.answer, bool(self._streams))
+            responses = responses_in(call.answer, bool(self._answerer.streams))
             for name, array in (pair for response in responses for pair in response.items()):
-                if array.shape[:1] != (count_rows(call.request),) or array.ndim != len(self._outputs[name].shape):
+                if array.shape[:1] != (count_rows(call.request),) or array.ndim != len(
+                    self._answerer.outputs[name].shape
+                ):
                     return f"output {name!r} does not have one row for each row of the request"
         return None
 

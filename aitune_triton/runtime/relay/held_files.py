@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-_WEIGHTS = ("model.pt", "graphs")
+_WEIGHTS = ("model.pt", "graphs", "hub")
 _NOT_FOR_THE_WORKER = "aitune-*"
 
 
@@ -26,10 +26,10 @@ class HeldFiles:
                 (self.folder / path.name).symlink_to(path)
                 files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
                 self._weights |= {file.relative_to(original): os.open(file, os.O_RDONLY) for file in files}
-            elif path.is_dir():
-                shutil.copytree(path, self.folder / path.name, copy_function=_link_or_copy)
+            elif path.is_dir():  # A hard link would change the file's time, which Triton's polling takes for an edit.
+                shutil.copytree(path, self.folder / path.name, copy_function=shutil.copyfile)
             elif path.name not in ignored:
-                _link_or_copy(str(path), str(self.folder / path.name))
+                shutil.copyfile(path, self.folder / path.name)
 
     def rescue_replaced_weights(self) -> bool:
         """Copies the weights into the private folder, if the repository has others by now. Returns whether it has."""
@@ -50,14 +50,6 @@ class HeldFiles:
     def _close_weights(self) -> None:
         while self._weights:
             os.close(self._weights.popitem()[1])
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """Small files are copied in any case, as an editor may write into them."""
-    try:
-        (os.link if Path(source).stat().st_size > 1 << 20 else shutil.copyfile)(source, target)
-    except OSError:  # Another file system.
-        shutil.copyfile(source, target)
 
 
 def _is_same_file(path: Path, descriptor: int) -> bool:

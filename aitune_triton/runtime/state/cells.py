@@ -95,15 +95,24 @@ class Cell:
 
 
 class TableCell(Cell):
-    """A dict, or the attributes of an object or a class. With `names`, only those entries count."""
+    """A dict, or the attributes of an object or a class. With `names`, only those entries count.
+
+    The `ignored` ones never do. Unless it `is_whole`, it is compared by its length.
+    """
 
     def __init__(
-        self, path: str, table: Mapping[Any, Any], names: Collection[str] | None = None, is_whole: bool = True
+        self,
+        path: str,
+        table: Mapping[Any, Any],
+        names: Collection[str] | None = None,
+        is_whole: bool = True,
+        ignored: Collection[str] = (),
     ) -> None:
         self.path = path
         self._table: Any = table
         self._names = names
         self._is_whole = is_whole
+        self._ignored = ignored
         self._base = plain_type_of(table)
         self.usual = self.read()
 
@@ -137,6 +146,9 @@ class TableCell(Cell):
             )
 
     def add_probes(self, probes: Probes) -> None:
+        if self._ignored:  # They move all the time.
+            probes.getters.append(self.has_changed)
+            return
         probes.sized.append(self._table)
         if self._is_whole and len(self._table):
             probes.keys.append(self._base.keys(self._table))
@@ -149,7 +161,7 @@ class TableCell(Cell):
         return [key for key in keys if self._counts(key, content.get(key, MISSING), now.get(key, MISSING))]
 
     def _counts(self, key: Any, wanted: Any, present: Any) -> bool:
-        if self._names is not None and key not in self._names:
+        if key in self._ignored or (self._names is not None and key not in self._names):
             return False
         if issubclass(type(present), ForwardStandIn) and vars(present.module) is self._table:
             return False
@@ -158,7 +170,7 @@ class TableCell(Cell):
         return not is_import and key not in _PYTHONS_OWN_KEYS
 
     def _is_out_of_order(self, content: dict[Any, Any]) -> bool:
-        if self._names is not None or self._base is types.MappingProxyType:
+        if self._names is not None or self._ignored or self._base is types.MappingProxyType:
             return False
         now = self.read()
         return [key for key in now if key in content] != [key for key in content if key in now]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..graphs.stateful_step import entries_passed_in
 from ..specs import Reads
 from .cells import ValueCell, version_of
 from .digest import digest_of
@@ -35,7 +36,7 @@ class ReadState:
             if name.startswith(ENVIRONMENT_PREFIX)
         ]
         roots = [("", module), *((variable.path, variable.usual) for variable in variables)]
-        places = list(walk(roots, Scope(frozenset(homes), frozenset(names))))
+        places = list(walk(roots, Scope(frozenset(homes), frozenset(names), ignored=entries_passed_in(module))))
         self.digest = digest_of(places)
         self.data_names = {place.path.rpartition(".")[2] for place in places if _is_data(place.value)}
         """The names under which data was found, rather than code."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..graphs.stateful_step import entries_passed_in
 from .cells import ArrayCell, Cell, TensorCell, is_dense
 from .walker import Globals, Scope, walk
 from .watch import Watch
@@ -35,7 +36,7 @@ class Snapshot:
     ) -> None:
         roots = [("", model), *((f"{name}:", Globals(table)) for name, table in namespaces.items()), *more_roots]
         homes = frozenset(table.get("__name__", name) for name, table in namespaces.items())
-        scope = Scope(homes, is_thorough=in_full is None, in_full=in_full or ())
+        scope = Scope(homes, is_thorough=in_full is None, in_full=in_full or (), ignored=entries_passed_in(model))
         self.objects: dict[int, Any] = {}
         """Each object that has cells, by its id."""
         self.shared_resource: str | None = None

@@ -63,6 +63,8 @@ class Scope:
     """For a build, which has the time to compare large containers, arrays and buffers by their content."""
     in_full: Container[int] = ()
     """The ids of large objects that are treated so in any case."""
+    ignored: Mapping[int, Collection[str]] = field(default_factory=dict)
+    """By the id of a dict of attributes or buffers, the entries to pass over."""
     makes_cells: bool = True
     """False for a digest alone, which needs no copies of tensors and arrays."""
 
@@ -277,8 +279,9 @@ class _Opener:
             self._place.members += zip(getattr(container, "_fields", range(len(container))), container, strict=True)
 
     def _add_table(self, table: Mapping[str, Any], names: Collection[str] | None) -> None:
-        self._place.cells.append(TableCell(self._path, table, names))
-        self._place.members += _entries(table, names)
+        ignored = self._scope.ignored.get(id(table), ())
+        self._place.cells.append(TableCell(self._path, table, names, ignored=ignored))
+        self._place.members += [(name, value) for name, value in _entries(table, names) if name not in ignored]
 
     def _add_attribute(self, key: str, owner: Any, name: str) -> None:
         cell = AttributeCell(path_of(self._path, key), owner, name)

@@ -15,6 +15,7 @@ from ..graphs.hardware import why_unmet
 from ..graphs.proxy import Proxy
 from ..graphs.run_step import WHOLE_RUN, through_run_step
 from ..graphs.stand_in import ForwardStandIn
+from ..graphs.stateful_step import StatefulStep
 from ..pipeline import Pipeline
 from ..specs import GraphModel, Joining, ServedGraph, Serving
 from ..state.frozen import FrozenState
@@ -33,6 +34,10 @@ def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, link: Trit
     modules = {path: each.module for path, each in found.items()}
     if WHOLE_RUN in serving.modules:
         pipeline, modules[WHOLE_RUN] = through_run_step(pipeline)
+    steps = {path: StatefulStep(modules[path], adapter) for path, adapter in serving.adapters.items()}
+    for step in steps.values():
+        step.stand_in.install()
+    modules |= steps
 
     def runner(step: GraphModel) -> Runner:
         if step.file is None or step.runner is None:

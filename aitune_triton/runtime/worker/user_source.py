@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..pipeline import STEPS
+from ..pipeline import START_SEQUENCE, STEPS
 
 # Saved objects name their classes' module. Not "model": Triton's Python backend uses that name.
 MODULE_NAME = "aitune_user_model"
@@ -104,4 +104,4 @@ def _converted(text: str, parameter: inspect.Parameter | None) -> Any:
 
 
 def steps_of(module: ModuleType) -> dict[str, Callable[..., Any]]:
-    return {step: getattr(module, step) for step in STEPS if hasattr(module, step)}
+    return {step: getattr(module, step) for step in (*STEPS, START_SEQUENCE) if hasattr(module, step)}

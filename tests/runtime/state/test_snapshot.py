@@ -78,7 +78,11 @@ CHANGES = [
     lambda net, n: set_gain(n),
 ]
 X = torch.tensor([1.0, -3.0])
-requests = st.lists(st.lists(st.tuples(st.sampled_from(range(len(CHANGES))), st.integers(2, 4)), min_size=1, max_size=4), min_size=1, max_size=3)
+requests = st.lists(
+    st.lists(st.tuples(st.sampled_from(range(len(CHANGES))), st.integers(2, 4)), min_size=1, max_size=4),
+    min_size=1,
+    max_size=3,
+)
 
 
 def newly_loaded():
