@@ -108,6 +108,10 @@ class RecordedCall:
         return tensors
 
 
+def _stay_as_it_is() -> None:
+    """Is the `enter_state` of a module that has only one."""
+
+
 @dataclass(frozen=True)
 class CallGroup:
     """Calls that differ only in sizes and numbers."""
@@ -118,6 +122,8 @@ class CallGroup:
     calls: tuple[RecordedCall, ...]
     bounds: tuple[Bound, ...] = ()
     """What `dynamic_shapes` declares for them."""
+    enter_state: Callable[[], None] = _stay_as_it_is
+    """Puts the module in the state in which it gets these calls. It is equal for the groups of one state."""
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,8 @@ def _masks_to_add(graph: _Graph, twin: _Graph) -> tuple[Mask, ...] | None:
     mine, theirs = graph.tuned.contract, twin.tuned.contract
     limits = [{(c.tensor_names[index], limit) for index, limit in c.index_limits} for c in (mine, theirs)]
     numbers = [(c.number_names, c.constants) for c in (mine, theirs)]
+    if graph.exported.group.enter_state != twin.exported.group.enter_state:
+        return None
     if numbers[0] != numbers[1] or limits[1] - limits[0] or not _have_the_same_constants(mine, theirs):
         return None
     example, masks = twin.calls[0], []

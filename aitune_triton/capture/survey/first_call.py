@@ -18,6 +18,7 @@ from ...runtime.state.cells import MAX_COMPARED_ITEMS, PLAIN
 from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.merging import answer_alone
 from ...runtime.values.wire import Arrays
+from ..recording.module_states import hook_set_up
 
 Answer = Callable[[Arrays], Arrays]
 _LATER_CALLS = 3
@@ -36,7 +37,7 @@ def find_set_up(model: UserModel, answer: Answer, requests: Sequence[Arrays], co
     is_in_saved_model = not (is_outside or any(map(_is_large, fresh.changed_objects())))
     repeated = _changed_by(answer, requests[:_LATER_CALLS], model)
     settings = {path for path in before_modules if isinstance(changes.get(path, fresh), _SETTINGS)}
-    undone = {path for path in changes if path in repeated or path in settings}
+    undone = {path for path in changes if path in repeated or path in settings} | hook_set_up(changes)
     fresh.restore(undone)
     # A flag that says "this is set up" looks like a setting. Without it the set-up happens again, and shows.
     if undone and not (
@@ -77,7 +78,8 @@ def _changed_by(answer: Answer, requests: Sequence[Arrays], model: UserModel) ->
     present, paths = Snapshot(model.pipeline.model, model.namespaces), set[str]()
     for request in requests:
         answer_alone(request, answer)
-        paths.update(present.changes())
+        changes = present.changes()
+        paths.update(changes.keys() - hook_set_up(changes))
         present.restore()
     return paths
 

@@ -25,6 +25,8 @@ CHANGED_STATE = "an attribute, global or weight that the code reads is not as it
 ENVIRONMENT_PREFIX = "$"
 """Among the names, it marks a variable of the environment."""
 
+_MAX_VERDICTS = 64
+
 
 class ReadState:
     """All that can be reached from a module by some names, as it is now."""
@@ -48,6 +50,16 @@ class ReadState:
     def has_moved(self) -> bool:
         return bool(self._watch.changed_cells())
 
+    def changes(self) -> dict[str, Any]:
+        """Returns the path of each change, with the new value if it has one."""
+        return {path: value for cell in self._watch.changed_cells() for path, value in cell.changes().items()}
+
+
+def _is_plain(value: Any) -> bool:
+    """Tells whether its `repr` says all about a value. None does not: it also stands for an entry that was removed."""
+    items = value if type(value) in (list, tuple) else [value]
+    return all(type(item) in (bool, int, float, str) for item in items)
+
 
 def _never_written(_: object) -> None:
     raise NotImplementedError
@@ -70,10 +82,24 @@ class FrozenState:
         self._read = functools.partial(ReadState, module, reads.names, reads.homes)
         self._digest = reads.digest
         self._first = self._last = self._read()
+        self._verdicts: dict[str, bool] = {}
 
     def has_changed(self) -> bool:
+        changes = self._first.changes()
+        if not changes:
+            return self._first.digest != self._digest
+        if not all(map(_is_plain, changes.values())):
+            return self._differs_when_read()
+        # Requests that switch between a few settings, such as adapters, would otherwise each pay for a whole walk.
+        key = repr(changes)
+        if key not in self._verdicts:
+            if len(self._verdicts) == _MAX_VERDICTS:
+                self._verdicts.clear()
+            self._verdicts[key] = self._differs_when_read()
+        return self._verdicts[key]
+
+    def _differs_when_read(self) -> bool:
         if self._last.has_moved():
-            is_back = self._last is not self._first and not self._first.has_moved()
-            self._last = self._first if is_back else self._read()
+            self._last = self._read()
         is_same = self._last is self._first or self._last.identities == self._first.identities
         return not (is_same and self._last.digest == self._digest)
