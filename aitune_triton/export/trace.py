@@ -72,6 +72,7 @@ def trace_module(
     dynamic: list[Any] = [{axis: auto for tensor, axis in variables.axes if tensor == place} for place in tensors]
     dynamic += [auto if isinstance(number, int) else {} for number in numbers.values()]
     findings = Findings()
+    group.enter_state()
     with exporting(module):
         program = torch.export.export(
             FlatModule(module, group.signature, variables, classes, cut_at, findings),
@@ -99,6 +100,7 @@ def trace_module(
     index_limits = add_index_checks(program.graph, checks)
     mark_fused_attention(program.graph, module, run_eagerly)
     skip_unread_positions(program.graph, program.graph.output_node().args[0][len(findings.outcome.outputs) : -1])
+    group.enter_state()
     return Trace(
         program,
         tuple(map(input_name, names)),
@@ -124,6 +126,7 @@ def _run_eagerly(
     module: torch.nn.Module, group: CallGroup, call: RecordedCall, classes: ClassTable, watcher: Any
 ) -> None:
     """`watcher` is a context manager."""
+    group.enter_state()
     arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
     binder = Binder(inspect.signature(module.forward))
     try:

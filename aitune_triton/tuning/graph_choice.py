@@ -88,7 +88,6 @@ class GraphChooser:
 
     def choose(self) -> list[ExportedGraph]:
         """Those that the samples need come first."""
-        self._goal.check_recording(self._recording)
         groups = [with_later_steps(group, self._replayer, self._context.classes) for group in self._recording.groups]
         groups.sort(key=lambda group: -_weight(group.calls))
         total, lost = sum(_weight(group.calls) for group in groups), 0

@@ -77,7 +77,8 @@ class _Maker:
             made.append(replace(joined, entry_rows=rows, must_answer=call.must_answer, is_beyond=call.is_beyond))
         if not made:
             return None
-        return CallGroup(flat.signature, tuple(flat.parts.tensor_paths), tuple(flat.parts.number_paths), tuple(made))
+        names = tuple(flat.parts.tensor_paths), tuple(flat.parts.number_paths)
+        return CallGroup(flat.signature, *names, tuple(made), enter_state=self._group.enter_state)
 
     def _is_a_mask(self, call: RecordedCall, mask: Mapping[str, MaskLength]) -> bool:
         ways: tuple[tuple[Mapping[str, MaskLength], bool], ...] = (({}, False), (mask, False), (mask, True))
@@ -89,6 +90,7 @@ class _Maker:
     def _arguments(
         self, call: RecordedCall, requests: int, masks: Mapping[str, MaskLength], is_padded: bool
     ) -> dict[str, Any]:
+        self._group.enter_state()
         tensors = [torch.cat([tensor] * requests) if tensor.ndim else tensor for tensor in call.tensors()]
         arguments = rebuild_call(self._group.signature, tensors, call.numbers, self._classes)
         for name, (place, axis, longer_by) in masks.items():

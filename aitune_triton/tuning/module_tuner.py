@@ -25,6 +25,7 @@ from .joining_proof import with_joinings
 from .proof import Proof, compile_and_prove
 from .race import TimedCandidate, busiest_call, race, rank, speedup
 from .replay import Replayer, open_routes
+from .state_choice import StateChooser
 from .whole_answers import Verdict
 
 logger = logging.getLogger(__name__)
@@ -73,8 +74,12 @@ class ModuleTuner:
         if obstacle:
             return ModuleResult((), [Attempt(path, "export", Status.NOT_RUN, obstacle)], obstacle)
         logger.info("Exporting %s", display_path(path))
-        chooser = GraphChooser(self._recording, self._context, self._goal, self._replayer, self._require_provable)
+        chooser = StateChooser(
+            self._recording,
+            lambda part: GraphChooser(part, self._context, self._goal, self._replayer, self._require_provable),
+        )
         try:
+            self._goal.check_recording(self._recording)
             graphs = chooser.choose()
         except AttemptFailedError as error:
             failed = Attempt(path, "export", Status.FAILED, str(error))

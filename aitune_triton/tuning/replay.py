@@ -59,6 +59,8 @@ class Replayer:
         self._sees_arguments = sees_arguments
 
     def arguments(self, group: CallGroup, call: RecordedCall) -> dict[str, Any]:
+        """Returns a fresh copy of a call's arguments, and puts the module in the state for that call."""
+        group.enter_state()
         return rebuild_call(group.signature, call.tensors(), call.numbers, self._classes)
 
     def in_pytorch(self, arguments: Mapping[str, Any]) -> Any:

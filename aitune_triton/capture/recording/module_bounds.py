@@ -60,6 +60,7 @@ def with_other_batch_sizes(recording: Recording, largest: int, classes: ClassTab
 
 
 def _run(recording: Recording, group: CallGroup, call: RecordedCall, classes: ClassTable) -> None:
+    group.enter_state()
     with torch.no_grad(), user_code(f"in module {display_path(recording.path)!r} on {call.origin}"):
         arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
         Binder(inspect.signature(recording.module.forward)).call(recording.module.forward, arguments)

@@ -1,5 +1,6 @@
 """Records the calls of modules: copied before the call, bounded in number, and kept on disk."""
 
+import collections
 import functools
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from ...records.capture import CallGroup, RecordedCall, Recording
 from ...records.stored_calls import SEED, EntryCall
 from ...runtime.full_precision import inputs_in_fp32
 from ...runtime.graphs.guard import Sizes
+from ...runtime.graphs.index_guard import guarding_probes
 from ...runtime.graphs.proxy import unusual_mode
 from ...runtime.graphs.run_step import WHOLE_RUN
 from ...runtime.graphs.stand_in import ForwardStandIn
@@ -29,6 +31,7 @@ from ...runtime.values.wire import count_rows
 from ..extremes import Extremes
 from ..observing import observe
 from ..survey.statelessness import random_state
+from .module_states import ChangingStateError, ModuleState, ModuleStates, hook_set_up
 
 _MOST_GROUPS = 32
 _STATE_CHECKS_PER_REQUEST = 3
@@ -41,6 +44,7 @@ class _Draft:
     tensors: list[torch.Tensor]
     call: RecordedCall
     is_first: bool
+    state: ModuleState
 
 
 @dataclass
@@ -52,12 +56,22 @@ class _Group:
     extremes: Extremes[_Draft] = field(default_factory=Extremes)
     drafts: list[_Draft] = field(default_factory=list)
     count_in_request: int = 0
+    states: set[ModuleState] = field(default_factory=set)
 
 
 class Recorder(ForwardStandIn):
     """Keeps the first call of each request, and those that are extreme in some size or number."""
 
-    def __init__(self, module: torch.nn.Module, path: str, classes: ClassTable, folder: Path, seeded: bool) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        path: str,
+        classes: ClassTable,
+        folder: Path,
+        seeded: bool,
+        follows_settings: bool = False,
+    ) -> None:
+        """With `follows_settings`, the caller may switch the module between a few states, and tuning will too."""
         super().__init__(module)
         self._path = path
         self._classes = classes
@@ -66,7 +80,9 @@ class Recorder(ForwardStandIn):
         self._groups: dict[Node, _Group] = {}
         self._skipped: dict[str, None] = {}
         self._obstacle = _hook_inside(module) or _more_than_tensors(module)
-        self._state = Snapshot(module, {})
+        self._states = ModuleStates(module, follows_settings)
+        self._state = self._states.usual
+        self._calls_by_state: collections.Counter[ModuleState] = collections.Counter()
         self._request = EntryCall({}, {}, "a recorded call", typical=True)
         self._skips_module = False
         self._calls = self._calls_in_request = 0
@@ -74,14 +90,14 @@ class Recorder(ForwardStandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
         self._calls_in_request += 1
-        self._check_state()
+        self._check_state(is_before_call=True)
         flat = None if self._obstacle else self._flatten(args, kwargs)
         draft = flat and self._draft(flat)
         drawn_before = random_state() if self._seeded else None
         result = None if self._skips_module else self.original(*args, **kwargs)
         if self._seeded and random_state() != drawn_before:
             self._obstacle = "it draws random numbers"
-        self._check_state()
+        self._check_state(is_before_call=False)
         if flat and draft:
             group = self._groups[flat.signature]
             group.extremes.offer(draft, _measures(draft.call.sizes, draft.call.is_beyond))
@@ -113,38 +129,59 @@ class Recorder(ForwardStandIn):
             self._prune(group)
 
     def recording(self) -> Recording:
+        """Returns the kept calls. Each state gets all that it can answer, as it may have met only a few sizes."""
         groups = []
-        for signature, group in self._groups.items():
-            if calls := tuple(draft.call for draft in group.drafts if self._can_be_replayed(signature, draft.call)):
-                groups.append(CallGroup(signature, group.tensor_names, group.number_names, calls))
+        for state, _ in self._calls_by_state.most_common():
+            for signature, group in self._groups.items():
+                if state in group.states:
+                    groups += self._group_in(state, signature, group)
         obstacle = self._obstacle or (None if groups else next(iter(self._skipped), "it was not called"))
         return Recording(self.module, self._path, tuple(groups), obstacle, tuple(self._skipped))
 
-    def _can_be_replayed(self, signature: Node, call: RecordedCall) -> bool:
-        """Makes a call again with stand-ins for the arguments that were not copied, to see that it needs none."""
-        names = " or ".join(repr(name) for name, _ in sorted(unread_arguments(signature)))
-        if self._obstacle or not names:
-            return True
-        arguments = rebuild_call(signature, call.tensors(), call.numbers, self._classes)
+    def _group_in(self, state: ModuleState, signature: Node, group: _Group) -> list[CallGroup]:
+        empty = CallGroup(signature, group.tensor_names, group.number_names, ())
+        if self._states.must_be_entered:
+            empty = replace(empty, enter_state=state.enter)
+        calls = []
+        for draft in group.drafts:
+            is_tried = not self._obstacle and (draft.state is not state or unread_arguments(signature))
+            reason = self._why_not_replayed(empty, draft.call) if is_tried else None
+            if reason is None:
+                calls.append(draft.call)
+            elif draft.state is state:
+                self._skipped[reason] = None
+        return [replace(empty, calls=tuple(calls))] if calls else []
+
+    def _why_not_replayed(self, group: CallGroup, call: RecordedCall) -> str | None:
+        """Makes a call again, with stand-ins for any arguments that were not copied."""
+        names = " or ".join(repr(name) for name, _ in sorted(unread_arguments(group.signature)))
+        arguments = rebuild_call(group.signature, call.tensors(), call.numbers, self._classes)
+        group.enter_state()
         before, reason = Snapshot(self.module, {}), None
         try:
-            with torch.no_grad(), leaving_unread(arguments):
+            with torch.no_grad(), guarding_probes(), leaving_unread(arguments):
                 self.binder.call(self.original, arguments)
         except ArgumentReadError as error:
             reason = str(error)
-        except Exception:  # The same call went through with the real arguments.
+        except Exception:  # The same call went through with the real arguments, in its own state.
             reason = f"it needs its argument {names}, which cannot be copied into a graph"
-        if before.changes():
-            before.restore()
-            reason = reason or f"it keeps its argument {names}, which cannot be copied into a graph"
-        if reason:
-            self._skipped[reason] = None
-        return reason is None
+        changes = before.changes()
+        before.restore()
+        if changes.keys() - hook_set_up(changes):
+            return reason or f"it keeps its argument {names}, which cannot be copied into a graph"
+        return reason
 
-    def _check_state(self) -> None:
-        is_due = not self._obstacle and self._calls_in_request <= _STATE_CHECKS_PER_REQUEST
-        if is_due and (changes := self._state.changes()):
-            self._obstacle = f"its attribute {next(iter(changes))!r} changes as it is used, and a graph would freeze it"
+    def _check_state(self, is_before_call: bool) -> None:
+        if self._obstacle or self._calls_in_request > _STATE_CHECKS_PER_REQUEST:
+            return
+        try:
+            if is_before_call:
+                self._state = self._states.before_call()
+                self._obstacle = _hook_inside(self.module) if self._state.settings else None
+            else:
+                self._states.after_call(self._state)
+        except ChangingStateError as error:
+            self._obstacle = str(error)
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> FlatCall | None:
         try:
@@ -164,6 +201,8 @@ class Recorder(ForwardStandIn):
         parts, request = flat.parts, self._request
         group = self._groups.setdefault(flat.signature, _Group(tuple(parts.tensor_paths), tuple(parts.number_paths)))
         group.count_in_request += 1
+        group.states.add(self._state)
+        self._calls_by_state[self._state] += request.typical
         shapes = tuple(tuple(tensor.shape) for tensor in parts.tensors)
         is_first = group.count_in_request == 1
         if not is_first and not group.extremes.is_extreme(_measures((*shapes, parts.numbers), request.is_beyond)):
@@ -179,7 +218,8 @@ class Recorder(ForwardStandIn):
             weight=0,
             is_beyond=request.is_beyond,
         )
-        return _Draft([t.detach().clone(memory_format=torch.contiguous_format) for t in parts.tensors], call, is_first)
+        tensors = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in parts.tensors]
+        return _Draft(tensors, call, is_first, self._state)
 
     def _prune(self, group: _Group) -> None:
         extreme = set(map(id, group.extremes.items()))
@@ -214,16 +254,18 @@ def record_modules(
     calls: Sequence[EntryCall],
     folder: Path,
 ) -> list[Recording]:
-    with user_code("on a sample"):  # What only the first call sets up is part of the module's state.
-        pipeline.answer(calls[0].request, interface, SEED)
-    recorders = [Recorder(module, path, pipeline.classes, folder, interface.seeded) for path, module in modules.items()]
+    pipeline.reset()
+    recorders = [
+        Recorder(module, path, pipeline.classes, folder, interface.seeded, follows_settings=True)
+        for path, module in modules.items()
+    ]
     # The survey has seen all that `run` changes, so only its arguments are new.
     skips_run = WHOLE_RUN in modules and not interface.seeded
 
     def run(call: EntryCall) -> None:
         with torch.no_grad(), user_code(f"on {call.origin}"):
             if skips_run:
-                pipeline.run(pipeline.preprocess(pipeline.arguments(call.request, interface)))
+                pipeline.run(pipeline.preprocess(pipeline.seeded_arguments(call.request, interface, None)))
             else:
                 pipeline.answer(call.request, interface, SEED)
 

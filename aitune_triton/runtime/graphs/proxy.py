@@ -10,7 +10,7 @@ from ..state.frozen import CHANGED_STATE, FrozenState
 from ..values.calls import flatten_call, unread_arguments
 from ..values.class_names import ClassTable
 from ..values.tree import NotFlattenableError
-from .guard import Guard, Runner, UnprovenError, sizes_of
+from .guard import Guard, Runner, Sizes, UnprovenError, sizes_of
 from .index_guard import guarding_indices
 from .stand_in import ForwardStandIn
 
@@ -65,13 +65,10 @@ class Proxy(ForwardStandIn):
         if tuple(arguments) not in self._names:  # Known before any of them is taken apart.
             raise UnprovenError(_OTHER_STRUCTURE)
         call = flatten_call(arguments, self._classes, self._unread)
-        routes, sizes = self._routes.get(call.signature), sizes_of(call.parts)
-        if not routes:
+        if call.signature not in self._routes:
             raise UnprovenError(_OTHER_STRUCTURE)
-        guard, state, runner = next((route for route in routes if route[0].takes(sizes)), routes[0])
+        guard, runner = self._route_for(call.signature, sizes_of(call.parts))
         feed = guard.feed(call.parts)
-        if state.has_changed():
-            raise UnprovenError(CHANGED_STATE)
         try:
             outputs = runner(feed)
         except Exception as error:
@@ -80,3 +77,17 @@ class Proxy(ForwardStandIn):
             # Past the model's own limit, or out of memory: PyTorch gives the answer or the error that counts.
             raise UnprovenError(f"the graph failed at a size that the build did not reach: {error}") from error
         return guard.finish(call.parts, outputs)
+
+    def _route_for(self, signature: Node, sizes: Sizes) -> tuple[Guard, Runner]:
+        """Finds a graph that takes these sizes, and that was traced in the module's present state."""
+        routes = self._routes[signature]
+        fitting = [route for route in routes if route[0].takes(sizes)]
+        if not fitting:
+            raise UnprovenError(routes[0][0].why_not_taken(sizes))
+        for guard, state, runner in fitting:
+            if not state.has_changed():
+                if state is not fitting[0][1]:
+                    # The next call is likely to find this state too, and each look at another takes time.
+                    self._routes[signature] = sorted(routes, key=lambda route: route[1] is not state)
+                return guard, runner
+        raise UnprovenError(CHANGED_STATE)
