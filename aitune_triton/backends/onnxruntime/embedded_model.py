@@ -8,7 +8,7 @@ from typing import Any
 import onnxruntime
 import triton_python_backend_utils as pb_utils
 
-from ...runtime.graphs.onnx_session import open_session, run_with_bfloat16, session_ports
+from ...runtime.graphs.onnx_session import ThriftySession, open_session, run_with_bfloat16, session_ports
 from ...runtime.relay.exchange import read_request, respond
 from ...runtime.values.dtypes import DTYPES
 from ...runtime.values.merging import answer_alone, answer_together
@@ -59,6 +59,7 @@ class TritonPythonModel:
         gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         path = _model_file(Path(pb_utils.get_model_dir()), config)
         self._session = open_session(path, gpu, int(threads) if threads.isdigit() else 0, options=options)
+        self._thrifty = ThriftySession(self._session)
         inputs, outputs = session_ports(self._session)
         OnnxRuntimeRules().require_loadable(config, inputs, outputs)
         self._scalars = {port.name for port in inputs if not port.shape}
@@ -83,4 +84,4 @@ class TritonPythonModel:
             return dict(
                 zip(self._outputs, run_with_bfloat16(self._session, self._outputs, feed, BFLOAT16), strict=True)
             )
-        return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
+        return dict(zip(self._outputs, self._thrifty.run(self._outputs, feed), strict=True))

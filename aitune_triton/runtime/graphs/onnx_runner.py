@@ -11,7 +11,7 @@ import torch
 from ..specs import Port
 from ..values.dtypes import dtype_name
 from .guard import Tensors, as_numpy
-from .onnx_session import ONNX_BFLOAT16, open_session, session_ports
+from .onnx_session import ONNX_BFLOAT16, ThriftySession, open_session, session_ports
 
 
 class OnnxRunner:
@@ -27,6 +27,7 @@ class OnnxRunner:
         self._session = open_session(
             path, self._device.index if self._device.type == "cuda" else None, threads, options
         )
+        self._thrifty = ThriftySession(self._session)
         self.inputs, self.outputs = session_ports(self._session)
         self._output_names = [port.name for port in self.outputs]
         has_bfloat16 = any(port.dtype == "bfloat16" for port in (*self.inputs, *self.outputs))
@@ -35,7 +36,7 @@ class OnnxRunner:
     def __call__(self, feed: Tensors) -> Tensors:
         if self._binds_memory:
             return self._run_bound({p.name: feed[p.name].detach().to(self._device).contiguous() for p in self.inputs})
-        arrays = self._session.run(self._output_names, {p.name: as_numpy(feed[p.name]) for p in self.inputs})
+        arrays = self._thrifty.run(self._output_names, {p.name: as_numpy(feed[p.name]) for p in self.inputs})
         return dict(zip(self._output_names, map(torch.from_numpy, arrays), strict=True))
 
     def _run_bound(self, tensors: Tensors) -> Tensors:

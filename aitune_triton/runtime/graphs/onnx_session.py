@@ -1,12 +1,15 @@
 """Opens ONNX Runtime sessions. It does not import torch, which a model that only runs a graph does not need."""
 
+import contextlib
 import ctypes
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from ..specs import Port
 from ..values.dtypes import FROM_ONNX
@@ -18,6 +21,9 @@ ONNX_BFLOAT16 = 16
 CUDA_PROVIDER = "CUDAExecutionProvider"
 CUDA_OPTIONS = {"use_tf32": "0"}
 """It is on by default, and fp32 has to mean fp32."""
+
+_LARGE_BYTES = 32 << 20
+_LONG_SECONDS = 0.5
 
 
 def has_cuda_provider() -> bool:
@@ -39,6 +45,43 @@ def open_session(path: Path, gpu: int | None = None, threads: int = 0, options: 
         raise RuntimeError("ONNX Runtime could not start its CUDA provider; check its CUDA and cuDNN libraries")
     session.disable_fallback()
     return session
+
+
+class ThriftySession:
+    """Runs a session, and gives back the memory that a large call has made it take. Its arena would keep that for good.
+
+    While large calls follow each other, the memory is kept, as getting it again would slow each of them.
+    """
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._is_on_cpu = CUDA_PROVIDER not in session.get_providers()
+        self._large_calls_in_a_row = 0
+
+    def run(self, names: Sequence[str], feed: Arrays) -> list[Array]:
+        start = time.monotonic()
+        outputs: list[Array] = self._session.run(names, feed)
+        # What a graph needs inside is not known, but it takes time to fill.
+        is_long = time.monotonic() - start > _LONG_SECONDS
+        if is_long or sum(array.nbytes for array in (*feed.values(), *outputs)) > _LARGE_BYTES:
+            self._large_calls_in_a_row += 1
+            if self._large_calls_in_a_row == 1:
+                self._shrink(names, feed)
+        elif self._large_calls_in_a_row:
+            self._large_calls_in_a_row = 0
+            self._shrink(names, feed)
+        return outputs
+
+    def _shrink(self, names: Sequence[str], feed: Arrays) -> None:
+        """Starts a run that is stopped before its first node, as only the end of a run can shrink the arena."""
+        if not self._is_on_cpu:
+            return
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        options.terminate = True
+        options.log_severity_level = 4
+        with contextlib.suppress(Fail):
+            self._session.run(names, feed, options)
 
 
 def session_ports(session: Any) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
