@@ -33,6 +33,7 @@ from .unread_responses import MAX_UNREAD_BYTES, UnreadResponses
 
 _TICK_SECONDS = 0.1
 _MAX_FAILED_LOADS = 3
+_GRACE_TO_LOAD_SECONDS = 10
 _MAX_MODEL_CALLS = 8
 _NOT_READ = Failure(
     Fault.OVERLOADED, f"the stream was ended, as clients have left {MAX_UNREAD_BYTES >> 20} MiB of responses unread"
@@ -192,7 +193,9 @@ class Relay:
             if opened.failure is None and opened.sender.is_cancelled():
                 self._stop_request(opened, CANCELLED)
         if not self._worker.is_loaded:
-            if now > self._worker.started_at + (limit := max(self._time_limit, 5 * self._load_seconds)):
+            if now > self._worker.started_at + (
+                limit := max(self._time_limit, 3 * self._load_seconds + _GRACE_TO_LOAD_SECONDS)
+            ):
                 raise WorkerLostError(f"the model did not load again within {limit:.0f} s")
         elif overdue or (waiting and is_idle and now > self._last_sign + self._time_limit + self._grace_seconds):
             raise _HungError(overdue, past_time_limit(self._time_limit))
