@@ -1,4 +1,4 @@
-"""64 clients on the text-embedding example, one request in ten malformed."""
+"""64 clients on the text-embedding example, one request in ten malformed; and then three times its capacity."""
 
 import random
 
@@ -9,6 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from aitune_triton.records.manifest import read_manifests
 from aitune_triton.server.lifetime import running_server
+from benchmarks.overload import overload
 from benchmarks.soaking import soak
 from benchmarks.workloads import WORK, WORKLOADS, build
 
@@ -41,7 +42,8 @@ def main(minutes: int) -> None:
             return "right" if is_right else "wrong"
 
         outcomes = soak(server, _CLIENTS, minutes, outcome_of_one)
-    raise SystemExit(bool(outcomes["wrong"] or outcomes["good, but refused"]))
+        share, recovery = overload(entry, [{"text": np.array([row], object)} for row in expected])
+    raise SystemExit(bool(outcomes["wrong"] or outcomes["good, but refused"] or share < 0.8 or recovery > 5))
 
 
 if __name__ == "__main__":

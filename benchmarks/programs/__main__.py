@@ -23,6 +23,7 @@ def main():
     with ThreadPoolExecutor(options.workers) as pool:
         for verdict in pool.map(check_program, range(options.first, options.first + options.count)):
             counts = {"graphs": verdict.graphs, "answered": verdict.answered, "refused": verdict.refused}
+            counts["batched"] = verdict.batched
             print(f"seed {verdict.seed}: {verdict.layout} {counts}", *verdict.faults[:3], sep="\n  ", flush=True)
             totals.update(counts | {"programs": 1, "with a fault": int(bool(verdict.faults))})
     print(dict(totals))

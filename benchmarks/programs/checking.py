@@ -3,10 +3,12 @@
 A second server would double the cost. The one that validates a build serves the very files that are then published.
 """
 
+import contextlib
 import dataclasses
 import json
 import multiprocessing
 import os
+import random
 import runpy
 import sys
 import tempfile
@@ -24,6 +26,7 @@ from aitune_triton.records.options import PYTORCH
 from aitune_triton.tuning import module_tuner
 from aitune_triton.tuning.race import rank
 from aitune_triton.workflow import building
+from tests.support.clients import counted
 
 from .generator import program
 
@@ -46,11 +49,14 @@ class Verdict:
     faults: list[str] = dataclasses.field(default_factory=list)
     layout: str = ""
     graphs: int = 0
+    batched: int = 0
+    """Calls of graphs that a glue made for several requests at once."""
 
 
 def flags_of(seed):
-    """Even seeds force ONNX Runtime, and odd ones let the build choose."""
-    return ["--device=cpu", "--min-share=0", "--no-perf", "--no-cache", *["--backend=onnxruntime"] * (seed % 2 == 0)]
+    """Even seeds force ONNX Runtime, every other one of them in a glue, which pads. Odd ones let the build choose."""
+    forced = {0: ["--backend=onnxruntime"], 2: ["--backend=onnxruntime", "--layout=glue"]}.get(seed % 4, [])
+    return ["--device=cpu", "--min-share=0", "--no-perf", "--no-cache", *forced]
 
 
 def check_program(seed, source=None):
@@ -81,14 +87,24 @@ def _build(seed, folder, environment):
     os.dup2(log, 2)
     pairs, check_answers = _with_answers(folder / "model.py"), building.check_answers
 
+    servers, running_server = [], building.running_server
+
+    @contextlib.contextmanager
+    def noting_the_server(*args, **kwargs):
+        with running_server(*args, **kwargs) as server:
+            servers.append(server)
+            yield server
+
     def check_more(entry, *args, **kwargs):
         validation = check_answers(entry, *args, **kwargs)
         verdict = _ask(entry, pairs, Verdict(seed, flags_of(seed)))
+        verdict.batched = round(counted(servers[-1].metrics_url, "aitune_merged_calls_total"))
         (folder / "verdict.json").write_text(json.dumps(dataclasses.asdict(verdict)))
         return validation
 
     ranking = _with_pytorch_last if seed % 4 == 1 else rank
-    with mock.patch.object(building, "check_answers", check_more), mock.patch.object(module_tuner, "rank", ranking):
+    patches = mock.patch.multiple(building, check_answers=check_more, running_server=noting_the_server)
+    with patches, mock.patch.object(module_tuner, "rank", ranking):
         main(["build", "model.py", "--out", "repo", *flags_of(seed)], prog_name="aitune-triton")
 
 
@@ -121,7 +137,14 @@ def _ask(entry, pairs, verdict):
                 return error
 
         places, answered_alone = range(len(pairs)), set()
-        for how, order, clients in (("alone", places, 1), ("among others", [*places] * 2, _CLIENTS)):
+        # In their own order, neighbours often have one size. Shuffled, they differ in rows, length and values.
+        unlike = random.Random(verdict.seed).sample([*places] * 4, 4 * len(places))
+        ways = [
+            ("alone", places, 1),
+            ("among others", [*places] * 2, _CLIENTS),
+            ("among unlike ones", unlike, _CLIENTS),
+        ]
+        for how, order, clients in ways:
             with ThreadPoolExecutor(clients) as pool:
                 for place, answer in zip(order, pool.map(send, order), strict=True):
                     expected = pairs[place][1]

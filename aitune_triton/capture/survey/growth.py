@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from ...records.stored_calls import size_in_bytes
 from ...runtime.values.wire import Arrays
 
@@ -95,9 +97,10 @@ class _Climb:
         return taken, refused
 
     def _takes(self, size: int) -> bool:
-        request, start = self._direction.request_at(size, 1), time.perf_counter()
+        # The time on a core, so that a busy machine proves as much as a quiet one.
+        request, start = self._direction.request_at(size, 1), time.process_time()
         answer = self._answer(request)
-        self._last_seconds = time.perf_counter() - start
+        self._last_seconds = (time.process_time() - start) / torch.get_num_threads()
         self._seconds_left -= self._last_seconds
         self._last_bytes = size_in_bytes(request) + size_in_bytes(answer or {})
         return answer is not None

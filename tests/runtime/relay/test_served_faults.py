@@ -65,10 +65,12 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(folder):
     environment = {"WORDS_SEEN": str(folder / "seen"), "HANG_IF": str(folder / "hang")}
-    with running_server(folder / "repo", environment=environment) as server:
-        with triton.InferenceServerClient(server.url) as client:
-            client.server = server
-            yield client
+    with (
+        running_server(folder / "repo", environment=environment) as server,
+        triton.InferenceServerClient(server.url) as client,
+    ):
+        client.server = server
+        yield client
 
 
 def processes(client, word):
