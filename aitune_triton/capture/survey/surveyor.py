@@ -23,6 +23,7 @@ from ..loading.samples import Samples, read_samples
 from .answering import Answerer
 from .batch_axis import find_batch_axes, largest_useful_batch
 from .batch_claim import why_claim_is_false
+from .declared_inputs import option_probes, without_free_lists
 from .first_call import enter_usual_state, find_set_up
 from .growth import grow
 from .interleaving import why_not_interleaved
@@ -162,6 +163,7 @@ class _Surveyor:
 
     def _batch_axes(self) -> Axes:
         found = find_batch_axes(self.answer, self._requests, self._compare)
+        found = without_free_lists(found, self._interface, self._requests, self.answer)
         entry = self._declared.entry
         named = tuple((name, axis) for name in entry for axis, dim in entry[name].items() if isinstance(dim, BatchDim))
         return found if set(named) <= set(found) else named
@@ -191,6 +193,8 @@ class _Surveyor:
             yield Probe(resize(sample.request, too_long), f"sample {sample.number}", typical=True, must_run=True)
         maker = ProbeMaker(self._interface, self._requests, axes, max_rows, self._is_slow(axes))
         yield from maker.probes()
+        streams = bool(self._answerer.streams)
+        yield from option_probes(self._interface, self._requests, self.answer, self._compare, streams)
         directions = list(maker.directions())
         for direction, growth in zip(directions, grow(directions, self._answerer.answer_if_taken), strict=True):
             self._own_limits += [growth.limit] if growth.limit else []
