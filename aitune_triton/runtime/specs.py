@@ -249,6 +249,10 @@ class Joining:
     """The place, among the module's graphs, of the one that runs them: this one, or its twin that takes the `masks`."""
     lengths: tuple[Length, ...] = ()
     masks: tuple[Mask, ...] = ()
+    numbers: tuple[str, ...] = ()
+    """The inputs that hold one number for all rows. Only calls that agree in them are batched."""
+    max_rows: int = 0
+    """Of a batch, for a graph that Triton itself cannot batch because of those."""
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ from typing import Any
 
 from ..backends.precisions import tolerance_for
 from ..backends.target import Target
-from ..checks.comparison import compare
+from ..checks.comparison import Difference, compare
+from ..checks.row_independence import why_rows_depend
 from ..errors import AttemptFailedError
 from ..records.capture import RecordedCall
 from ..records.tuning import TunedGraph, TunedModule
 from ..runtime.graphs.guard import Guard, Runner, Tensors, chain, graph_inputs, input_name
 from ..runtime.specs import Contract, Joining, Length, Mask, TensorAxis
+from ..runtime.values.wire import Arrays
 from ..runtime.worker.batching import Batcher, inputs_of, with_masks
 from .exported_graph import ExportedGraph
 from .padding_proof import PaddingProof
@@ -24,7 +26,9 @@ from .sizes import Family, families, varying_axes
 def with_joinings(tuned: TunedModule, exported: Sequence[ExportedGraph], target: Target) -> TunedModule:
     """Adds to each graph how its calls are batched with those of other requests, and notes those that are not."""
     graphs = [
-        _Graph(graph, source, chain([open_file(file, target) for file in graph.files]), tuned.precision)
+        _Graph(
+            graph, source, chain([open_file(file, target) for file in graph.files]), tuned.precision, tuned.mixes_rows
+        )
         for graph, source in zip(tuned.graphs, exported, strict=True)
     ]
     looping = [any(call.weight > 1 for call in graph.calls) for graph in exported]
@@ -50,10 +54,23 @@ class _Graph:
     exported: ExportedGraph
     run: Runner
     precision: str
+    mixes_rows: bool
+
+    @functools.cached_property
+    def numbers(self) -> tuple[str, ...]:
+        """The inputs that hold one number for all rows."""
+        ports = {port.name: port for file in self.tuned.files for port in file.inputs}
+        has_rows = {
+            input_name(name)
+            for name, axes in zip(self.tuned.contract.tensor_names, self.tuned.contract.ranges, strict=True)
+            if axes
+        }
+        return tuple(name for name in inputs_of(self.tuned.files) if ports[name].shape == (1,) and name not in has_rows)
 
     @property
     def input_names(self) -> list[str]:
-        return inputs_of(self.tuned.files)
+        """The inputs that it reads row by row."""
+        return [name for name in inputs_of(self.tuned.files) if name not in self.numbers]
 
     @functools.cached_property
     def calls(self) -> list[RecordedCall]:
@@ -65,12 +82,38 @@ class _Graph:
     def feed(self, call: RecordedCall) -> Tensors:
         return graph_inputs(self.tuned.contract, call.tensors(), call.numbers)
 
-    @property
+    @functools.cached_property
     def max_rows(self) -> int:
-        return min(file.max_batch_size for file in self.tuned.files)
+        """The most rows of a batch, or 0 if its calls cannot be batched."""
+        if not self.numbers:
+            return min(file.max_batch_size for file in self.tuned.files)
+        ports = [port for file in self.tuned.files for port in (*file.inputs, *file.outputs)]
+        has_batch_axes = all(port.shape[:1] == (-1,) or port.name in self.numbers for port in ports)
+        if self.mixes_rows or self.exported.why_not_merged or not (has_batch_axes and self.calls):
+            return 0
+        feeds = list(map(self.feed, self.calls))
+        rows = [{len(feed[name]) for name in self.input_names} for feed in feeds]
+        if any(len(counts) != 1 for counts in rows):
+            return 0
+        most = max(map(max, rows))
+        return most if self._has_independent_rows(feeds[:3], most) else 0
+
+    def _has_independent_rows(self, feeds: Sequence[Tensors], max_rows: int) -> bool:
+        def answer(arrays: Arrays) -> Arrays:
+            feed = {
+                name: torch.from_numpy(np.atleast_1d(a).copy()).to(feeds[0][name].dtype) for name, a in arrays.items()
+            }
+            return {name: as_array(tensor) for name, tensor in self.run(feed).items()}
+
+        requests = [
+            {name: as_array(feed[name]) for name in self.input_names}
+            | {name: as_array(feed[name]).reshape(()) for name in self.numbers}
+            for feed in feeds
+        ]
+        return why_rows_depend(answer, requests, max_rows, self._compare) is None
 
     def batcher(self, lengths: Sequence[Length]) -> Batcher:
-        return Batcher(self.run, self.tuned.contract, self.input_names, self.max_rows, lengths)
+        return Batcher(self.run, self.tuned.contract, self.input_names, self.max_rows, lengths, self.numbers)
 
     def axis_name(self, axis: tuple[int, int]) -> TensorAxis:
         return input_name(self.tuned.contract.tensor_names[axis[0]]), axis[1]
@@ -84,7 +127,9 @@ class _Graph:
         if not self.max_rows or not self.calls:
             return None
         lengths = tuple(filter(None, map(self._paddable, self.moving_lengths())))
-        return Joining(place, lengths if lengths and self.agrees_when_batched(self.batcher(lengths), ()) else ())
+        if lengths and not self.agrees_when_batched(self.batcher(lengths), ()):
+            lengths = ()
+        return Joining(place, lengths, numbers=self.numbers, max_rows=self.max_rows if self.numbers else 0)
 
     def why_not_batched(self, joining: Joining | None) -> str | None:
         if joining is None:
@@ -94,6 +139,8 @@ class _Graph:
             if (leader := self.axis_name(family.leader)) not in padded:
                 name = self.tuned.contract.tensor_names[family.leader[0]]
                 return f"padding axis {leader[1]} of {name!r} was not shown to be harmless, so only equal sizes are"
+        if joining.numbers:
+            return f"only those with the same {joining.numbers[0].removeprefix(input_name(''))!r} are"
         return None
 
     def agrees_when_batched(self, batcher: Batcher, masks: Sequence[Mask]) -> bool:
@@ -124,7 +171,10 @@ class _Graph:
 
     def _agree(self, expected: Tensors, actual: Tensors) -> bool:
         arrays = [{name: as_array(t[name]) for name in expected if name in t} for t in (expected, actual)]
-        return compare(arrays[0], arrays[1], tolerance_for([self.precision]), inner=True).problem is None
+        return self._compare(*arrays).problem is None
+
+    def _compare(self, expected: Arrays, actual: Arrays) -> Difference:
+        return compare(expected, actual, tolerance_for([self.precision]), inner=True)
 
 
 def _through_a_twin(

@@ -29,11 +29,21 @@ def with_masks(feed: Tensors, masks: Sequence[Mask]) -> Tensors:
 
 
 class Batcher:
-    """Batches calls for one graph, whose rows are independent. `names` are the inputs that it reads."""
+    """Batches calls for one graph, whose rows are independent.
+
+    `names` are the inputs that it reads row by row, and `numbers` those that hold one value for all rows.
+    """
 
     def __init__(
-        self, runner: Runner, contract: Contract, names: Sequence[str], max_rows: int, lengths: Sequence[Length]
+        self,
+        runner: Runner,
+        contract: Contract,
+        names: Sequence[str],
+        max_rows: int,
+        lengths: Sequence[Length],
+        numbers: Sequence[str] = (),
     ) -> None:
+        self._numbers = numbers
         self._runner = runner
         self._guard = Guard(contract)
         self._names = names
@@ -52,7 +62,7 @@ class Batcher:
             first, *others = (feed[name].shape[axis] for name, axis in length.inputs)
             may_pad = first <= length.most and not any(has_an_empty_row(feed[name]) for name in length.masks)
             sizes += [0 if may_pad else first, *(other - first for other in others)]
-        return tuple(sizes)
+        return (*sizes, *(repr(feed[name].item()) for name in self._numbers))
 
     def choose(self, feeds: Sequence[Tensors]) -> tuple[list[int], bool]:
         """Returns the places of the feeds that are worth running with the first, and whether no more would fit."""

@@ -122,13 +122,13 @@ def _scheduled(
     turns: Turns, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
 ) -> list[Runner]:
     """Returns runners whose calls go through the scheduler, in pieces if they have more rows than were tuned for."""
-    names = [inputs_of(graph.steps) for graph in graphs]
-    max_rows = [min(step.max_batch_size for step in graph.steps) for graph in graphs]
-    batchers = {
-        place: Batcher(runners[place], graph.contract, names[place], max_rows[place], graph.joining.lengths)
-        for place, graph in enumerate(graphs)
-        if graph.joining and graph.joining.graph == place
-    }
+    names, max_rows, batchers = [], [], {}
+    for place, graph in enumerate(graphs):
+        own = graph.joining if graph.joining and graph.joining.graph == place else Joining(place)
+        names.append([name for name in inputs_of(graph.steps) if name not in own.numbers])
+        max_rows.append(own.max_rows or min(step.max_batch_size for step in graph.steps))
+        if own is graph.joining:
+            batchers[place] = Batcher(runners[place], graph.contract, names[-1], max_rows[-1], own.lengths, own.numbers)
 
     def scheduled(place: int, joining: Joining | None) -> Runner:
         prepare = None
