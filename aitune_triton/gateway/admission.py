@@ -15,10 +15,63 @@ MAX_HELD_BYTES = 512 << 20
 """Of all the requests in flight, unless that is less than two of the largest bodies."""
 
 _MAX_UPLOAD_PAUSE_SECONDS = 60
+# Watching a connection takes a task, which would add to the latency of requests that are over before anyone leaves.
+_UNWATCHED_SECONDS = 0.05
 
 
-class _ClientLeftError(Exception):
-    """The connection closed before the body was complete."""
+class _Client:
+    """The connection of one request, whose task is cancelled when the client leaves, or stalls in its upload."""
+
+    def __init__(self, receive: Receive) -> None:
+        self.has_left = False
+        self._receive = receive
+        self._task = asyncio.current_task()
+        self._loop = asyncio.get_running_loop()
+        self._waiting: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    async def next_chunk(self) -> tuple[bytes, bool]:
+        """Returns a piece of the body, and whether more follow."""
+        self._waiting = self._loop.call_later(_MAX_UPLOAD_PAUSE_SECONDS, self._abandon)
+        try:
+            message = await self._receive()
+        except asyncio.CancelledError:
+            if not self.has_left:
+                raise
+            raise ApiError("The rest of the body did not arrive.", status=HTTPStatus.REQUEST_TIMEOUT) from None
+        self._waiting.cancel()
+        if message["type"] == "http.disconnect":
+            self.has_left = True
+            raise asyncio.CancelledError
+        return message.get("body", b""), message.get("more_body", False)
+
+    def watch(self) -> None:
+        self._waiting = self._loop.call_later(_UNWATCHED_SECONDS, self._start_watching)
+
+    def stop_watching(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+
+    def _start_watching(self) -> None:
+        self._waiting = self._loop.create_task(self._abandon_on_disconnect())
+
+    async def _abandon_on_disconnect(self) -> None:
+        await self._receive()  # With the body read, nothing else can come.
+        self._abandon()
+
+    def _abandon(self) -> None:
+        assert self._task is not None
+        self.has_left = True
+        self._task.cancel()
+
+
+def _replay(body: bytes) -> Receive:
+    """Gives a route the body that has been read, and after that nothing."""
+    unread = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await asyncio.Future()
+
+    return receive
 
 
 class Admission:
@@ -40,7 +93,7 @@ class Admission:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        headers, held = Headers(scope=scope), 0
+        headers, client, held = Headers(scope=scope), _Client(receive), 0
 
         def hold(size: int) -> None:
             nonlocal held
@@ -54,14 +107,16 @@ class Admission:
             if not self._is_public(scope["path"]):
                 self._check_key(headers)
             self._check_size(int(headers.get("content-length", 0)))
-            body = await self._read_body(receive, hold)
+            body = await self._read_body(client, hold)
+            client.watch()
+            await self._app(scope, _replay(body), send)
         except ApiError as error:
             await error_response(error)(scope, receive, send)
-        except _ClientLeftError:
-            pass
-        else:
-            await self._answer_unless_client_leaves(scope, body, receive, send)
+        except asyncio.CancelledError:
+            if not client.has_left:
+                raise
         finally:
+            client.stop_watching()
             self._held_bytes -= held
 
     def _check_key(self, headers: Headers) -> None:
@@ -77,32 +132,12 @@ class Admission:
             message = f"The body is over the limit of {self._max_body_bytes >> 20} MiB."
             raise ApiError(message, status=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
-    async def _read_body(self, receive: Receive, hold: Callable[[int], None]) -> bytes:
+    async def _read_body(self, client: _Client, hold: Callable[[int], None]) -> bytes:
         """Counts bytes as they arrive, as a client need not say how many there will be."""
         body, has_more = bytearray(), True
         while has_more:
-            try:
-                message = await asyncio.wait_for(receive(), _MAX_UPLOAD_PAUSE_SECONDS)
-            except asyncio.TimeoutError:
-                raise ApiError("The rest of the body did not arrive.", status=HTTPStatus.REQUEST_TIMEOUT) from None
-            if message["type"] == "http.disconnect":
-                raise _ClientLeftError
-            chunk, has_more = message.get("body", b""), message.get("more_body", False)
+            chunk, has_more = await client.next_chunk()
             self._check_size(len(body) + len(chunk))
             hold(len(chunk))
             body += chunk
         return bytes(body)
-
-    async def _answer_unless_client_leaves(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        unread: asyncio.Queue[Message] = asyncio.Queue()
-        unread.put_nowait({"type": "http.request", "body": body})
-        answering = asyncio.ensure_future(self._app(scope, unread.get, send))
-        # With the body read, all that can still come is the end of the connection, or of the response.
-        leaving = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
-        finally:
-            answering.cancel()
-            leaving.cancel()

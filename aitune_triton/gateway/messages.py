@@ -45,7 +45,7 @@ def _in_wire_shapes(arrays: Arrays, model: Model) -> Arrays:
         if not array.ndim and array.dtype == object and rows * len(array.item()) > _MAX_REPEATED_BYTES:
             message = f"{name!r} is too long to be repeated for each of {rows} rows. Send fewer rows."
             raise ApiError(message, name, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-        shaped[name] = array if array.ndim > 1 else np.broadcast_to(array.reshape(-1, 1), (rows, 1))
+        shaped[name] = array if array.ndim > 1 else (array if array.ndim else array.repeat(rows)).reshape(rows, 1)
     return shaped
 
 

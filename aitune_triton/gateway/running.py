@@ -34,7 +34,13 @@ class Gateway:
             raise CannotStartError(f"{reason} Change --api-port or --host.") from None
         app = make_app(url, self.api_key, max_body_mib << 20)
         config = uvicorn.Config(
-            app, lifespan="on", ws="none", log_level="warning", timeout_keep_alive=_IDLE_CONNECTION_SECONDS
+            app,
+            lifespan="on",
+            ws="none",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         )
         self._server = uvicorn.Server(config)
         self._ended = threading.Event()

@@ -48,7 +48,8 @@ async def _embed(call: Call, texts: list[str]) -> tuple[list[Array], int]:
         if rows.shape[:-1] != (len(batch),) or not np.isfinite(rows).all():
             raise BadAnswerError("The model did not return one vector of finite numbers for each text.")
         vectors.extend(rows)
-        tokens += int(np.sum(answer.get("prompt_tokens", 0)))
+        if "prompt_tokens" in answer:
+            tokens += int(answer["prompt_tokens"].sum())
     return vectors, tokens
 
 
