@@ -10,7 +10,7 @@ from ..records.options import Programs
 from .model_commands import build, init, inspect
 from .parameters import perf_analyzer_option, tritonserver_option
 from .reporting import reported
-from .repository_commands import gateway, package, perf, serve, verify
+from .repository_commands import gateway, package, perf, serve, verify, versions
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
@@ -37,5 +37,5 @@ def doctor(tritonserver: Path | None, perf_analyzer: Path | None) -> None:
         raise MissingError(f"A build needs {' and '.join(missing)}.")
 
 
-for command in (init, inspect, build, serve, gateway, verify, perf, package, doctor):
+for command in (init, inspect, build, serve, gateway, verify, versions, perf, package, doctor):
     main.add_command(command)

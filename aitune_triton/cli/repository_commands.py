@@ -25,6 +25,7 @@ from .parameters import (
 )
 from .reporting import reported
 
+VERSION = click.IntRange(1)
 host_option = click.option("--host", default="127.0.0.1", help="The address to listen on.")
 max_body_option = click.option(
     "--max-body-size",
@@ -43,6 +44,7 @@ max_body_option = click.option(
 @click.option("--metrics-port", type=PORT, default=8002)
 @click.option("--api-port", type=PORT, help=f"The gateway's.  [default: {DEFAULT_PORT}, if an entry declares an api]")
 @max_body_option
+@click.option("--watch", is_flag=True, help="Follow the versions that are added, switched and pruned meanwhile.")
 @tritonserver_option
 @click.argument("triton_flags", nargs=-1, metavar="[-- TRITON_FLAGS]")
 @reported
@@ -54,6 +56,7 @@ def serve(
     metrics_port: int,
     api_port: int | None,
     max_body_size: int,
+    watch: bool,
     tritonserver: Path | None,
     triton_flags: tuple[str, ...],
 ) -> None:
@@ -62,7 +65,7 @@ def serve(
     from ..workflow import serving
 
     ports = Ports(http_port, grpc_port, metrics_port)
-    options = serving.ServeOptions(host, ports, api_port, max_body_size, tritonserver, triton_flags)
+    options = serving.ServeOptions(host, ports, api_port, max_body_size, tritonserver, triton_flags, watch)
     with contextlib.suppress(KeyboardInterrupt):
         serving.serve(repository, options)
 
@@ -88,20 +91,46 @@ def gateway(url: str, host: str, api_port: int, max_body_size: int) -> None:
     help="Your own requests, in the JSON of perf_analyzer's --input-data.",
 )
 @entry_option
+@click.option(
+    "--model-version", type=VERSION, metavar="N", help="This version, even on standby.  [default: those served]"
+)
 @url_option
 @tritonserver_option
 @reported
 def verify(
-    repository: Path, requests: Path | None, name: str | None, url: str | None, tritonserver: Path | None
+    repository: Path,
+    requests: Path | None,
+    name: str | None,
+    model_version: int | None,
+    url: str | None,
+    tritonserver: Path | None,
 ) -> None:
     """Compare served answers with PyTorch's: those stored at build time, or those for your own requests."""
     from ..report import findings
     from ..workflow import verifying
 
-    for manifest, validation in verifying.verify(repository, url, tritonserver, name, requests):
+    for manifest, validation in verifying.verify(repository, url, tritonserver, name, model_version, requests):
         click.echo(f"{manifest.name}, version {manifest.version}: {findings.validation(validation)}")
         for refusal in validation.refused if requests else ():
             click.echo(f"  Refused: {refusal}")
+
+
+@click.command()
+@repository_argument
+@entry_option
+@click.option("--switch", type=VERSION, metavar="N", help="Make this the version that clients get.")
+@click.option("--prune", type=VERSION, metavar="N", multiple=True, help="Delete this version; repeatable.")
+@reported
+def versions(repository: Path, name: str | None, switch: int | None, prune: tuple[int, ...]) -> None:
+    """List the versions of an entry, switch to one, or delete some. A running `serve --watch` follows."""
+    from ..workflow import versioning
+    from ..workflow.verifying import choose_entry, entries_named
+
+    if switch or prune:
+        versioning.change_versions(repository, choose_entry(repository, name).name, switch, prune)
+    for entry in dict.fromkeys(manifest.name for manifest in entries_named(repository, name)):
+        for line in versioning.describe_versions(repository / entry):
+            click.echo(line)
 
 
 @click.command()
@@ -180,6 +209,9 @@ def package(repository: Path, out: Path, **given: Any) -> None:
     deployment = packaging.package(repository, options)
     for warning in deployment.warnings:
         click.echo(f"Warning: {warning}", err=True)
+    for line in deployment.samples:
+        click.echo(f"In the image, {line}.")
+    click.echo("The image holds no other sample, but for any that your code itself contains.")
     click.echo(f"Start it: docker compose --file {shlex.quote(str(out / 'compose.yaml'))} up --build")
     for client in deployment.clients:
         click.echo(f"Call it: python {shlex.quote(str(client))}")

@@ -1,34 +1,37 @@
 """Renders the deployment files, and puts a copy of the model beside them."""
 
+import json
 import math
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
+from .. import gateway
 from ..errors import BadInputError
-from ..records.manifest import CALLS_FILE, Manifest
+from ..records.manifest import CALLS_FILE, COPY_SIGN, Manifest
 from ..records.options import PackageOptions
 from ..records.releases import find_release
 from ..records.stored_calls import read_calls
 from ..server import upkeep
 from ..server.drain_plan import drain_plan
-from ..server.upkeep.draining import PATIENCE_SECONDS, DrainPlan
+from ..server.upkeep.draining import PATIENCE_SECONDS
 from ..templating import render
 from .client import client_tensors, example_arrays
 from .image_fit import image_warnings, tensorrt_versions
-from .requirements import Requirements
+from .models import copy_models, shipped_samples, unneeded_paths
+from .requirements import Requirements, has_gateway
 from .resources import resources_for
 
 _TEXT_FILES = ("Dockerfile", "requirements.txt", "compose.yaml", "kubernetes.yaml", "kserve.yaml")
 _SIGN = "# Written by aitune-triton package, which replaces it."
-_MODELS_FOLDER, _UPKEEP_FOLDER = "model_repository", "upkeep"
-_COPY_SIGN = "copied-by-aitune-triton"
+_MODELS_FOLDER, _UPKEEP_FOLDER, _GATEWAY_FOLDER = "model_repository", "upkeep", "gateway"
+_IGNORE_FILE = ".dockerignore"
 _LINGER_SECONDS = 5
 
 
@@ -38,6 +41,8 @@ class Deployment:
 
     clients: list[Path]
     warnings: list[str]
+    samples: list[str]
+    """The user's data that the image holds."""
 
 
 def _client_files(out: Path, manifests: Sequence[Manifest]) -> list[tuple[Manifest, Path, Path]]:
@@ -51,13 +56,18 @@ def require_replaceable(out: Path, repository: Path, manifests: Sequence[Manifes
     clients = {example: client for _, client, example in _client_files(out, manifests)}
 
     def is_ours(path: Path) -> bool:
-        if path.name in (_MODELS_FOLDER, _UPKEEP_FOLDER):
-            return (path.name == _MODELS_FOLDER and path.resolve() == repository) or (path / _COPY_SIGN).exists()
+        if path.name in (_MODELS_FOLDER, _UPKEEP_FOLDER, _GATEWAY_FOLDER):
+            return (path.name == _MODELS_FOLDER and path.resolve() == repository) or (path / COPY_SIGN).exists()
         if path in clients:
             return zipfile.is_zipfile(path) and clients[path].exists()
         return path.is_file() and path.read_bytes().startswith(_SIGN.encode())
 
-    for path in (*(out / name for name in (*_TEXT_FILES, _MODELS_FOLDER, _UPKEEP_FOLDER)), *clients, *clients.values()):
+    names = [*_TEXT_FILES, _MODELS_FOLDER, _UPKEEP_FOLDER]
+    if has_gateway(manifests):
+        names.append(_GATEWAY_FOLDER)
+    if (out / _MODELS_FOLDER).resolve() == repository:
+        names.append(_IGNORE_FILE)
+    for path in (*(out / name for name in names), *clients, *clients.values()):
         if path.exists() and not is_ours(path):
             raise BadInputError(f"{path} was not written by `package`, and would be lost. Choose another --out.")
 
@@ -65,7 +75,7 @@ def require_replaceable(out: Path, repository: Path, manifests: Sequence[Manifes
 def write_deployment(
     repository: Path, manifests: Sequence[Manifest], requirements: Requirements, options: PackageOptions
 ) -> Deployment:
-    out, models = options.out, sorted({model for manifest in manifests for model in manifest.models})
+    out = options.out
     clients = _client_files(out, manifests)
     newest = [manifest for manifest, _, _ in clients]
     leading = max(newest, key=lambda manifest: manifest.triton_release)
@@ -86,17 +96,26 @@ def write_deployment(
         "grace_seconds": _LINGER_SECONDS + math.ceil(plan.seconds) + 2 * PATIENCE_SECONDS,
         "has_workers": all(manifest.has_workers for manifest in manifests),
         "resources": resources,
+        "api_port": gateway.DEFAULT_PORT if has_gateway(manifests) else None,
+        "gateway_variable": upkeep.GATEWAY_VARIABLE,
+        "key_variable": gateway.API_KEY_VARIABLE,
     }
     out.mkdir(parents=True, exist_ok=True)
     for file in _TEXT_FILES:
         (out / file).write_text(render(f"deploy/{file}.j2", **values), encoding="utf-8")
     for manifest, client, example in clients:
         _write_client(repository, manifest, client, example)
-    _copy_upkeep(plan, out / _UPKEEP_FOLDER)
-    if (out / _MODELS_FOLDER).resolve() != repository:
-        _copy_models(repository, models, out / _MODELS_FOLDER)
+    _copy_package(upkeep, out / _UPKEEP_FOLDER)
+    (out / _UPKEEP_FOLDER / upkeep.PLAN_FILE).write_text(json.dumps(asdict(plan)))
+    if has_gateway(manifests):
+        _copy_package(gateway, out / _GATEWAY_FOLDER)
+    unneeded = unneeded_paths(repository, manifests)
+    if (out / _MODELS_FOLDER).resolve() == repository:
+        _write_ignore_file(out / _IGNORE_FILE, [_MODELS_FOLDER / path.relative_to(repository) for path in unneeded])
+    else:
+        copy_models(repository, unneeded, out / _MODELS_FOLDER)
     warnings = [*requirements.warnings, *image_warnings(repository, manifests, find_release(leading.triton_release))]
-    return Deployment([client for _, client, _ in clients], warnings)
+    return Deployment([client for _, client, _ in clients], warnings, list(shipped_samples(repository, manifests)))
 
 
 def _resource_name(name: str) -> str:
@@ -115,21 +134,15 @@ def _write_client(repository: Path, manifest: Manifest, client: Path, example: P
     np.savez_compressed(example, *example_arrays(request, inputs, interface).values(), names=names)
 
 
-def _copy_models(repository: Path, models: Sequence[str], target: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        for model in models:
-            shutil.copytree(repository / model, Path(scratch, "new", model))
-        Path(scratch, "new", _COPY_SIGN).touch()
-        if target.exists():
-            target.rename(Path(scratch, "old"))
-        Path(scratch, "new").rename(target)
+def _write_ignore_file(file: Path, paths: Sequence[Path]) -> None:
+    """Keeps files out of an image that is built from the repository itself. Each line is a pattern."""
+    patterns = sorted(re.sub(r"[^\w./-]", "?", str(path)) for path in paths)
+    file.write_text("\n".join([_SIGN, *patterns, ""]), encoding="utf-8")
 
 
-def _copy_upkeep(plan: DrainPlan, target: Path) -> None:
+def _copy_package(package: ModuleType, target: Path) -> None:
     if target.exists():
         shutil.rmtree(target)
-    target.mkdir()
-    (target / _COPY_SIGN).touch()
-    for source in Path(upkeep.__file__).parent.glob("*.py"):
-        shutil.copyfile(source, target / source.name)
-    (target / upkeep.PLAN_FILE).write_text(plan.as_json())
+    assert package.__file__ is not None
+    shutil.copytree(Path(package.__file__).parent, target, ignore=shutil.ignore_patterns("__pycache__"))
+    (target / COPY_SIGN).touch()

@@ -1,5 +1,6 @@
 """Pins the distributions that a repository's Python models really import."""
 
+import importlib.metadata
 import json
 import pickle
 import resource
@@ -17,6 +18,21 @@ from ..records.stored_calls import read_calls
 # For a model without workers: the Python backend in NVIDIA's images is built for NumPy 1.x.
 _NUMPY = "1.26.4"
 _TRIED_SAMPLES = 4
+# With what tritonclient's `grpc` extra would bring.
+_GATEWAY_DISTRIBUTIONS = (
+    "grpcio",
+    "httptools",
+    "numpy",
+    "orjson",
+    "packaging",
+    "protobuf",
+    "python-multipart",
+    "starlette",
+    "swagger_ui_bundle",
+    "tritonclient",
+    "uvicorn",
+    "uvloop",
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,10 @@ class Requirements:
     worker_bytes: int
 
 
+def has_gateway(manifests: Sequence[Manifest]) -> bool:
+    return any(manifest.interface.api for manifest in manifests)
+
+
 def find_requirements(repository: Path, manifests: Sequence[Manifest], has_extra_index: bool) -> Requirements:
     """At the versions of the build; of the last one, where versions of the model differ."""
     versions = {
@@ -35,6 +55,10 @@ def find_requirements(repository: Path, manifests: Sequence[Manifest], has_extra
         for manifest in manifests
         for name, version in distributions_of(_imported_packages(repository, manifest)).items()
     }
+    if has_gateway(manifests):
+        needs_audio = any(manifest.interface.api == "transcriptions" for manifest in manifests)
+        names = [*_GATEWAY_DISTRIBUTIONS, "av"] if needs_audio else _GATEWAY_DISTRIBUTIONS
+        versions = {name: importlib.metadata.version(name) for name in names} | versions
     if not all(manifest.has_workers for manifest in manifests):
         versions["numpy"] = _NUMPY
     pins, warnings = installable(versions, any(manifest.device != "cpu" for manifest in manifests), has_extra_index)

@@ -10,9 +10,12 @@ from ..records.configs import instances_of
 from ..records.manifest import Manifest
 from ..runtime.values.device_names import gpu_index
 from ..runtime.values.limits import MOST_REQUEST_BYTES
+from .requirements import has_gateway
 
 _MIB = 1 << 20
 _TRITON_BYTES, _TRITON_BYTES_ON_GPU, _RELAY_BYTES = 256 * _MIB, 1024 * _MIB, 64 * _MIB
+# At rest, and the copies that it makes of the requests that it may hold.
+_GATEWAY_BYTES, _GATEWAY_PEAK_BYTES = 128 * _MIB, 1536 * _MIB
 _USUAL_THREADS, _MOST_REQUESTED_CORES = 2, 8
 
 
@@ -40,6 +43,9 @@ def resources_for(repository: Path, manifests: Sequence[Manifest], worker_bytes:
     shared = usual_shared + 2 * MOST_REQUEST_BYTES * workers
     memory = usual_shared + (_TRITON_BYTES_ON_GPU if indices else _TRITON_BYTES)
     memory += workers * (worker_bytes + _RELAY_BYTES) + sum(_graph_bytes(repository, m) for m in manifests)
+    memory += _GATEWAY_BYTES if has_gateway(manifests) else 0
+    peak = 2 * (memory + shared)  # A worker holds its own copy of what is shared.
+    peak += _GATEWAY_PEAK_BYTES if has_gateway(manifests) else 0
     cores = max(_cores(repository, manifest) for manifest in manifests)
     gpu = next((built_with["gpu"] for manifest in manifests for built_with in manifest.plans.values()), None)
     return Resources(
@@ -47,7 +53,7 @@ def resources_for(repository: Path, manifests: Sequence[Manifest], worker_bytes:
         requested_cores=min(math.ceil(cores / 2), _MOST_REQUESTED_CORES),
         most_cores=cores,
         requested_mib=math.ceil(memory / _MIB),
-        most_mib=math.ceil(2 * (memory + shared) / _MIB),  # A worker holds its own copy of what is shared.
+        most_mib=math.ceil(peak / _MIB),
         shared_mib=math.ceil(shared / _MIB),
         gpus=max(indices, default=-1) + 1,
         gpu_product=gpu and re.sub(r"[^A-Za-z0-9_.-]", "", gpu.rpartition(" (")[0].replace(" ", "-")),

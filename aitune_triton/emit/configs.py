@@ -1,5 +1,6 @@
 """Writes a model's `config.pbtxt` and its warm-up data, and holds the config to the native backends' rules."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,13 +27,18 @@ def header(model: str, entry: str) -> str:
 def write_config(folder: Path, model: TritonModel, entry: str, calls: Sequence[EntryCall], target: Target) -> None:
     arrays = _warmup_request(model, calls)
     warmup: list[ConfigTensor] = []
+    files: list[str] = []
     for tensor in (tensor for tensor in model.inputs if tensor.name in arrays):
         (folder / "warmup").mkdir(exist_ok=True)
-        (folder / "warmup" / f"input-{len(warmup)}").write_bytes(_warmup_bytes(arrays, tensor))
+        content = _warmup_bytes(arrays, tensor)
+        # The versions of an entry share this folder.
+        files.append(f"input-{hashlib.sha256(content).hexdigest()[:16] if model.name == entry else len(files)}")
+        (folder / "warmup" / files[-1]).write_bytes(content)
         warmup.append(replace(tensor, dims=arrays[tensor.name].shape[model.max_batch_size > 0 :]))
     cuda = target.backend(model.graph.backend).cuda_options() if model.graph and model.gpu is not None else {}
     platform = target.backend(model.graph.backend).platform if model.graph else None
-    values = {"header": header(model.name, entry), "model": model, "warmup": warmup, "cuda_options": cuda}
+    values = {"header": header(model.name, entry), "model": model, "cuda_options": cuda}
+    values |= {"warmup": warmup, "warmup_files": files}
     text = render("config.pbtxt.j2", platform=platform, **values)
     config = json_format.MessageToDict(text_format.Parse(text, ModelConfig()), preserving_proto_field_name=True)
     if graph := model.graph:

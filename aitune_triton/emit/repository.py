@@ -41,8 +41,6 @@ class Naming:
     name: str
     version: int = 1
     part_prefix: str = ""
-    shares_config: bool = False
-    """Other versions are served under the entry's config."""
 
 
 @dataclass(frozen=True)
@@ -95,9 +93,8 @@ class Emitter:
                     shutil.copytree(self._graphs_of(model), version / GRAPHS_FOLDER, copy_function=link)
             else:
                 version.mkdir(parents=True)
-            calls = (
-                () if naming.shares_config or self._survey.interface.has_sequences else self._survey.calls
-            )  # One version's inputs may fail in another.
+            # A warm-up request belongs to no sequence.
+            calls = () if self._survey.interface.has_sequences else self._survey.calls
             write_config(version.parent, model, naming.name, calls, self._target)
         return models
 
@@ -115,7 +112,7 @@ class Emitter:
             (entry_folder / EXAMPLE_FILE).write_bytes(example.body)
         python_folders = tuple(_version_folder(model, naming) for model in models if model.serving)
         source_file = f"{python_folders[0]}/{SOURCE_FOLDER}/{self._bundle.source_file}"
-        # The entry's warm-up goes when another version is added.
+        # The versions of an entry share its folder of warm-up data.
         files = sorted(p for p in folder.rglob("*") if p.is_file() and p.parent != folder / naming.name / "warmup")
         manifest = Manifest(
             name=naming.name,

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from ..errors import BadInputError
 from ..records.manifest import Manifest, read_versions
-from ..records.options import Layout
 from ..runtime.specs import Interface
+from ..server.watching import watcher_of
 from .configs import header
+from .signature import signature_parameters
 
 
 def our_parts(out: Path, name: str) -> set[str]:
@@ -32,34 +33,36 @@ def require_free(out: Path, name: str, models: Iterable[str]) -> None:
 
 
 def kept_versions(out: Path, name: str, version: int | None) -> list[Manifest]:
-    """Without a version, a build replaces them all."""
-    kept = [manifest for manifest in read_versions(out / name) if version not in (None, manifest.version)]
-    if ensemble := next((manifest for manifest in kept if manifest.settings.layout == Layout.ENSEMBLE), None):
-        raise _cannot_share(ensemble, "it is an ensemble, whose one config names one set of parts")
+    """Returns the versions that a build leaves in place. Without a version, it replaces them all."""
+    present = read_versions(out / name)
+    kept = [manifest for manifest in present if version not in (None, manifest.version)]
+    if len(kept) < len(present) and (url := watcher_of(out)):
+        raise BadInputError(
+            f"The server at {url} watches {out}, and a running version never changes. "
+            f"Add a new one with --model-version {present[-1].version + 1}."
+        )
     return kept
 
 
-def require_one_config(kept: Iterable[Manifest], interface: Interface, layout: Layout) -> None:
+def require_same_interface(kept: Iterable[Manifest], interface: Interface) -> None:
+    """Refuses a version that would fail the clients of another."""
+
     def seen_by_clients(side: Interface) -> dict[str, object]:
         return {
             "inputs": sorted((f.name, f.dtype, f.shape, f.optional) for f in side.inputs),
             "outputs": sorted((f.name, f.dtype, f.shape) for f in side.outputs),
-            "largest batch": side.max_batch_size,
+            "batching": side.max_batch_size > 0,
             "streaming": side.streams,
-            "merging of requests": side.merges,
+            "sequences": side.has_sequences,
+            "api": side.api,
+            "signature": signature_parameters(side),
         }
 
     for manifest in kept:
-        if layout == Layout.ENSEMBLE:
-            raise _cannot_share(manifest, "the new one would be an ensemble, whose one config names one set of parts")
         old, new = seen_by_clients(manifest.interface), seen_by_clients(interface)
         for what in (what for what in old if old[what] != new[what]):
-            raise _cannot_share(manifest, f"they differ in their {what}: {old[what]} before, {new[what]} now")
-
-
-def _cannot_share(old: Manifest, reason: str) -> BadInputError:
-    return BadInputError(
-        f"One config cannot serve version {old.version} of {old.name!r} and the new one: {reason}. Nothing was "
-        "changed. Choose another --name, or replace it by leaving out --model-version. A first build with "
-        "--model-version 1 leaves room for later ones."
-    )
+            raise BadInputError(
+                f"One name cannot serve version {manifest.version} of {manifest.name!r} and the new one, as they "
+                f"differ in their {what}: {old[what]} before, {new[what]} now. Nothing was changed. Choose another "
+                "--name, or replace all versions by leaving out --model-version."
+            )

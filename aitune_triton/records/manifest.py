@@ -15,6 +15,10 @@ MANIFEST_FILE = "aitune-manifest.json"
 CALLS_FILE = "aitune-calls.npz"
 HELD_OUT_FILE = "aitune-held-out.npz"
 REPORT_FILE = "aitune-report.json"
+WATCHER_FILE = ".aitune-watcher"
+"""In the root of a repository, while `serve --watch` runs on it."""
+COPY_SIGN = "copied-by-aitune-triton"
+"""In each folder that `package` writes."""
 EMBEDDED_CONFIG = "embedded"
 """Under this name in `configs/`, a model has the config for the embedded server, if that cannot read the usual one."""
 PART_VERSION = "1"
@@ -53,6 +57,8 @@ class Manifest:
     """`accuracy_gate` judges the values, in place of the tolerance."""
     gate_file: str | None = None
     """The copy of the user's file that defines it, if its samples are stored too."""
+    serves_alone: bool = False
+    """It failed to load under one config with the other versions."""
 
     @property
     def folder(self) -> Path:

@@ -1,11 +1,13 @@
 """Holds a repository's files to the checksums of its build."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import CheckFailedError
 from ..host.files import file_digest
-from ..records.manifest import Manifest
+from ..records.configs import forms_as_built
+from ..records.manifest import Manifest, read_versions
 
 _MOST_SHOWN = 10
 
@@ -23,8 +25,15 @@ def require_unchanged(repository: Path, manifests: Sequence[Manifest]) -> None:
 
 
 def edited_configs(repository: Path, manifests: Sequence[Manifest]) -> list[str]:
-    present = {name: known for name, known in _digests(manifests).items() if (repository / name).is_file()}
-    return [name for name, known in present.items() if _is_config(name) and file_digest(repository / name) not in known]
+    """Lists the configs that differ from their build's in more than the choice of versions."""
+    known = _digests([version for name in {m.name for m in manifests} for version in read_versions(repository / name)])
+    edited = []
+    for name in _digests(manifests):
+        if _is_config(name) and (repository / name).is_file():
+            config = (repository / name).read_bytes()
+            if known[name].isdisjoint(hashlib.sha256(form).hexdigest() for form in (config, *forms_as_built(config))):
+                edited.append(name)
+    return edited
 
 
 def _is_config(name: str) -> bool:
@@ -33,7 +42,7 @@ def _is_config(name: str) -> bool:
 
 def _digests(manifests: Sequence[Manifest]) -> dict[str, set[str]]:
     digests: dict[str, set[str]] = {}
-    for manifest in manifests:  # Versions share the entry's config, which the last build wrote.
+    for manifest in manifests:  # The entry's config may be that of any version.
         for name, digest in manifest.checksums.items():
             digests.setdefault(name, set()).add(digest)
     return digests

@@ -1,5 +1,6 @@
 """The main job: inspect, record, tune, search, emit, validate, publish."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from ..checks.comparison import Judge
 from ..emit.publish import publish
 from ..emit.repository import Emitted, Emitter, Naming
 from ..emit.staging import require_writable, staging_beside
-from ..emit.versions import kept_versions, require_free, require_one_config
+from ..emit.versions import kept_versions, require_free, require_same_interface
 from ..errors import CheckFailedError
 from ..host.machine import hardware, usable_cores
 from ..perf.meter import Meter, usual_requests
@@ -60,12 +61,12 @@ class Build:
     def run(self, model: UserModel) -> Report:
         options, stage = self._options, self._stopwatch.stage
         version = options.model_version or 1
-        naming = Naming(options.name, version, f"v{version}__" * (version != 1), bool(self._kept))
+        naming = Naming(options.name, version, f"v{version}__" * (version != 1))
         with staging_beside(options.out) as scratch:
             tuned = tune_model(model, options, self._target, scratch / "tuning", self._stopwatch)
             tuned = _accepting_as_many_rows(tuned, self._kept)
             survey, tuning = tuned.survey, tuned.tuning
-            require_one_config(self._kept, survey.interface, tuning.layout)
+            require_same_interface(self._kept, survey.interface)
             judge = Judge(
                 survey.interface, None if tuning.is_gated else tuning.tolerance, model.accept, model.pipeline.classes
             )
@@ -95,7 +96,9 @@ class Build:
                 bridge = replace(naming, part_prefix=f"{naming.part_prefix}next__")
                 return with_report(folder, emitter.write(folder, bridge, found.settings, held_out).manifest)
 
-            publish(staged, options.out, with_report(staged, emitted.manifest), options.model_version, write_bridge)
+            manifest = with_report(staged, emitted.manifest)
+            start = functools.partial(running_server, given=options.programs.tritonserver, table=self._table)
+            publish(staged, options.out, manifest, options.model_version, write_bridge, start)
         write_reports(self._report, self.report_file)
         remove_failure_beside(self.report_file)
         return self._report
@@ -160,12 +163,15 @@ class Build:
             notes.append(
                 f"Triton {release.name} is newer than any known here, and is taken to be like {NEWEST_RELEASE}."
             )
-        edited = edited_configs(options.out, read_versions(options.out / options.name))
+        edited = edited_configs(
+            options.out, [v for v in read_versions(options.out / options.name) if v not in self._kept]
+        )
         notes += [f"{name} had been edited, and was overwritten." for name in edited]
         replaced = {old.version for old in read_versions(options.out / options.name)} - {emitted.manifest.version}
         if replaced and options.model_version is None:
             notes.append(f"Versions {sorted(replaced)} were replaced too. --model-version keeps the others.")
-        reason = "--model-version" if options.model_version else tuning.layout_reason
+        is_for_versions = options.model_version and options.tuning.layout == Layout.GLUE
+        reason = "--model-version" if is_for_versions else tuning.layout_reason
         if settings.layout != tuning.layout:
             reason = "the dataflow is static, but the hops of an ensemble cost more than they gain"
             if any(map(self._target.prefers_a_glue, tuning.files)):
@@ -225,8 +231,8 @@ def _accepting_as_many_rows(tuned: Tuned, kept: list[Manifest]) -> Tuned:
 
 
 def _beside(options: BuildOptions, kept: list[Manifest]) -> BuildOptions:
-    """Versions share the entry's config: only a glue can serve several, and they have one largest batch."""
-    if options.model_version is None:
+    """Makes a version that can be served beside the others: a glue, with their largest batch."""
+    if options.model_version is None or any(manifest.settings.layout == Layout.ENSEMBLE for manifest in kept):
         return options
     tuning = options.tuning
     rows = tuning.max_batch_size or (kept[-1].interface.max_batch_size if kept else None) or None

@@ -11,7 +11,7 @@ from .verifying import entries_named
 
 
 def package(repository: Path, options: PackageOptions) -> Deployment:
-    """Packages every version of one entry, or of all."""
+    """Packages the served versions of one entry, or of all."""
     require_outside(options.out, repository, "--out")
     require_writable(options.out, "--out")
     manifests = entries_named(repository, options.name)

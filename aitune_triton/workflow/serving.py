@@ -1,5 +1,6 @@
 """The `serve` and `gateway` jobs."""
 
+import contextlib
 import ipaddress
 import logging
 import socket
@@ -8,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..emit.staging import locked
+from ..emit.switching import prepare_for_watching
 from ..errors import BadInputError, CheckFailedError
 from ..gateway import API_KEY_VARIABLE, DEFAULT_PORT
+from ..records.configs import served_manifests
 from ..records.manifest import CALLS_FILE, REPORT_FILE, Manifest, read_manifests, read_stored
 from ..records.report import Report
 from ..records.stored_calls import read_calls
@@ -17,7 +21,9 @@ from ..report import findings
 from ..report.terminal import print_usage
 from ..report.usage import describe_usage
 from ..server.foreground import local_address, serve_in_foreground
+from ..server.host_fit import unfit_models
 from ..server.lifetime import Ports
+from ..server.watching import WATCH_FLAGS, watching
 
 if TYPE_CHECKING:
     from ..gateway.running import Gateway
@@ -36,6 +42,8 @@ class ServeOptions:
     max_body_mib: int
     tritonserver: Path | None
     triton_flags: Sequence[str]
+    watches: bool
+    """It follows the versions that are added to the repository, switched and pruned."""
 
 
 def serve(repository: Path, options: ServeOptions) -> None:
@@ -57,10 +65,27 @@ def serve(repository: Path, options: ServeOptions) -> None:
         print(f"Ready, with HTTP on {address} and gRPC on port {ports.grpc}.", flush=True)
         if api_port is not None:
             _announce_gateway(host, api_port)
-        for manifest in {manifest.name: manifest for manifest in read_manifests(repository)}.values():
+        for manifest in {manifest.name: manifest for manifest in served_manifests(repository)}.values():
             _announce_entry(repository, manifest, address)
 
-    serve_in_foreground(repository, options.tritonserver, host, ports, options.triton_flags, gateway, announce)
+    with contextlib.ExitStack() as stack:
+        flags = list(options.triton_flags)
+        if options.watches:
+            _require_watchable(repository, flags)
+            with locked(repository):
+                stack.enter_context(watching(repository, local_address(host, ports.grpc)))
+                for name in {manifest.name for manifest in read_manifests(repository)}:
+                    prepare_for_watching(repository, name)
+            flags = [*WATCH_FLAGS, *flags]
+        serve_in_foreground(repository, options.tritonserver, host, ports, flags, gateway, announce)
+
+
+def _require_watchable(repository: Path, flags: Sequence[str]) -> None:
+    if any(flag.startswith(("--model-control-mode", "--repository-poll-secs")) for flag in flags):
+        raise BadInputError("--watch decides how Triton loads models. Leave out that option, or Triton's own flags.")
+    for manifest in read_manifests(repository):
+        for model, reason in unfit_models(manifest).items():
+            raise BadInputError(f"--watch loads every model, and {model} cannot run here: {reason}. Build it again.")
 
 
 def serve_gateway(url: str, host: str, port: int, max_body_mib: int) -> None:
@@ -93,6 +118,9 @@ def _announce_gateway(host: str, port: int) -> None:
 
 
 def _announce_entry(repository: Path, manifest: Manifest, address: str) -> None:
+    if not (repository / manifest.folder / CALLS_FILE).exists():  # The copy that `package` makes.
+        print(f"{manifest.name}: version {manifest.version}", flush=True)
+        return
     calls = read_calls(repository / manifest.folder / CALLS_FILE)
     report = read_stored(repository / manifest.folder / REPORT_FILE, Report)
     print(f"{manifest.name}: {findings.speed(report)}", flush=True)

@@ -9,8 +9,10 @@ from types import ModuleType
 
 from ..checks.comparison import Judge
 from ..checks.evaluation import Evaluation
+from ..emit.switching import view_of
 from ..errors import BadInputError, user_code
-from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, Manifest, read_manifests, read_stored
+from ..records.configs import served_manifests
+from ..records.manifest import CALLS_FILE, COPY_SIGN, HELD_OUT_FILE, Manifest, read_stored, read_versions
 from ..records.report import Validation
 from ..records.stored_calls import SEED, EntryCall, read_calls
 from ..runtime.specs import SERVING_FILE, Serving
@@ -25,16 +27,28 @@ logger = logging.getLogger(__name__)
 
 
 def verify(
-    repository: Path, url: str | None, tritonserver: Path | None, name: str | None, requests: Path | None
+    repository: Path,
+    url: str | None,
+    tritonserver: Path | None,
+    name: str | None,
+    version: int | None,
+    requests: Path | None,
 ) -> Iterator[tuple[Manifest, Validation]]:
-    """With `requests`, those are sent instead of the stored ones."""
-    manifests = [choose_entry(repository, name)] if requests else entries_named(repository, name)
+    """Checks one version, or else all that are served. With `requests`, those are sent instead of the stored ones."""
+    if version:
+        manifests = [version_numbered(repository, choose_entry(repository, name).name, version)]
+    else:
+        manifests = [choose_entry(repository, name)] if requests else entries_named(repository, name)
+    is_on_standby = manifests[0] not in built_entries(repository)
+    if is_on_standby and url:
+        raise BadInputError(f"Version {version} is on standby, so no server has it. Leave out --url.")
     require_unchanged(repository, manifests)
     for config in edited_configs(repository, manifests):
         logger.warning("Warning: %s has been edited since the build.", config)
     own_calls = _answered_by_pytorch(repository, manifests[0], requests) if requests else None
     with contextlib.ExitStack() as stack:
-        server = Server(url, url) if url else stack.enter_context(running_server(repository, tritonserver))
+        served = stack.enter_context(view_of([(repository, manifests[0])])) if is_on_standby else repository
+        server = Server(url, url) if url else stack.enter_context(running_server(served, tritonserver))
         for manifest in manifests:
             calls = own_calls or read_calls(repository / manifest.folder / CALLS_FILE)
             validation = check_answers(server.entry(manifest), calls, stored_judge(repository, manifest))
@@ -62,23 +76,36 @@ def _answered_by_pytorch(repository: Path, manifest: Manifest, file: Path) -> li
 
 
 def entries_named(repository: Path, name: str | None) -> list[Manifest]:
-    """Every version; without a name, of every entry."""
+    """Returns the served versions of one entry; without a name, of every entry."""
     chosen = name and choose_entry(repository, name).name
     return [manifest for manifest in built_entries(repository) if chosen in (None, manifest.name)]
 
 
 def built_entries(repository: Path) -> list[Manifest]:
-    if not (manifests := read_manifests(repository)):
+    """Returns the served versions of every entry, each with the samples that its build stored."""
+    if (repository / COPY_SIGN).exists() and not any(repository.glob(f"*/*/{CALLS_FILE}")):
+        raise BadInputError(
+            f"{repository} is the copy that `package` made, which holds no samples. Give the repository that was "
+            "built, with --url to reach a server that runs the copy."
+        )
+    if not (manifests := served_manifests(repository)):
         raise BadInputError(f"{repository} holds no model that aitune-triton built. Give the --out folder of a build.")
     return manifests
 
 
 def choose_entry(repository: Path, name: str | None, or_only: bool = False) -> Manifest:
-    """Its newest version. With `or_only`, a repository's only entry will do under any name."""
+    """Returns its current version. With `or_only`, a repository's only entry will do under any name."""
     newest = {manifest.name: manifest for manifest in built_entries(repository)}
     if name in newest or (len(newest) == 1 and (name is None or or_only)):
         return newest.get(name or "") or next(iter(newest.values()))
     raise BadInputError(f"{repository} holds {', '.join(newest)}. Give one of them as --name.")
+
+
+def version_numbered(repository: Path, name: str, version: int) -> Manifest:
+    versions = {manifest.version: manifest for manifest in read_versions(repository / name)}
+    if version not in versions:
+        raise BadInputError(f"{name} has no version {version}. It has: {', '.join(map(str, versions))}.")
+    return versions[version]
 
 
 def stored_judge(repository: Path, manifest: Manifest) -> Judge:

@@ -154,7 +154,7 @@ def test_it_serves_from_an_environment_of_only_its_requirements(deploy, tmp_path
 
     monkeypatch.setattr(server, "tritonserver", as_in_the_image)
     with connected(deploy / "model_repository") as client:
-        run("verify", deploy / "model_repository", "--url", client.server.url).ok()
+        run("verify", deploy.with_name("repo"), "--url", client.server.url).ok()
         children = psutil.Process(client.server.process_id).children(recursive=True)
         assert any(f"{tmp_path}/env" in m.path and "libtorch" in m.path for c in children for m in c.memory_maps())
     assert "onnx" not in (deploy / "requirements.txt").read_text()

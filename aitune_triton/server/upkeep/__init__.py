@@ -8,3 +8,6 @@ PLAN_FILE = "drain-plan.json"
 
 LINGER_VARIABLE = "AITUNE_TRITON_LINGER_SECONDS"
 """How long the image serves on after SIGTERM, as a cluster goes on sending it clients for a moment."""
+
+GATEWAY_VARIABLE = "AITUNE_TRITON_GATEWAY"
+"""The flags of the image's gateway. Without any, none is started."""

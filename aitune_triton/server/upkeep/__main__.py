@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,9 +15,25 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import LINGER_VARIABLE, PLAN_FILE
+from . import GATEWAY_VARIABLE, LINGER_VARIABLE, PLAN_FILE
 from .draining import TRITON_FLAG, DrainPlan, Triton, drain_and_stop
 from .processes import PythonProcesses
+
+
+class GatewayProcess:
+    """The copy of the gateway beside this folder, run by the Python that has the requirements."""
+
+    def __init__(self, url: str, flags: Sequence[str]) -> None:
+        command = [os.environ.get("AITUNE_TRITON_PYTHON", sys.executable), "-m", "gateway", f"--url={url}", *flags]
+        self.process = subprocess.Popen(command, cwd=Path(__file__).parents[1], start_new_session=True)
+
+    def stop_accepting(self) -> None:
+        self.process.terminate()
+
+    def wait(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        return self.process.returncode is not None
 
 
 def main(command: Sequence[str]) -> str | int:
@@ -34,8 +51,13 @@ def main(command: Sequence[str]) -> str | int:
     process = subprocess.Popen([command[0], *ours, *command[1:]], start_new_session=True)
     triton = Triton(process.pid, "127.0.0.1", flags.http_port, flags.grpc_port, lambda: process.poll() is None)
     python_processes, is_loaded = PythonProcesses(process.pid), False
+    gateway = None
     try:
+        if gateway_flags := shlex.split(os.environ.get(GATEWAY_VARIABLE, "")):
+            gateway = GatewayProcess(f"127.0.0.1:{flags.grpc_port}", gateway_flags)
         while not signals:
+            if gateway and gateway.wait(0):
+                return "The gateway has ended."
             if process.poll() is not None:
                 return process.returncode
             if python_processes.one_has_died():
@@ -44,8 +66,13 @@ def main(command: Sequence[str]) -> str | int:
                 python_processes.expect_the_present_ones()
             time.sleep(0.5)
         time.sleep(float(os.environ.get(LINGER_VARIABLE, 0)))
+        if gateway:
+            gateway.stop_accepting()
+            gateway.wait(plan.seconds)
         return 0 if drain_and_stop(triton, plan) else "Triton was stopped before it had answered every request."
     finally:
+        if gateway:
+            gateway.process.kill()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

@@ -37,6 +37,15 @@ def children_of(parent: int) -> list[Process]:
     return [process for process in processes() if process.parent == parent]
 
 
+def python_models() -> set[Path]:
+    """Returns the files that Triton's Python processes run, which each has as its first argument."""
+    files = set()
+    for process in (process for process in processes() if process.name.startswith(_PYTHON_BACKEND)):
+        with contextlib.suppress(OSError, IndexError):  # It has just ended.
+            files.add(Path(os.fsdecode(Path(f"/proc/{process.id}/cmdline").read_bytes().split(b"\0")[1])).resolve())
+    return files
+
+
 def cpu_seconds_of(group: int) -> float:
     return sum(process.cpu_seconds for process in processes() if process.group == group)
 
