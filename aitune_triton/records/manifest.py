@@ -1,5 +1,6 @@
 """What a build leaves in a repository to describe it. Each version of an entry model has its own."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -76,6 +77,11 @@ def read_versions(model_folder: Path) -> list[Manifest]:
     """The oldest first. A copy of our folder under another name is the user's, not ours."""
     manifests = [read_stored(path, Manifest) for path in model_folder.glob(f"*/{MANIFEST_FILE}")]
     return sorted((m for m in manifests if m.name == model_folder.name), key=lambda manifest: manifest.version)
+
+
+def format_of(repository: Path, manifest: Manifest) -> int:
+    """Returns the format in which a version was built, which is that of its copy of the runtime too."""
+    return int(json.loads((repository / manifest.folder / MANIFEST_FILE).read_bytes())["format_version"])
 
 
 def read_manifests(repository: Path) -> list[Manifest]:

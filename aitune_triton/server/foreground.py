@@ -17,7 +17,7 @@ from ..errors import BadInputError, CheckFailedError
 from ..records.manifest import read_manifests
 from .drain_plan import drain_plan
 from .lifetime import HARMLESS, LOOPBACK, Ports, has_other_models, launched, watched_id
-from .upkeep.draining import PATIENCE_SECONDS, TRITON_FLAG, DrainPlan, Triton, drain_and_stop
+from .upkeep.draining import DRAINING_VARIABLE, TRITON_FLAG, DrainPlan, Triton, drain_and_stop, draining_file
 from .upkeep.processes import PythonProcesses
 
 if TYPE_CHECKING:
@@ -47,17 +47,28 @@ def serve_in_foreground(
     _require_free(host, ports)
     reachable = _local_host(host)
     models_are_fixed = not any(flag.startswith("--model-control-mode") for flag in flags)
+    plan = drain_plan(repository, read_manifests(repository), has_other_models(repository))
     with (
         _filtered_log() as log,
-        launched(repository, given, host, ports, log, {}, _GRACE_SECONDS, [TRITON_FLAG, *flags]) as (process, _),
+        draining_file() as draining,
+        launched(
+            repository,
+            given,
+            host,
+            ports,
+            log,
+            {DRAINING_VARIABLE: str(draining)},
+            _GRACE_SECONDS,
+            [TRITON_FLAG, *flags],
+        ) as (process, _),
     ):
-        triton = Triton(watched_id(process), reachable, ports.http, ports.grpc, lambda: process.poll() is None)
-        plan = DrainPlan()
+        triton = Triton(
+            watched_id(process), reachable, ports.http, ports.grpc, lambda: process.poll() is None, draining
+        )
         if gateway:
             gateway.start()
         try:
             for _ in _watch(triton, models_are_fixed):
-                plan = drain_plan(repository, read_manifests(repository), has_other_models(repository))
                 on_ready()
         except KeyboardInterrupt:
             _stop(triton, plan, gateway)
@@ -106,10 +117,7 @@ def _watch(triton: Triton, models_are_fixed: bool) -> Iterator[None]:
 def _stop(triton: Triton, plan: DrainPlan, gateway: "Gateway | None") -> None:
     logger.info("Answering the requests that were accepted. Another signal stops at once.")
     with contextlib.suppress(KeyboardInterrupt):
-        if gateway:
-            gateway.stop_accepting()
-        is_gateway_done = not gateway or gateway.wait(plan.seconds + PATIENCE_SECONDS)
-        if drain_and_stop(triton, plan) and is_gateway_done:
+        if drain_and_stop(triton, plan, gateway):
             return
     raise CheckFailedError("Triton was stopped before it had answered every request.")
 

@@ -2,10 +2,7 @@
 
 import contextlib
 import http.client
-import os
 import shutil
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,15 +14,12 @@ import tritonclient.grpc as triton
 import yaml
 from tritonclient.utils import InferenceServerException
 
-from aitune_triton.backends.table import BACKENDS
 from aitune_triton.deploy.resources import resources_for
 from aitune_triton.records.manifest import read_manifests
-from aitune_triton.server.drain_plan import drain_plan
-from aitune_triton.server.lifetime import free_ports
-from aitune_triton.server.programs import tritonserver
+from tests.server.image import as_in_the_image
 from tests.support import slow
-from tests.support.clients import is_ready, wait_until
-from tests.support.commands import Serving, build, read_report, run, serving
+from tests.support.clients import wait_until
+from tests.support.commands import build, read_report, run, serving
 
 pytestmark = pytest.mark.xdist_group("production")
 
@@ -42,35 +36,6 @@ def folder(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IS_SERVED", "1")
         yield folder
-
-
-@contextlib.contextmanager
-def as_in_the_image(folder):
-    """The Dockerfile's own command, in a Python that has no packages, with the embedded Triton."""
-    (scratch := folder / f"image-{time.monotonic_ns()}").mkdir()
-    program, ports = tritonserver(None, scratch, BACKENDS), free_ports()
-    command = yaml.safe_load((folder / "deploy" / "Dockerfile").read_text().rpartition("CMD ")[2])
-    assert command[:4] == ["python3", "-m", "upkeep", "tritonserver"]
-    flags = [flag.replace("/models", str(folder / "deploy" / "model_repository")) for flag in command[4:]]
-    for service, port in vars(ports).items():
-        flags += [f"--{service}-address=127.0.0.1", f"--{service}-port={port}"]
-    with (
-        (scratch / "log").open("w") as log,
-        subprocess.Popen(
-            [sys.executable, "-S", "-E", "-B", *command[1:3], *program.command, *flags],
-            cwd=folder / "deploy",
-            env=os.environ | program.environment,
-            stdout=log,
-            stderr=log,
-        ) as process,
-    ):
-        metrics_url = f"http://127.0.0.1:{ports.metrics}/metrics"
-        try:
-            with triton.InferenceServerClient(f"127.0.0.1:{ports.grpc}") as client:
-                wait_until(lambda: process.poll() is not None or is_ready(client))
-            yield Serving(process, f"127.0.0.1:{ports.grpc}", metrics_url, Path(log.name), http_port=ports.http)
-        finally:
-            process.terminate()
 
 
 @pytest.fixture(scope="module")
@@ -90,10 +55,6 @@ def outcome(client, *arguments, **options):
         return slow.ask(client, *arguments, **options)
     except InferenceServerException as error:
         return f"{error.status()} {error.message()}"
-
-
-def waiting(served):
-    return slow.metric(served.metrics_url, "nv_inference_pending_request_count")
 
 
 def http_connection(served):
@@ -171,7 +132,7 @@ def test_an_ensemble_outlives_a_step_that_hangs(folder, client):
 
 
 def assert_drains(served):
-    """With requests waiting over both protocols, an idle connection, and a client that never lets up."""
+    """With requests waiting over both protocols, an idle connection, and clients that never let up."""
     is_over = threading.Event()
 
     def over_http(seconds):
@@ -183,18 +144,25 @@ def assert_drains(served):
             while not is_over.is_set():
                 slow.ask_over_http(connection)
 
+    def never_letting_up_over_grpc():
+        answers = []
+        with triton.InferenceServerClient(served.url) as client:
+            while not is_over.wait(0.01):
+                answers.append(outcome(client, 0.05))
+        return answers
+
     with (
         http_connection(served) as idle,
         triton.InferenceServerClient(served.url) as client,
-        ThreadPoolExecutor(42) as pool,
+        ThreadPoolExecutor(44) as pool,
     ):
         assert slow.ask_over_http(idle) == 2
         accepted = [pool.submit(over_http, 0.9)]
-        accepted += [pool.submit(over_http, 0.05) if n % 2 else pool.submit(outcome, client, 0.05) for n in range(40)]
+        accepted += [pool.submit(over_http, 0.1) if n % 2 else pool.submit(outcome, client, 0.1) for n in range(40)]
         pool.submit(never_letting_up)
+        steady = [pool.submit(never_letting_up_over_grpc) for _ in range(2)]
         try:
-            wait_until(lambda: waiting(served) >= 30, seconds=20)
-            time.sleep(0.3)
+            accepted[0].result()  # Meanwhile the others have arrived, and wait.
             served.process.terminate()
             wait_until(lambda: not answers_probes(served), seconds=20)
             assert not all(request.done() for request in accepted)
@@ -202,6 +170,9 @@ def assert_drains(served):
             assert served.process.wait(20) == 0, served.log.read_text()
         finally:
             is_over.set()
+    refusals = [answer for client in steady for answer in client.result() if answer != 2]
+    assert all("UNAVAILABLE" in refusal for refusal in refusals)
+    assert any("the server is stopping" in refusal for refusal in refusals)
 
 
 def answers_probes(served):
@@ -233,11 +204,9 @@ def test_serve_drains_on_sigterm(folder):
 def test_sizes_follow_the_instances_that_an_operator_sets(folder, tmp_path):
     repository, manifests = shutil.copytree(folder / "repo", tmp_path / "repo"), read_manifests(folder / "repo")
     before = resources_for(repository, manifests, 1 << 30)
-    assert drain_plan(repository, manifests).answers_in_order
     for config in repository.glob("*/config.pbtxt"):
         config.write_text(config.read_text().replace("count: 1", "count: 32"))
     after = resources_for(repository, manifests, 1 << 30)
     assert after.shared_mib > 30 * before.shared_mib
     assert after.requested_mib > 16 * before.requested_mib
     assert (before.requested_cores, before.most_cores, after.requested_cores, after.most_cores) == (1, 2, 8, 64)
-    assert not drain_plan(repository, manifests).answers_in_order

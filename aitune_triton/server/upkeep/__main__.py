@@ -1,10 +1,12 @@
 """The image's first process: `python3 -m upkeep tritonserver FLAGS...`.
 
-It exits with 1 when one of Triton's Python processes dies, so that the container is replaced, and drains on SIGTERM.
+It runs Triton and the gateway, and drains them on SIGTERM. It exits with 1 when the gateway or one of Triton's Python
+processes dies, so that the container is replaced.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import secrets
 import shlex
@@ -16,7 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import GATEWAY_VARIABLE, LINGER_VARIABLE, PLAN_FILE
-from .draining import TRITON_FLAG, DrainPlan, Triton, drain_and_stop
+from .draining import DRAINING_VARIABLE, TRITON_FLAG, DrainPlan, Triton, drain_and_stop, draining_file
 from .processes import PythonProcesses
 
 
@@ -36,20 +38,23 @@ class GatewayProcess:
         return self.process.returncode is not None
 
 
-def main(command: Sequence[str]) -> str | int:
+def main(command: Sequence[str], draining: Path) -> str | int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--http-port", type=int, default=8000)
     parser.add_argument("--grpc-port", type=int, default=8001)
     parser.add_argument("--model-control-mode", default="none")
     flags, _ = parser.parse_known_args(command[1:])
-    plan = DrainPlan.from_json(Path(__file__).with_name(PLAN_FILE).read_text())
+    plan = DrainPlan(**json.loads(Path(__file__).with_name(PLAN_FILE).read_bytes()))
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
     prefix = f"aitune_{secrets.token_hex(6)}_"
     ours = [TRITON_FLAG, f"--backend-config=python,shm-region-prefix-name={prefix}"]
-    process = subprocess.Popen([command[0], *ours, *command[1:]], start_new_session=True)
-    triton = Triton(process.pid, "127.0.0.1", flags.http_port, flags.grpc_port, lambda: process.poll() is None)
+    environment = os.environ | {DRAINING_VARIABLE: str(draining)}
+    process = subprocess.Popen([command[0], *ours, *command[1:]], env=environment, start_new_session=True)
+    triton = Triton(
+        process.pid, "127.0.0.1", flags.http_port, flags.grpc_port, lambda: process.poll() is None, draining
+    )
     python_processes, is_loaded = PythonProcesses(process.pid), False
     gateway = None
     try:
@@ -66,10 +71,8 @@ def main(command: Sequence[str]) -> str | int:
                 python_processes.expect_the_present_ones()
             time.sleep(0.5)
         time.sleep(float(os.environ.get(LINGER_VARIABLE, 0)))
-        if gateway:
-            gateway.stop_accepting()
-            gateway.wait(plan.seconds)
-        return 0 if drain_and_stop(triton, plan) else "Triton was stopped before it had answered every request."
+        is_drained = drain_and_stop(triton, plan, gateway)
+        return 0 if is_drained else "Triton was stopped before it had answered every request."
     finally:
         if gateway:
             gateway.process.kill()
@@ -82,4 +85,5 @@ def main(command: Sequence[str]) -> str | int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    with draining_file() as path:
+        sys.exit(main(sys.argv[1:], path))

@@ -1,6 +1,5 @@
 """A server's processes and connections, as /proc shows them."""
 
-import collections
 import contextlib
 import os
 import time
@@ -50,11 +49,12 @@ def cpu_seconds_of(group: int) -> float:
     return sum(process.cpu_seconds for process in processes() if process.group == group)
 
 
-def connections_by_port() -> collections.Counter[int]:
-    """By the port on this side."""
+def connections_to(port: int) -> list[int]:
+    """Returns, for each connection to a port on this side, the bytes that its client has yet to receive."""
     tables = [path.read_text() for path in map(Path, ("/proc/net/tcp", "/proc/net/tcp6")) if path.exists()]
     rows = [line.split() for table in tables for line in table.splitlines()[1:]]
-    return collections.Counter(int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _ESTABLISHED)
+    ours = [row for row in rows if row[3] == _ESTABLISHED and int(row[1].rpartition(":")[2], 16) == port]
+    return [int(row[4].partition(":")[0], 16) for row in ours]
 
 
 class PythonProcesses:
