@@ -123,13 +123,14 @@ def verify(
 @reported
 def versions(repository: Path, name: str | None, switch: int | None, prune: tuple[int, ...]) -> None:
     """List the versions of an entry, switch to one, or delete some. A running `serve --watch` follows."""
+    from ..emit.switching import describe_versions
     from ..workflow import versioning
     from ..workflow.verifying import choose_entry, entries_named
 
     if switch or prune:
         versioning.change_versions(repository, choose_entry(repository, name).name, switch, prune)
     for entry in dict.fromkeys(manifest.name for manifest in entries_named(repository, name)):
-        for line in versioning.describe_versions(repository / entry):
+        for line in describe_versions(repository / entry):
             click.echo(line)
 
 

@@ -15,6 +15,10 @@ from ..runtime.values.wire import Arrays, to_wire, wire_shape
 _TAKEN = (
     "client",
     "seed",
+    "sequence",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
     "np",
     "triton",
     "inputs",

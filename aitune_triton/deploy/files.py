@@ -18,6 +18,7 @@ from ..records.manifest import CALLS_FILE, COPY_SIGN, Manifest
 from ..records.options import PackageOptions
 from ..records.releases import find_release
 from ..records.stored_calls import read_calls
+from ..runtime.values.streams import joined, responses_in
 from ..server import upkeep
 from ..server.drain_plan import drain_plan
 from ..server.upkeep.draining import PATIENCE_SECONDS
@@ -96,6 +97,7 @@ def write_deployment(
         "grace_seconds": _LINGER_SECONDS + math.ceil(plan.seconds) + 2 * PATIENCE_SECONDS,
         "has_workers": all(manifest.has_workers for manifest in manifests),
         "resources": resources,
+        "has_sequences": any(manifest.interface.has_sequences for manifest in manifests),
         "api_port": gateway.DEFAULT_PORT if has_gateway(manifests) else None,
         "gateway_variable": upkeep.GATEWAY_VARIABLE,
         "key_variable": gateway.API_KEY_VARIABLE,
@@ -129,9 +131,10 @@ def _write_client(repository: Path, manifest: Manifest, client: Path, example: P
     inputs, outputs = (client_tensors(fields, interface) for fields in (interface.inputs, interface.outputs))
     values = {"manifest": manifest, "inputs": inputs, "outputs": outputs, "example_file": example.name}
     client.write_text(render("deploy/client.py.j2", sign=_SIGN, **values), encoding="utf-8")
-    request = read_calls(repository / manifest.folder / CALLS_FILE)[0].request
-    names = np.array([tensor.identifier for tensor in inputs if tensor.name in request])
-    np.savez_compressed(example, *example_arrays(request, inputs, interface).values(), names=names)
+    requests = responses_in(read_calls(repository / manifest.folder / CALLS_FILE)[0].request, interface.has_sequences)
+    examples = [example_arrays(request, inputs, interface) for request in requests]
+    arrays = joined(examples) if interface.has_sequences else examples[0]
+    np.savez_compressed(example, *arrays.values(), names=np.array(list(arrays)))
 
 
 def _write_ignore_file(file: Path, paths: Sequence[Path]) -> None:

@@ -1,4 +1,4 @@
-"""Copies what serving needs of a repository, which leaves out the user's samples but for the warm-up."""
+"""Copies what serving needs of a repository, which leaves out the user's samples but for those that loading runs."""
 
 import shutil
 import tempfile
@@ -7,8 +7,19 @@ from pathlib import Path
 
 from ..records.configs import warmup_files
 from ..records.example_request import EXAMPLE_FILE
-from ..records.manifest import CALLS_FILE, COPY_SIGN, HELD_OUT_FILE, REPORT_FILE, Manifest, read_versions
+from ..records.manifest import (
+    CALLS_FILE,
+    COPY_SIGN,
+    HELD_OUT_FILE,
+    OWN_CONFIG_FOLDER,
+    REPORT_FILE,
+    Manifest,
+    read_versions,
+)
 from ..records.stored_calls import raw_bytes, read_calls
+from ..runtime.worker.usual_state import FIRST_CALL_FILE
+
+_NOT_FOR_SERVING = (CALLS_FILE, HELD_OUT_FILE, EXAMPLE_FILE, REPORT_FILE, OWN_CONFIG_FOLDER)
 
 
 def unneeded_paths(repository: Path, served: Sequence[Manifest]) -> set[Path]:
@@ -16,13 +27,9 @@ def unneeded_paths(repository: Path, served: Sequence[Manifest]) -> set[Path]:
     models = {model for manifest in served for model in manifest.models}
     paths = {path for path in repository.iterdir() if path.name not in models}
     for manifest in served:
-        paths |= {
-            repository / manifest.folder / name for name in (CALLS_FILE, HELD_OUT_FILE, EXAMPLE_FILE, REPORT_FILE)
-        }
+        paths |= {repository / manifest.folder / name for name in _NOT_FOR_SERVING}
     for entry in {repository / manifest.name for manifest in served}:
         paths |= {repository / manifest.folder for manifest in read_versions(entry) if manifest not in served}
-        paths |= set(entry.glob("configs/version-*.pbtxt"))
-        paths |= set(entry.glob("warmup/input-*")) - {entry / "warmup" / name for name in warmup_files(entry)}
     return paths
 
 
@@ -42,9 +49,12 @@ def copy_models(repository: Path, unneeded: set[Path], target: Path) -> None:
 
 
 def shipped_samples(repository: Path, served: Sequence[Manifest]) -> Iterator[str]:
-    """Says, for each model that warms up, which of the user's data it does that with."""
+    """Says which of the user's data the models need while they load."""
     for manifest in served:
         calls = read_calls(repository / manifest.folder / CALLS_FILE)
+        for folder in manifest.python_folders:
+            if (repository / folder / FIRST_CALL_FILE).exists():
+                yield f"{folder}/{FIRST_CALL_FILE} holds {calls[0].origin}"
         is_current = not any(other.name == manifest.name and other.version > manifest.version for other in served)
         for model in manifest.models if is_current else manifest.models[1:]:
             contents = {

@@ -31,7 +31,7 @@ def write_config(folder: Path, model: TritonModel, entry: str, calls: Sequence[E
     for tensor in (tensor for tensor in model.inputs if tensor.name in arrays):
         (folder / "warmup").mkdir(exist_ok=True)
         content = _warmup_bytes(arrays, tensor)
-        # The versions of an entry share this folder.
+        # By content, so that the data of two versions can lie here while one config replaces the other.
         files.append(f"input-{hashlib.sha256(content).hexdigest()[:16] if model.name == entry else len(files)}")
         (folder / "warmup" / files[-1]).write_bytes(content)
         warmup.append(replace(tensor, dims=arrays[tensor.name].shape[model.max_batch_size > 0 :]))

@@ -24,9 +24,9 @@ from .repository import link
 from .staging import locked, remove_abandoned, staging_in
 from .switching import (
     add_version,
+    describe_versions,
     keep_own_configs,
     prepare_for_watching,
-    remove_unused_warmup,
     serve_only,
     served_with,
     switch,
@@ -72,9 +72,9 @@ def publish(
                 continue
             with staging_in(out) as inside:  # No other place is in reach of a rename.
                 _install(Path(shutil.copytree(folder, inside / "new")), out, build, kept)
-        if manifest.version not in [each.version for each in served_versions(out / manifest.name)]:
-            message = "Version %s is on standby. `aitune-triton versions --switch %s` makes it the current one."
-            logger.info(message, manifest.version, manifest.version)
+        if kept:
+            states = "\n".join(describe_versions(out / manifest.name))
+            logger.info("%s\n`aitune-triton versions --switch N` makes another version the current one.", states)
 
 
 def _loads_with_others(
@@ -117,10 +117,10 @@ def _add_version(staged: Path, out: Path, manifest: Manifest) -> None:
     """Leaves the other versions' files alone. A server that watches gets the new one only when it is told to switch."""
     entry = out / manifest.name
     current = served_versions(entry)[-1:]
-    keep_own_configs(entry)
     serve_only(entry, served_versions(entry))  # Or Triton would take the highest number, as soon as it is there.
     add_version(entry, staged / manifest.name, manifest)
     if not watcher_of(out):
+        keep_own_configs(entry)
         switch(entry, served_with(max([*current, manifest], key=lambda each: each.version), read_versions(entry)))
 
 
@@ -135,7 +135,6 @@ def _stage_with_other_versions(staged: Path, out: Path, manifest: Manifest, scra
     add_version(entry, new, manifest)
     versions = {each.version: each for each in read_versions(entry)}
     switch(entry, served_with(versions[current], list(versions.values())))
-    remove_unused_warmup(entry)
 
 
 def _exchange(new: Path, old: Path, spare: Path) -> None:

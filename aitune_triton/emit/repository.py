@@ -112,7 +112,7 @@ class Emitter:
             (entry_folder / EXAMPLE_FILE).write_bytes(example.body)
         python_folders = tuple(_version_folder(model, naming) for model in models if model.serving)
         source_file = f"{python_folders[0]}/{SOURCE_FOLDER}/{self._bundle.source_file}"
-        # The versions of an entry share its folder of warm-up data.
+        # The entry's warm-up data is that of its current version.
         files = sorted(p for p in folder.rglob("*") if p.is_file() and p.parent != folder / naming.name / "warmup")
         manifest = Manifest(
             name=naming.name,

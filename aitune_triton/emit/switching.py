@@ -1,8 +1,8 @@
 """Chooses the versions of an entry that Triton serves.
 
-Triton has one config for all versions of a model. So each version keeps its own in `configs/`, and switching puts
-that in place, with a `version_policy` that names it. Older glues are served beside it under that config; the rest
-wait on disk.
+Triton has one config for all versions of a model. So each version keeps its own, with its warm-up data, and switching
+puts those in place, with a `version_policy` that names it. Older glues are served beside it under that config; the
+rest wait on disk. A version keeps them in its own folder, as any change elsewhere makes Triton load all versions again.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..records.configs import CONFIG_FILE, served_versions, serving_only, warmup_files
-from ..records.manifest import Manifest, read_versions
+from ..records.manifest import OWN_CONFIG_FOLDER, Manifest, read_versions
 from ..records.options import Layout
 
 
@@ -20,31 +20,50 @@ def served_with(current: Manifest, versions: Sequence[Manifest]) -> list[Manifes
     """Returns the versions that are loaded while this one is current, the oldest first."""
 
     def can_share(manifest: Manifest) -> bool:
-        # An ensemble's config names its own parts.
-        is_glue = manifest.settings.layout == Layout.GLUE and not manifest.serves_alone
-        return is_glue and manifest.interface.accepted_rows == current.interface.accepted_rows
+        if (
+            manifest.settings.layout == Layout.ENSEMBLE or manifest.serves_alone
+        ):  # An ensemble's config names its parts.
+            return False
+        # Only a glue without parts warms up: the parts may not have loaded by then.
+        could_fail_to_warm_up = len(manifest.models) > 1 and len(current.models) == 1
+        return manifest.interface.accepted_rows == current.interface.accepted_rows and not could_fail_to_warm_up
 
     older = [manifest for manifest in versions if manifest.version < current.version and can_share(manifest)]
     return [*older, current] if can_share(current) else [current]
 
 
-def switch(entry: Path, served: Sequence[Manifest]) -> None:
-    """Serves these versions, with the config of the last. Call `keep_own_configs` first, or edits are lost."""
-    config = _own_config(entry, served[-1]).read_bytes()
-    replace_config(entry, serving_only(config, (manifest.version for manifest in served)))
+def describe_versions(entry: Path) -> Iterator[str]:
+    served = served_versions(entry)
+    for manifest in read_versions(entry):
+        if manifest in served[-1:]:
+            state = "current"
+        elif manifest in served:
+            state = "served to requests that name it"
+        else:
+            state = "on standby"
+        yield f"{manifest.name}, version {manifest.version} ({manifest.settings.layout}): {state}"
 
 
 def keep_own_configs(entry: Path) -> None:
     """Stores the config in use, with any edits, as that of the current version and of those that have none."""
-    config, current = (entry / CONFIG_FILE).read_bytes(), served_versions(entry)[-1:]
+    current = served_versions(entry)[-1:]
     for manifest in read_versions(entry):
-        if manifest in current or not _own_config(entry, manifest).exists():
-            _own_config(entry, manifest).parent.mkdir(exist_ok=True)
-            _own_config(entry, manifest).write_bytes(config)
+        if manifest in current or not _own_folder(entry, manifest).exists():
+            _copy_config(entry, _own_folder(entry, manifest))
 
 
-def serve_only(entry: Path, versions: Sequence[Manifest]) -> None:
-    replace_config(entry, serving_only((entry / CONFIG_FILE).read_bytes(), (each.version for each in versions)))
+def switch(entry: Path, served: Sequence[Manifest]) -> None:
+    """Serves these versions, with the config of the last. Call `keep_own_configs` first, or edits are lost."""
+    own = _own_folder(entry, served[-1])
+    _copy_warmup(own, entry)
+    _replace_config(entry, (own / CONFIG_FILE).read_bytes(), served)
+    for file in set(entry.glob("warmup/input-*")) - {entry / "warmup" / name for name in warmup_files(entry)}:
+        file.unlink()
+
+
+def serve_only(entry: Path, served: Sequence[Manifest]) -> None:
+    """Changes nothing but the `version_policy`, so that the versions that stay are not loaded again."""
+    _replace_config(entry, (entry / CONFIG_FILE).read_bytes(), served)
 
 
 def prepare_for_watching(repository: Path, name: str) -> None:
@@ -61,40 +80,20 @@ def prepare_for_watching(repository: Path, name: str) -> None:
             cache.touch()
 
 
-def replace_config(entry: Path, config: bytes) -> None:
-    """Writes by a rename, as a server may read the file at any moment."""
-    if config != (entry / CONFIG_FILE).read_bytes():
-        new = entry / f"{CONFIG_FILE}.new"
-        new.write_bytes(config)
-        new.replace(entry / CONFIG_FILE)
-
-
 def add_version(entry: Path, staged: Path, manifest: Manifest) -> None:
-    """Moves a version from the entry's folder `staged` into `entry`, with its config and its warm-up."""
-    if (staged / "warmup").is_dir():
-        shutil.copytree(staged / "warmup", entry / "warmup", dirs_exist_ok=True)
-    shutil.copyfile(staged / CONFIG_FILE, _own_config(entry, manifest))
+    """Moves a version from the entry's folder `staged` into `entry`."""
+    _copy_config(staged, _own_folder(staged, manifest))
     (staged / str(manifest.version)).rename(entry / str(manifest.version))
 
 
 def remove_version(repository: Path, manifest: Manifest) -> None:
     """Deletes a version that is not served, with its parts."""
-    entry, folder = repository / manifest.name, repository / manifest.folder
+    folder = repository / manifest.folder
     for part in manifest.models[1:]:
         # Half a part would keep Triton from starting, so it leaves the repository's root in one step.
         with contextlib.suppress(FileNotFoundError):
             (repository / part).rename(folder / part)
     shutil.rmtree(folder)
-    _own_config(entry, manifest).unlink(missing_ok=True)
-    remove_unused_warmup(entry)
-
-
-def remove_unused_warmup(entry: Path) -> None:
-    configs = [entry / CONFIG_FILE, *entry.glob("configs/*.pbtxt")]
-    used = {name for config in configs for name in warmup_files(entry, str(config.relative_to(entry)))}
-    for file in entry.glob("warmup/input-*"):
-        if file.name not in used:
-            file.unlink()
 
 
 @contextlib.contextmanager
@@ -102,20 +101,44 @@ def view_of(versions: Sequence[tuple[Path, Manifest]]) -> Iterator[Path]:
     """Yields a repository of links to these versions, each in its own repository, with the config of the last."""
     repository, current = versions[-1]
     source = repository / current.name
-    config = _own_config(source, current)
-    if current in served_versions(source)[-1:] or not config.exists():
-        config = source / CONFIG_FILE
+    if current not in served_versions(source)[-1:] and _own_folder(source, current).exists():
+        source = _own_folder(source, current)
     with tempfile.TemporaryDirectory(prefix="aitune-view-") as name:
         view = Path(name)
-        (entry := view / current.name).mkdir()
-        (entry / CONFIG_FILE).write_bytes(serving_only(config.read_bytes(), (each.version for _, each in versions)))
-        if (source / "warmup").is_dir():
-            shutil.copytree(source / "warmup", entry / "warmup")
+        _copy_config(source, view / current.name)
+        serve_only(view / current.name, [manifest for _, manifest in versions])
         for root, manifest in versions:
             for path in (str(manifest.folder), *manifest.models[1:]):
                 (view / path).symlink_to((root / path).absolute())
         yield view
 
 
-def _own_config(entry: Path, manifest: Manifest) -> Path:
-    return entry / "configs" / f"version-{manifest.version}.pbtxt"
+def _own_folder(entry: Path, manifest: Manifest) -> Path:
+    return entry / str(manifest.version) / OWN_CONFIG_FOLDER
+
+
+def _copy_config(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    _copy_warmup(source, target)
+    _write_if_changed(target / CONFIG_FILE, (source / CONFIG_FILE).read_bytes())
+
+
+def _copy_warmup(source: Path, target: Path) -> None:
+    for name in warmup_files(source):
+        (target / "warmup" / name).parent.mkdir(parents=True, exist_ok=True)
+        _write_if_changed(target / "warmup" / name, (source / "warmup" / name).read_bytes())
+
+
+def _replace_config(entry: Path, config: bytes, served: Sequence[Manifest]) -> None:
+    """Writes by a rename from the repository's root, whose files Triton ignores, as it may read at any moment."""
+    config = serving_only(config, (manifest.version for manifest in served))
+    if config != (entry / CONFIG_FILE).read_bytes():
+        new = entry.with_name(f".{entry.name}.{CONFIG_FILE}")
+        new.write_bytes(config)
+        new.replace(entry / CONFIG_FILE)
+
+
+def _write_if_changed(file: Path, content: bytes) -> None:
+    """Leaves the file's time alone otherwise, as that is how Triton tells a change."""
+    if not file.exists() or file.read_bytes() != content:
+        file.write_bytes(content)

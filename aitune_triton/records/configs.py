@@ -36,9 +36,9 @@ def served_manifests(repository: Path) -> list[Manifest]:
     return [manifest for name in names for manifest in served_versions(repository / name)]
 
 
-def warmup_files(model_folder: Path, config_name: str = CONFIG_FILE) -> set[str]:
-    """Returns the names of the files in `warmup/` that a config uses."""
-    requests = _read_config(model_folder, config_name).model_warmup
+def warmup_files(model_folder: Path) -> set[str]:
+    """Returns the names of the files in `warmup/` that the config uses."""
+    requests = _read_config(model_folder).model_warmup
     return {tensor.input_data_file for request in requests for tensor in request.inputs.values()} - {""}
 
 
@@ -54,8 +54,8 @@ def forms_as_built(config: bytes) -> list[bytes]:
     return [_VERSION_POLICY.sub(policy, config) for policy in (b"", b"version_policy { all {} }\n")]
 
 
-def _read_config(model_folder: Path, config_name: str = CONFIG_FILE) -> Any:
-    path = model_folder / config_name
+def _read_config(model_folder: Path) -> Any:
+    path = model_folder / CONFIG_FILE
     if not path.is_file():
         return ModelConfig()
     try:

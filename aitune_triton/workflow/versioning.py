@@ -1,13 +1,13 @@
 """The `versions` job: switches between the versions of an entry, and removes them."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 from ..emit.staging import locked
-from ..emit.switching import keep_own_configs, remove_version, replace_config, serve_only, served_with, switch
+from ..emit.switching import keep_own_configs, remove_version, serve_only, served_with, switch
 from ..errors import BadInputError, CheckFailedError
-from ..records.configs import CONFIG_FILE, served_versions
+from ..records.configs import served_versions
 from ..records.manifest import PART_VERSION, Manifest, read_versions
 from ..server.watching import wait_until_loaded, wait_until_unused, watcher_of
 from ..validate.integrity import require_unchanged
@@ -39,21 +39,20 @@ def _switch(repository: Path, served: list[Manifest], url: str | None) -> None:
     require_unchanged(repository, served)
     if url:  # A glue would load without its parts, and then fail.
         wait_until_loaded(url, {part: [int(PART_VERSION)] for manifest in served for part in manifest.models[1:]})
-    before = (entry / CONFIG_FILE).read_bytes()
+    before = served_versions(entry)
     keep_own_configs(entry)
     switch(entry, served)
     if url:
         try:
             wait_until_loaded(url, {entry.name: [manifest.version for manifest in served]})
         except CheckFailedError as error:
-            replace_config(entry, before)
+            switch(entry, before)
             raise CheckFailedError(f"{error}\nThe switch was undone.") from None
 
 
 def _prune(repository: Path, unwanted: list[Manifest], url: str | None) -> None:
     entry = repository / unwanted[0].name
     served = [manifest for manifest in served_versions(entry) if manifest not in unwanted]
-    keep_own_configs(entry)
     serve_only(entry, served)
     if url:  # Requests that are still at work need their parts.
         wait_until_loaded(url, {entry.name: [manifest.version for manifest in served]})
@@ -61,15 +60,3 @@ def _prune(repository: Path, unwanted: list[Manifest], url: str | None) -> None:
             wait_until_unused(repository / manifest.folder)
     for manifest in unwanted:
         remove_version(repository, manifest)
-
-
-def describe_versions(entry: Path) -> Iterator[str]:
-    served = served_versions(entry)
-    for manifest in read_versions(entry):
-        if manifest in served[-1:]:
-            state = "current"
-        elif manifest in served:
-            state = "served to requests that name it"
-        else:
-            state = "on standby"
-        yield f"{manifest.name}, version {manifest.version} ({manifest.settings.layout}): {state}"

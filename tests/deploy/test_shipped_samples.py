@@ -1,4 +1,4 @@
-"""Of the user's samples, an image holds only the one that it warms up with."""
+"""Of the user's samples, an image holds only those that it runs while it loads."""
 
 import shutil
 import zipfile
@@ -36,10 +36,11 @@ def names_in(files):
     return [name for name in ("ANNABEL", "BOB", "CAROL") if any(name.encode() in content for content in contents)]
 
 
-def test_the_copy_holds_one_sample_and_package_says_which(repository, tmp_path):
+def test_the_copy_holds_two_samples_and_package_says_which(repository, tmp_path):
     assert len(names_in(repository.rglob("*"))) == 3
-    assert "model/warmup holds sample 2." in run("package", repository, "--out", tmp_path).ok().out
-    assert names_in([*tmp_path.glob("model_repository/**/*"), *tmp_path.glob("upkeep/*")]) == ["BOB"]
+    said = run("package", repository, "--out", tmp_path).ok().out
+    assert all(words in said for words in ("first-call.pickle holds sample 1.", "model/warmup holds sample 2."))
+    assert names_in([*tmp_path.glob("model_repository/**/*"), *tmp_path.glob("upkeep/*")]) == ["ANNABEL", "BOB"]
     outcome = run("verify", tmp_path / "model_repository")
     assert (outcome.code, "holds no samples" in outcome.err) == (2, True)
 
@@ -48,4 +49,4 @@ def test_an_image_that_is_built_from_the_repository_itself_ignores_the_rest(repo
     in_place = shutil.copytree(repository, tmp_path / "model_repository")
     run("package", in_place, "--out", tmp_path).ok()
     ignored = {tmp_path / line for line in (tmp_path / ".dockerignore").read_text().splitlines()}
-    assert names_in(set(in_place.rglob("*")) - ignored) == ["BOB"]
+    assert names_in(set(in_place.rglob("*")) - ignored) == ["ANNABEL", "BOB"]

@@ -55,7 +55,7 @@ def test_add_check_switch_roll_back_and_prune_without_a_failed_request(tmp_path)
         refused = build(tmp_path, linear(3))
         assert (refused.code, "--model-version 2" in refused.err) == (2, True)
         added = build(tmp_path, linear(3), "--model-version=2", "--layout=glue", prepare=[without_validation]).ok()
-        assert "Version 2 is on standby" in added.err
+        assert "version 2 (glue): on standby" in added.err
         assert "version 2:" in run("verify", repository, "--model-version=2").ok().out
         assert scale_of(client) == 2
         switch_to(2, 3)
@@ -118,14 +118,14 @@ def preprocess(model, input):
         ThreadPoolExecutor(2) as pool,
     ):
         family = psutil.Process(served.process.pid).children(recursive=True)
-        add(tmp_path, linear(3), 2)
+        build(tmp_path, linear(3), "--model-version=2", prepare=[without_validation]).ok()
         try:
             early = pool.submit(infer, client, {"input": np.full((1, 4), 7, "f")})
             wait_until((tmp_path / "arrived").exists)
+            wait_until(lambda: client.is_model_ready("model__v2__model"))
             assert all(member.is_running() for member in family)
             run("versions", repository, "--switch=2").ok()
             assert [scale_of(client, model_version=version) for version in ("1", "2", "")] == [2, 3, 3]
-            assert client.get_model_config("model").config.model_warmup
             pruning = pool.submit(run, "versions", repository, "--prune=1")
             wait_until(lambda: not client.is_model_ready("model", "1"))
             assert not wait([pruning], timeout=4).done
@@ -133,4 +133,4 @@ def preprocess(model, input):
             (tmp_path / "go").touch()
         assert early.result()["output"].tolist() == [[14] * 4]
         pruning.result().ok()
-    assert [path.name for path in repository.iterdir()] == ["model"]
+    assert sorted(path.name for path in repository.iterdir()) == ["model", "model__v2__model"]

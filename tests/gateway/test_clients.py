@@ -38,7 +38,7 @@ def say(content):
 
 
 def test_the_entries_are_listed_without_their_parts(client):
-    names = ["chat", "complete", "embed", "hear", "nested", "rank", "total"]
+    names = ["chat", "complete", "embed", "hear", "nested", "rank", "remember", "total"]
     assert [model.id for model in client.models.list()] == names
     assert client.models.retrieve("embed").id == "embed"
 

@@ -1,5 +1,8 @@
 """The gateway in what `package` writes."""
 
+import subprocess
+import sys
+
 import kubernetes_validate
 import openai
 import pytest
@@ -43,3 +46,13 @@ def test_the_image_runs_it_and_finishes_a_stream_on_sigterm(deploy, in_pytorch, 
         assert served.process.wait(30) == 0, served.log.read_text()
     assert len(text) == 150
     assert text[:5] == "".join(piece.get("text", "") for piece in in_pytorch("chat", messages=messages, max_tokens=5))
+
+
+def test_a_model_with_sequences_gets_one_replica_and_a_client_that_sends_them(repository, gateway, tmp_path):
+    run("package", repository, "--name=remember", "--out", tmp_path).ok()
+    deployment, _ = yaml.safe_load_all((tmp_path / "kubernetes.yaml").read_text())
+    kubernetes_validate.validate(deployment, "1.33", strict=True)
+    assert (deployment["spec"]["replicas"], deployment["spec"]["strategy"]) == (1, {"type": "Recreate"})
+    assert yaml.safe_load((tmp_path / "kserve.yaml").read_text())["spec"]["predictor"]["maxReplicas"] == 1
+    printed = subprocess.check_output([sys.executable, tmp_path / "client.py", gateway.served.url], text=True)
+    assert len(set(printed.splitlines())) == 3  # The same input three times.

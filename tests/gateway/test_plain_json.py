@@ -6,6 +6,8 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import torch
 import urllib3
 
 from aitune_triton.server.lifetime import free_ports
+from tests.support.clients import eager_pipeline, import_file
 from tests.support.commands import run
 
 pytestmark = pytest.mark.xdist_group("gateway")
@@ -97,6 +100,17 @@ def test_a_stream_is_sent_as_events(gateway, in_pytorch):
     *events, end = gateway.send("/v1/models/chat/predict", request)[1].strip().split("\n\n")
     assert [json.loads(event.removeprefix("data: ")) for event in events] == in_pytorch("chat", **request)
     assert end == "data: [DONE]"
+
+
+def test_two_sequences_keep_their_own_state(gateway):
+    model, ids = eager_pipeline(import_file(Path(__file__).with_name("models") / "remember.py")).model, ("7", "a b")
+    steps, states = torch.arange(12.0).reshape(3, 2, 1, 2) / 10, dict.fromkeys(ids)
+    for place, inputs in enumerate(steps):
+        for sequence, x in zip(ids, inputs, strict=True):
+            query = urlencode({"sequence_id": sequence, "sequence_start": place == 0, "sequence_end": place == 2})
+            answer = gateway.send(f"/v1/models/remember/predict?{query}", {"x": x.tolist()})[1]
+            states[sequence] = model["cell"](x, states[sequence]).detach()
+            np.testing.assert_allclose(answer["output"], states[sequence], atol=1e-5)
 
 
 def test_sequences_and_overload_of_someone_elses_model(gateway):
