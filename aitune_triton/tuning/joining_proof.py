@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..backends.precisions import tolerance_for
 from ..backends.target import Target
 from ..checks.comparison import Difference, compare

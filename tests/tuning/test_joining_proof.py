@@ -75,13 +75,13 @@ class Encoder(nn.Module):
         super().__init__()
         self.embed, self.looks_at_all_rows = nn.Embedding(9, 2), looks_at_all_rows
 
-    def forward(self, ids, mask):
-        hidden = self.embed(ids) * mask[..., None]
+    def forward(self, ids, mask, gain):
+        hidden = self.embed(ids) * mask[..., None] * gain
         return torch.where(hidden.max() > 1e9, 0, hidden) if self.looks_at_all_rows else hidden
 
 
 def tuned_encoder(looks_at_all_rows, folder):
-    samples = [(torch.randint(9, shape), torch.ones(shape, dtype=torch.int64)) for shape in ((1, 3), (2, 7))]
+    samples = [(torch.randint(9, shape), torch.ones(shape, dtype=torch.int64), shape[1] / 2) for shape in ((1, 3), (2, 7))]
     (module,) = tuned(Encoder(looks_at_all_rows), samples, folder, layout="glue").modules
     return module
 
@@ -89,9 +89,10 @@ def tuned_encoder(looks_at_all_rows, folder):
 def test_a_module_that_runs_once_is_padded_and_each_caller_gets_a_contiguous_tensor(tmp_path):
     (graph,) = tuned_encoder(False, tmp_path).graphs
     run = open_file(graph.files[0], choose_target(TuneOptions(device="cpu"), ONNX))
-    batcher = Batcher(run, graph.contract, ["input.ids", "input.mask"], 8, graph.joining.lengths)
+    batcher = Batcher(run, graph.contract, ["input.ids", "input.mask"], 8, graph.joining.lengths, graph.joining.numbers)
     inputs = [[torch.randint(9, shape), torch.ones(shape, dtype=torch.int64)] for shape in ((2, 3), (1, 6))]
-    feeds = [graph_inputs(graph.contract, tensors, []) for tensors in inputs]
+    feeds = [graph_inputs(graph.contract, tensors, [2.0]) for tensors in inputs]
+    assert batcher.key(feeds[0]) != batcher.key(graph_inputs(graph.contract, inputs[0], [3.0]))
     assert batcher.key(feeds[0]) == batcher.key(feeds[1])
     outputs = batcher.run(feeds)
     torch.testing.assert_close(outputs, list(map(run, feeds)))
