@@ -14,6 +14,9 @@ from .json_values import Array
 MAX_SECONDS = 3600
 """A small file can hold days of silence."""
 
+# Far below any real recording. At a few hertz, one frame would grow to gigabytes before its length could be checked.
+_MIN_SAMPLING_RATE = 1000
+
 # FFmpeg also knows playlists, which name other files and URLs. Neither those formats nor any protocol is allowed.
 _OPTIONS = {"format_whitelist": "aac,aiff,flac,matroska,mov,mp3,mpeg,ogg,wav", "protocol_whitelist": "none"}
 
@@ -43,5 +46,7 @@ def _pieces(content: bytes, sampling_rate: int) -> Iterator[Array]:
         # FFmpeg's own mix to one channel is louder than the mean, which is what models are trained on.
         resampler = av.AudioResampler(format="flt", rate=sampling_rate)
         for frame in itertools.chain(container.decode(audio=0), [None]):
+            if frame is not None and frame.sample_rate < _MIN_SAMPLING_RATE:
+                raise ApiError(f"The recording's sampling rate is under {_MIN_SAMPLING_RATE} Hz.", "file")
             for resampled in resampler.resample(frame):
                 yield resampled.to_ndarray().reshape(resampled.samples, -1).mean(axis=1, dtype=np.float32)

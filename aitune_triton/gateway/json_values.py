@@ -37,13 +37,17 @@ def request_arrays(fields: Mapping[str, Any], model: Model) -> Arrays:
 def _leaves(members: Mapping[str, Any] | list[Any], prefix: str, model: Model) -> Iterator[tuple[str, Any]]:
     for key, value in enumerate(members) if isinstance(members, list) else members.items():
         name = f"{prefix}{key}"
+        if name in model.inputs and not isinstance(value, dict):
+            if value is not None:
+                yield name, value
+            continue
         has_members = any(known.startswith(f"{name}.") for known in model.inputs)
         if name not in model.inputs and not has_members:
             takes = ", ".join(model.inputs)
             raise ApiError(f"The model {model.name!r} takes no {shown(name)}. Its inputs are: {takes}.", name[:200])
         if value is None:
             continue
-        if has_members and (isinstance(value, dict) or (isinstance(value, list) and name not in model.inputs)):
+        if has_members and isinstance(value, dict | list):
             yield from _leaves(value, f"{name}.", model)
         elif name in model.inputs:
             yield name, value

@@ -54,10 +54,15 @@ def test_add_check_switch_roll_back_and_prune_without_a_failed_request(tmp_path)
 
         refused = build(tmp_path, linear(3))
         assert (refused.code, "--model-version 2" in refused.err) == (2, True)
-        added = build(tmp_path, linear(3), "--model-version=2", "--layout=glue", prepare=[without_validation]).ok()
+        fragile = f"{linear(3)}\nimport os\nassert not os.path.exists({str(tmp_path / 'broken')!r})"
+        added = build(tmp_path, fragile, "--model-version=2", "--layout=glue", prepare=[without_validation]).ok()
         assert "version 2 (glue): on standby" in added.err
         assert "version 2:" in run("verify", repository, "--model-version=2").ok().out
         assert scale_of(client) == 2
+        (tmp_path / "broken").touch()
+        failed = run("versions", repository, "--switch=2")
+        assert (failed.code, "The switch was undone" in failed.err) == (1, True), failed.said
+        (tmp_path / "broken").unlink()
         switch_to(2, 3)
         assert "edited" not in run("verify", repository, "--url", served.url).ok().said
         switch_to(1, 2)

@@ -10,6 +10,8 @@ import openai
 import pytest
 from langchain_openai import ChatOpenAI, OpenAI, OpenAIEmbeddings
 
+from aitune_triton.gateway import audio
+from aitune_triton.gateway.errors import ApiError
 from tests.support.clients import wait_until
 
 pytestmark = [pytest.mark.xdist_group("gateway"), pytest.mark.filterwarnings("ignore:deprecated")]
@@ -219,6 +221,14 @@ def test_the_other_forms_of_a_transcription(client):
         with pytest.raises(openai.BadRequestError) as caught:
             client.audio.transcriptions.create(**request | fields)
         assert [caught.value.param] == list(fields)
+
+
+def test_a_small_file_cannot_grow_without_bound(client, monkeypatch):
+    with pytest.raises(openai.BadRequestError, match="sampling rate"):
+        client.audio.transcriptions.create(model="hear", file=recording("wav", "pcm_s16le", 10))
+    monkeypatch.setattr(audio, "MAX_SECONDS", 1)
+    with pytest.raises(ApiError, match="over the limit of 1 s"):
+        audio.decode_audio(recording("flac", "flac", 8000), 8000)
 
 
 def test_a_playlist_is_not_followed(client, tmp_path):
