@@ -55,6 +55,8 @@ class Survey:
     """None if the first call changes nothing."""
     allows_batch_requests: bool = False
     """The claim of `batch_requests` was checked, and holds."""
+    written_objects: tuple[str, ...] = ()
+    """The paths of the large objects that a call wrote to."""
 
 
 @dataclass(frozen=True)

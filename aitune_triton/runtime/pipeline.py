@@ -55,6 +55,8 @@ class Pipeline:
         self.binder = Binder(self.signature_of("preprocess")) if "preprocess" in steps else self.run_binder
         self.reset: Callable[[], None] = lambda: None
         """Called before each request. In a build, it undoes what the last one changed, as the server would."""
+        self.seed_own_generators: Callable[[int], None] = lambda _: None
+        """On the server, it seeds the random generators that the model holds."""
 
     @functools.cached_property
     def modules(self) -> Mapping[str, FoundModule]:
@@ -125,10 +127,14 @@ class Pipeline:
         with torch.no_grad():
             self.function(START_SEQUENCE)()
 
+    def seed(self, seed: int) -> None:
+        seed_everything(seed)
+        self.seed_own_generators(seed)
+
     def seeded_arguments(self, request: Arrays, interface: Interface, seed: int | None) -> dict[str, Any]:
         arguments = self.arguments(request, interface)
         if seed is not None:
-            seed_everything(seed)
+            self.seed(seed)
         return arguments
 
     def calls_of(self, request: Arrays, interface: Interface, seed: int | None) -> Iterator[dict[str, Any]]:

@@ -316,5 +316,7 @@ class Serving:
     batch_requests: bool = False
     """The user's code is called once for several requests."""
     set_up: SetUp = SetUp()
+    written_objects: tuple[str, ...] = ()
+    """The paths of the large tensors, arrays and containers that requests write to. The worker copies those."""
     adapters: dict[str, Adapter] = field(default_factory=dict)
     """By the path of a tuned module. Its graphs are those of the step."""

@@ -9,6 +9,7 @@ The usual way to stream runs `generate()` in a thread, and reads a queue meanwhi
 """
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -46,6 +47,10 @@ class PlainCondition(threading.Condition):
 def work_for(owner: ThreadOwner | None) -> None:
     """Says which request the calling thread works for."""
     _this_thread.owner = owner
+
+
+# A forked child, such as a DataLoader's, has a copy of the turns' lock, which nobody would ever release there.
+os.register_at_fork(after_in_child=lambda: work_for(None))
 
 
 def current_owner() -> ThreadOwner | None:

@@ -81,7 +81,9 @@ class Encoder(nn.Module):
 
 
 def tuned_encoder(looks_at_all_rows, folder):
-    samples = [(torch.randint(9, shape), torch.ones(shape, dtype=torch.int64), shape[1] / 2) for shape in ((1, 3), (2, 7))]
+    samples = [
+        (torch.randint(9, shape), torch.ones(shape, dtype=torch.int64), shape[1] / 2) for shape in ((1, 3), (2, 7))
+    ]
     (module,) = tuned(Encoder(looks_at_all_rows), samples, folder, layout="glue").modules
     return module
 

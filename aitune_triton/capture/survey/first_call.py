@@ -6,15 +6,13 @@ traced with it in place.
 
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
 from ...checks.comparison import Compare
 from ...records.capture import UserModel
 from ...runtime.specs import SetUp
-from ...runtime.state.cells import MAX_COMPARED_ITEMS, PLAIN
+from ...runtime.state.cells import PLAIN
 from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.merging import answer_alone
 from ...runtime.values.wire import Arrays
@@ -22,6 +20,7 @@ from ..recording.module_states import hook_set_up
 
 Answer = Callable[[Arrays], Arrays]
 _LATER_CALLS = 3
+_MAX_SETTINGS_TRIED = 16
 _SETTINGS = (*PLAIN, types.FunctionType, types.BuiltinFunctionType)
 
 
@@ -32,18 +31,26 @@ def find_set_up(model: UserModel, answer: Answer, requests: Sequence[Arrays], co
     changes = fresh.changes()
     if not changes:
         return None
-    # Globals and classes are imported anew by the server, which also has to learn which large objects to copy.
-    is_outside = any(":" in path or "__class__" in path or "__wrapped__" in path for path in changes)
-    is_in_saved_model = not (is_outside or any(map(_is_large, fresh.changed_objects())))
+    # The server imports globals and classes anew.
+    is_in_saved_model = not any(":" in path or "__class__" in path or "__wrapped__" in path for path in changes)
     repeated = _changed_by(answer, requests[:_LATER_CALLS], model)
     settings = {path for path in before_modules if isinstance(changes.get(path, fresh), _SETTINGS)}
-    undone = {path for path in changes if path in repeated or path in settings} | hook_set_up(changes)
-    fresh.restore(undone)
-    # A flag that says "this is set up" looks like a setting. Without it the set-up happens again, and shows.
-    if undone and not (
-        _changed_by(answer, requests[:1], model) <= undone | repeated and _gives(answer, requests[0], expected, compare)
-    ):
+
+    def can_be_undone(paths: set[str]) -> bool:
+        """A flag that says "this is set up" looks like a setting. Without it the set-up happens again, and shows."""
+        fresh.restore()
+        answer(requests[0])
+        fresh.restore(paths)
+        changed_again = _changed_by(answer, requests[:1], model)
+        return changed_again <= paths | repeated and _gives(answer, requests[0], expected, compare)
+
+    surely_its_own = changes.keys() & repeated | hook_set_up(changes)
+    undone = surely_its_own | settings
+    if undone and not can_be_undone(undone):
         undone = set()
+        for paths in [surely_its_own, *({path} for path in sorted(settings)[:_MAX_SETTINGS_TRIED])]:
+            if not paths <= undone and can_be_undone(undone | paths):
+                undone |= paths
     fresh.restore()
     return SetUp(tuple(sorted(undone)), is_in_saved_model)
 
@@ -87,9 +94,3 @@ def _changed_by(answer: Answer, requests: Sequence[Arrays], model: UserModel) ->
 def _gives(answer: Answer, request: Arrays, expected: Arrays, compare: Compare) -> bool:
     actual = answer_alone(request, answer)
     return not (isinstance(actual, Exception) or compare(expected, actual).problem)
-
-
-def _is_large(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return bool(np.prod(value.shape) > MAX_COMPARED_ITEMS)
-    return isinstance(value, dict | list | set) and len(value) > MAX_COMPARED_ITEMS

@@ -8,10 +8,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ...errors import BadInputError
+from ...errors import BadInputError, user_code
 from ...records.capture import Survey, UserModel
 from ...records.stored_calls import size_in_bytes
-from ...runtime.specs import SetUp
+from ...runtime.pipeline import Pipeline
+from ...runtime.specs import SEED, SetUp
+from ...runtime.state.snapshot import Snapshot, put_back, set_aside
 from ...runtime.values.streams import joined
 from ...runtime.values.wire import Arrays
 from ..loading.declared import Declared, read_declared, resolve_bounds
@@ -40,10 +42,12 @@ def survey_sequences(model: UserModel) -> tuple[Survey, Declared]:
     usual = enter_usual_state(model, answerer.answer, {}, None)
     if usual.had_lazy_parameters:
         raise BadInputError("The model has lazy parameters. Call it once in load_model(), so that it makes them.")
-    calls = answerer.collect(_probes(sequences, answerer))
-    if problem := answerer.compare(calls[0].answer, answerer.answer(calls[0].request)).problem:
+    changes: set[str] = set()
+    calls = answerer.collect(_probes(sequences, answerer), lambda: changes.update(usual.changes()))
+    first = max((call for call in calls if call.is_sample), key=lambda call: len(call.request))
+    if problem := answerer.compare(first.answer, _among_others(model.pipeline, usual, answerer, first.request)).problem:
         raise BadInputError(
-            f"The same sequence gets other answers when it is sent again ({problem}). The model may read a clock or a "
+            f"The same sequence gets other answers beside another ({problem}). The model may read a clock or a "
             "file, or keep state where it cannot be followed: outside its attributes and your own modules' globals."
         )
     interface = replace(
@@ -60,7 +64,22 @@ def survey_sequences(model: UserModel) -> tuple[Survey, Declared]:
     why_no_turns = why_not_interleaved(model, answerer.answer, calls[0], answerer.compare)
     usual.restore()
     set_up = SetUp(is_in_saved_model=False)
-    return Survey(interface, calls, _WHY_NOT_MERGED, (), (*notes, *answerer.notes), (), why_no_turns, set_up), declared
+    survey = Survey(interface, calls, _WHY_NOT_MERGED, (), (*notes, *answerer.notes), (), why_no_turns, set_up)
+    return replace(survey, written_objects=tuple(sorted(usual.large_objects_among(changes)))), declared
+
+
+def _among_others(pipeline: Pipeline, usual: Snapshot, answerer: Answerer, sequence: Arrays) -> Arrays:
+    """Answers a sequence as the server would if a whole other one came after its first request."""
+    interface, answers = replace(answerer.interface, outputs=tuple(answerer.outputs.values())), []
+    with user_code("on a sample"):
+        for arguments in pipeline.calls_of(sequence, interface, SEED):
+            answers.append(pipeline.answer_call(arguments, interface))
+            if len(answers) == 1:
+                own = set_aside(usual.changed_cells())
+                pipeline.answer(sequence, interface, SEED)
+                usual.restore()
+                put_back(own)
+    return joined(filter(None, answers))
 
 
 def _declarable(name: str | None, shape: Sequence[int], answerer: Answerer) -> tuple[int, ...]:

@@ -125,9 +125,9 @@ class _Surveyor:
         most_rows = 0 if why_not_merged or self._has_a_row_limit(axes) else USUAL_ACCEPTED_ROWS
         interface = replace(self._interface, merges=why_not_merged is None, seeded=seeded, most_rows=most_rows)
         kept_values, notes, own_limits = map(tuple, (kept, self._notes, self._own_limits))
-        return Survey(
-            interface, calls, why_not_merged, kept_values, notes, own_limits, why_no_turns, set_up, not why_claim_fails
-        )
+        survey = Survey(interface, calls, why_not_merged, kept_values, notes, own_limits, why_no_turns, set_up)
+        written = usual.large_objects_among([*self._changed_by_samples, *kept])
+        return replace(survey, allows_batch_requests=not why_claim_fails, written_objects=tuple(sorted(written)))
 
     def _why_not_merged(
         self, seeded: bool, why_no_batch: str | None, calls: Sequence[EntryCall], max_rows: int

@@ -18,12 +18,13 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def as_request(request: Any, has_sequences: bool) -> Request:
-    step = None
-    if has_sequences:
-        is_first = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
-        is_last = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
-        step = SequenceStep(request.correlation_id(), is_first, is_last)
+def step_of(request: Any) -> SequenceStep:
+    is_first = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
+    is_last = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
+    return SequenceStep(request.correlation_id(), is_first, is_last)
+
+
+def as_request(request: Any, step: SequenceStep | None) -> Request:
     return Request(read_request(request), json.loads(request.parameters() or "{}"), step=step)
 
 
@@ -36,12 +37,13 @@ def send_response(sender: Any, response: Arrays | None, flags: int = 0) -> Failu
     return None
 
 
-def send_last(sender: Any, outcome: Arrays | Failure | None) -> None:
-    """Ends a request with its answer or its failure, or a stream with nothing."""
+def send_last(sender: Any, outcome: Arrays | Failure | None) -> Failure | None:
+    """Ends a request with its answer or its failure, or a stream with nothing. Returns the failure that was sent."""
     final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
     failure = outcome if isinstance(outcome, Failure) else send_response(sender, outcome, final)
     if failure:
         sender.send(respond(failure), final)
+    return failure
 
 
 def call_model(name: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays | Failure:

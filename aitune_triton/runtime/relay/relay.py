@@ -23,10 +23,11 @@ from ..values.wire import Arrays, size_in_bytes
 from ..worker.tally import Metric, Series
 from .admission import Admission, why_too_much_text
 from .draining import DRAINING_VARIABLE, Draining
-from .exchange import as_request, call_model, send_last, send_response
+from .exchange import as_request, call_model, send_last, send_response, step_of
 from .held_files import HeldFiles
 from .metrics import Metrics
 from .open_requests import OpenRequest, OpenRequests
+from .sequence_starts import SequenceStarts
 from .supervisor import Worker, WorkerLostError
 from .tickets import TicketReturn, Tickets
 from .unread_responses import MAX_UNREAD_BYTES, UnreadResponses
@@ -56,6 +57,7 @@ class Relay:
         self._tickets = Tickets() if serving.role == Role.PREPROCESS else None
         self._ticket_return = TicketReturn() if is_last_step else None
         self._unread = UnreadResponses()
+        self._starts = SequenceStarts()
         self._open = OpenRequests(serving.slots)
         self._lock = threading.RLock()
         self._copies_weights = self._is_stopping = False
@@ -107,7 +109,8 @@ class Relay:
         self._draining.report_done()
 
     def _accept(self, given: Any, sender: Any) -> Failure | None:
-        request, now = as_request(given, self._serving.interface.has_sequences), time.monotonic()
+        step = self._starts.numbered(step_of(given)) if self._serving.interface.has_sequences else None
+        request, now = as_request(given, step), time.monotonic()
         size = size_in_bytes(request.arrays)
         if not self._ticket_return and (reason := why_too_much_text(request.arrays, self._serving.interface.inputs)):
             self._count(Metric.REFUSALS, reason="interface")
@@ -137,7 +140,8 @@ class Relay:
                 self._open.give_slot(opened)
                 self._worker.send(ToWorker.REQUEST, opened.request)
 
-    def _close(self, opened: OpenRequest, outcome: Arrays | Failure, was_served: bool) -> None:
+    def _close(self, opened: OpenRequest, outcome: Arrays | Failure, was_served: bool) -> Failure | None:
+        """Sends a request's last response. Returns the failure that its client got, if any."""
         now = time.monotonic()
         if self._tickets is not None and isinstance(outcome, dict):
             outcome = self._tickets.issue(outcome, now)
@@ -146,7 +150,8 @@ class Relay:
         self._admission.leave(opened.size, now, was_served)
         if self._ticket_return:
             self._ticket_return.send_back(opened.request.arrays)
-        send_last(opened.sender, None if self._serving.interface.streams and isinstance(outcome, dict) else outcome)
+        ends_a_stream = self._serving.interface.streams and isinstance(outcome, dict)
+        return send_last(opened.sender, None if ends_a_stream else outcome)
 
     def _serve_until_stopped(self) -> None:
         try:
@@ -193,9 +198,8 @@ class Relay:
             if opened.failure is None and opened.sender.is_cancelled():
                 self._stop_request(opened, CANCELLED)
         if not self._worker.is_loaded:
-            if now > self._worker.started_at + (
-                limit := max(self._time_limit, 3 * self._load_seconds + _GRACE_TO_LOAD_SECONDS)
-            ):
+            limit = max(self._time_limit, 3 * self._load_seconds + _GRACE_TO_LOAD_SECONDS)
+            if now > self._worker.started_at + limit:
                 raise WorkerLostError(f"the model did not load again within {limit:.0f} s")
         elif overdue or (waiting and is_idle and now > self._last_sign + self._time_limit + self._grace_seconds):
             raise _HungError(overdue, past_time_limit(self._time_limit))
@@ -235,7 +239,9 @@ class Relay:
         self._unread.forget(slot)
         with self._lock:
             opened = self._open.free_slot(slot)
-            self._close(opened, opened.failure or outcome, was_served=opened.failure is None)
+            failure = self._close(opened, opened.failure or outcome, was_served=opened.failure is None)
+            if failure and isinstance(outcome, dict) and opened.request.step:
+                self._starts.break_off(opened.request.step)
             self._fill_slots()
 
     def _on_model_call(self, number: int, *arguments: Any) -> None:
@@ -272,11 +278,11 @@ class Relay:
         self._worker.kill()
         self._files.rescue_replaced_weights()
         with self._lock:
-            suspects, failure = self._suspects(error), Failure.of(error)
+            suspects = self._suspects(error)
             could_not_load = not (self._worker.is_loaded or isinstance(error, _ReplacedError))
             for opened in list(self._open.after_a_loss(suspects, all_fail=could_not_load)):
-                is_hung = isinstance(error, _HungError) and opened in suspects
-                self._close(opened, opened.failure or (error.failure if is_hung else failure), was_served=False)  # type: ignore[attr-defined]
+                failure = error.failure if isinstance(error, _HungError) and opened in suspects else Failure.of(error)
+                self._close(opened, opened.failure or failure, was_served=False)
             self._failed_loads += could_not_load
             if self._failed_loads == _MAX_FAILED_LOADS:
                 raise RuntimeError(f"the model failed to load {_MAX_FAILED_LOADS} times in a row") from error

@@ -15,6 +15,7 @@ from ..specs import ROWS, TICKET
 from ..values.wire import Arrays
 
 _MIN_PATIENCE_SECONDS = 5
+_MIN_SCOUT_SECONDS = 0.5
 
 
 def _address(number: int) -> bytes:
@@ -30,7 +31,7 @@ class Tickets:
         self.socket.bind(_address(self._own_number))
         self._numbers = itertools.count()
         self._issued_at: dict[int, float] = {}
-        self._last_return = self._longest_trip = 0.0
+        self._last_return = self._last_scout = self._longest_trip = 0.0
 
     def __len__(self) -> int:
         return len(self._issued_at)
@@ -47,9 +48,14 @@ class Tickets:
         with contextlib.suppress(BlockingIOError):
             while True:
                 self._take_back(int.from_bytes(self.socket.recv(8), "little"), now)
-        patience = max(_MIN_PATIENCE_SECONDS, 2 * self._longest_trip)
-        if self._issued_at and now > max(self._last_return, next(iter(self._issued_at.values()))) + patience:
-            self._issued_at.clear()
+        if self._issued_at:
+            silent_since = max(self._last_return, next(iter(self._issued_at.values())))
+            if now > silent_since + max(_MIN_PATIENCE_SECONDS, 2 * self._longest_trip):
+                self._issued_at.clear()
+            elif now > max(silent_since, self._last_scout) + max(_MIN_SCOUT_SECONDS, 2 * self._longest_trip):
+                # All may be lost. One more request then gets through, and its ticket covers theirs.
+                del self._issued_at[next(reversed(self._issued_at))]
+                self._last_scout = now
         return before - len(self._issued_at)
 
     def _take_back(self, number: int, now: float) -> None:

@@ -29,9 +29,9 @@ def is_same(first: Any, second: Any) -> bool:
         return False
     if type(first) is tuple:
         return _are_same(first, second)
-    if isinstance(first, str | bytes):
+    if issubclass(type(first), str | bytes):
         return bool(first == second)
-    return isinstance(first, PLAIN) and repr(first) == repr(second)  # `==` would take -0.0 for 0.0.
+    return issubclass(type(first), PLAIN) and repr(first) == repr(second)  # `==` would take -0.0 for 0.0.
 
 
 def _are_same(first: Collection[Any], second: Collection[Any]) -> bool:
@@ -313,24 +313,81 @@ class LockCell(ValueCell):
         return False
 
 
-class BoundedCacheCell(ValueCell):
-    """A `functools.lru_cache` with a size limit. Its entries cannot be edited, so undoing a change empties it."""
+class GeneratorCell(ValueCell):
+    """A random generator that the model holds."""
 
-    def __init__(self, path: str, function: Any, results: Callable[[], Iterable[Any]]) -> None:
-        super().__init__(path, lambda: function.cache_info().misses, lambda _: function.cache_clear())
-        self._results = results
+    def __init__(
+        self, path: str, get: Callable[[], Any], put: Callable[[Any], object], seed: Callable[[int], object]
+    ) -> None:
+        super().__init__(path, get, put)
+        self.seed = seed
 
-    def write(self, content: Any) -> None:
-        super().write(content)
+
+class ScriptCell(Cell):
+    """The attributes and buffers of a TorchScript module, which lie in C++."""
+
+    def __init__(self, path: str, module: torch.jit.ScriptModule) -> None:
+        self.path = path
+        self._module: Any = module._c
+        attributes = torch._C._jit_debug_module_iterators(self._module)["named_attributes"]  # type: ignore[attr-defined]
+        nested = torch._C.ScriptObject | torch._C.ScriptModule
+        self._names = [name for name, value in attributes if not isinstance(value, nested)]
         self.usual = self.read()
 
-    def can_be_set_aside(self) -> bool:
-        """Plain results are computed again. An object may have been changed by the request that got it."""
-        return all(map(_is_plain, self._results()))
+    def read(self) -> dict[str, Any]:
+        return {name: self._module.getattr(name) for name in self._names}
+
+    def write(self, content: dict[str, Any]) -> None:
+        for name, value in content.items():
+            self._module.setattr(name, value)
+
+    def has_changed(self) -> bool:
+        return bool(self.changes())
+
+    def changes(self) -> dict[str, Any]:
+        now = self.read()
+        return {path_of(self.path, n): now[n] for n in now if not is_same(_as_tuple(now[n]), _as_tuple(self.usual[n]))}
+
+    def restore(self, paths: Collection[str] | None = None) -> None:
+        self.write({n: value for n, value in self.usual.items() if paths is None or path_of(self.path, n) in paths})
+
+    def add_probes(self, probes: Probes) -> None:
+        probes.getters.append(self.has_changed)
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple | frozenset) else isinstance(value, PLAIN)
+def _as_tuple(value: Any) -> Any:
+    """TorchScript hands out a new list or dict each time that one is read."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    return tuple(map(_as_tuple, value)) if isinstance(value, list | tuple) else value
+
+
+class FrameCell(Cell):
+    """The columns and labels of a pandas DataFrame or Series, which lie in an object of C."""
+
+    def __init__(self, path: str, frame: Any) -> None:
+        self.path = path
+        self._frame = frame
+        self.usual = self.read()
+        self._usual_parts = self.parts()
+
+    def parts(self) -> list[Any]:
+        """Returns its labels, and the arrays that hold its values."""
+        return [*self._frame.axes, *(block.values for block in self._frame._mgr.blocks)]
+
+    def read(self) -> Any:
+        return self._frame.copy(deep=False)
+
+    def write(self, content: Any) -> None:
+        self._frame._update_inplace(content.copy(deep=False))
+        if content is self.usual:
+            self._usual_parts = self.parts()
+
+    def has_changed(self) -> bool:
+        return not _are_same(self.parts(), self._usual_parts)
+
+    def add_probes(self, probes: Probes) -> None:
+        probes.getters.append(self.has_changed)
 
 
 class ArrayCell(Cell):
@@ -359,31 +416,37 @@ class TensorCell(Cell):
     """The memory that a tensor points at, and the values in it.
 
     Without `keeps_copy`, a write in place is noticed but cannot be undone. Without `compares_values`, it is noticed by
-    the tensor's version alone, which a write through NumPy or `.data` leaves as it was.
+    the tensor's version alone, which a write through NumPy leaves as it was.
     """
 
     def __init__(self, path: str, tensor: torch.Tensor, keeps_copy: bool, compares_values: bool) -> None:
         self.path = path
         self.tensor = tensor
         self.memory = tensor.detach()
-        self.keeps_copy = keeps_copy
-        self._values = as_array(self.memory) if compares_values and tensor.is_cpu else None
-        self._usual_values = None if self._values is None else self._values.tobytes()
+        self._compares_values = compares_values and tensor.is_cpu
+        # An expanded tensor holds each value once, and can be written only so.
+        self._values = self.memory[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        self._copy = self._values.clone() if keeps_copy or self._compares_values else None
         self._usual_version = version_of(tensor)
-        self.usual = (self.memory, self.memory.untyped_storage().clone() if keeps_copy else None)
+        self.usual = (self.memory, self._copy)
 
-    def read(self) -> tuple[torch.Tensor, torch.UntypedStorage | None]:
-        values = self.memory.untyped_storage().clone() if self._was_written() else None
-        return self.tensor.detach(), values
+    @property
+    def keeps_copy(self) -> bool:
+        return self._copy is not None
 
-    def write(self, content: tuple[torch.Tensor, torch.UntypedStorage | None]) -> None:
+    def read(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        now = self.tensor.detach()
+        if not now.is_set_to(self.memory) and now.untyped_storage() is self.memory.untyped_storage():
+            return now.clone(), None  # It was resized, and other requests would grow into the same memory.
+        return now, self._values.clone() if self._was_written() else None
+
+    def write(self, content: tuple[torch.Tensor, torch.Tensor | None]) -> None:
         memory, values = content
-        if not self.tensor.is_set_to(memory):
-            self.tensor.data = memory
-        if values is not None:
-            self.memory.untyped_storage().copy_(values)
-            if not self.tensor.is_inference():
-                torch.autograd.graph.increment_version(self.tensor)
+        with torch.inference_mode(self.memory.is_inference()), torch.no_grad():
+            if not self.tensor.is_set_to(memory):
+                self.tensor.data = memory
+            if values is not None:
+                self._values.copy_(values)
         if content is self.usual and self.keeps_copy:
             self._usual_version = version_of(self.tensor)
 
@@ -396,13 +459,23 @@ class TensorCell(Cell):
     def add_probes(self, probes: Probes) -> None:
         if not self.tensor.is_inference():
             probes.tensors.append(self.tensor)
-        if self._values is not None:
-            probes.getters.append(self._values.tobytes)
+        if not self._compares_values:
+            return
+        # NumPy is ten times as quick, but a tensor that it has seen can never be resized. No code resizes a weight.
+        if type(self.tensor) is torch.nn.Parameter and self.tensor.dtype in _COMMON_DTYPES:
+            probes.getters.append(self._values.numpy().tobytes)
+        else:
+            probes.getters.append(self._was_written)
 
     def _was_written(self) -> bool:
-        if self._values is not None:
-            return bool(self._values.tobytes() != self._usual_values)
-        return version_of(self.tensor) != self._usual_version
+        if self._copy is None or not self._compares_values:
+            return version_of(self.tensor) != self._usual_version
+        if self._copy.dtype in _COMMON_DTYPES and torch.equal(self._values, self._copy):
+            return False
+        return not np.array_equal(bytes_of(self._values), bytes_of(self._copy))  # NaN equals nothing.
+
+
+_COMMON_DTYPES = (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -416,12 +489,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (is_special or has_own_dispatch)
 
 
-def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """Views a tensor's values in NumPy, which has no bfloat16 or float8."""
-    tensor = tensor.detach()
-    if tensor.is_floating_point() and tensor.element_size() <= 2:
-        tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
-    return tensor.numpy(force=True)
+def bytes_of(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Returns a copy of a tensor's values as bytes, whatever its type."""
+    copy = tensor.detach().resolve_conj().resolve_neg().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return copy.reshape(-1).view(torch.uint8).numpy()
 
 
 def count_writes_through_data() -> None:

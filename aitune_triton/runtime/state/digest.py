@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .cells import MAX_COMPARED_ITEMS, PLAIN, as_array, is_dense
+from .cells import MAX_COMPARED_ITEMS, PLAIN, bytes_of, is_dense
 from .walker import Place
 
 _SAMPLED_VALUES = 64
@@ -31,7 +31,7 @@ def digest_of(places: Iterable[Place], reads_all_values: bool = False) -> str:
 
 def _has_identity(value: Any) -> bool:
     """Code is known by its name. A bound method is a new object each time that it is looked up."""
-    return not isinstance(value, types.MethodType | types.BuiltinFunctionType | types.ModuleType | type)
+    return not issubclass(type(value), types.MethodType | types.BuiltinFunctionType | types.ModuleType | type)
 
 
 def _describe(value: Any, reads_all_values: bool) -> Iterator[Any]:
@@ -78,4 +78,4 @@ def _describe_tensor(tensor: torch.Tensor, reads_all_values: bool) -> Iterator[A
         flat = tensor.detach().reshape(-1)
         if len(flat) > MAX_COMPARED_ITEMS and not reads_all_values:
             flat = flat[:: len(flat) // _SAMPLED_VALUES]
-        yield np.ascontiguousarray(as_array(flat.cpu())).view(np.uint8)
+        yield bytes_of(flat)

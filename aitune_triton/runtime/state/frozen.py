@@ -66,11 +66,15 @@ def _never_written(_: object) -> None:
 
 
 def _is_data(value: Any) -> bool:
-    return not callable(value) and not isinstance(value, types.ModuleType)
+    return not callable(value) and not issubclass(type(value), types.ModuleType)
 
 
 def _identity_of(value: Any) -> object:
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not torch.nn.parameter.is_lazy(value):
+    if (
+        issubclass(type(value), torch.Tensor)
+        and value.layout == torch.strided
+        and not torch.nn.parameter.is_lazy(value)
+    ):
         return value.data_ptr(), value.stride(), version_of(value)
     return id(value)
 

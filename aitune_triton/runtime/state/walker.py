@@ -10,8 +10,10 @@ import gc
 import logging
 import pickle
 import random
+import sys
 import threading
 import types
+import weakref
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,11 +30,13 @@ from .cells import (
     PLAIN,
     ArrayCell,
     AttributeCell,
-    BoundedCacheCell,
     Cell,
     ClassCell,
+    FrameCell,
+    GeneratorCell,
     ItemsCell,
     LockCell,
+    ScriptCell,
     TableCell,
     TensorCell,
     ValueCell,
@@ -61,8 +65,8 @@ class Scope:
     """For the guard of a graph: the only attributes and globals to follow. Its cells need not undo anything."""
     is_thorough: bool = False
     """For a build, which has the time to compare large containers, arrays and buffers by their content."""
-    in_full: Container[int] = ()
-    """The ids of large objects that are treated so in any case."""
+    in_full: Container[str] = ()
+    """The paths of large objects that are treated so in any case."""
     ignored: Mapping[int, Collection[str]] = field(default_factory=dict)
     """By the id of a dict of attributes or buffers, the entries to pass over."""
     makes_cells: bool = True
@@ -79,6 +83,8 @@ class Place:
     """The same object was reached before, by another path."""
     is_described: bool = True
     """Its type and its members say all about it. Not so for an object of C, or a container that is too large."""
+    is_large: bool = False
+    """A server would not see, or could not undo, every change to it unless it were told to."""
     is_shared_resource: bool = False
     """It has a position or other threads behind it, which no cell can take out and put back."""
     cells: list[Cell] = field(default_factory=list)
@@ -129,14 +135,19 @@ class _Opener:
         self._place = place
         self._scope = scope
         self._path = place.path
-        self._is_in_full = scope.is_thorough or id(place.value) in scope.in_full
+        self._is_in_full = scope.is_thorough or place.path in scope.in_full
 
     def open(self) -> None:
         value = self._place.value
         cls = type(value)  # Not `isinstance`, which asks a proxy for the class that it pretends to have.
         if issubclass(cls, logging.Logger | logging.Handler):
             return
-        if issubclass(cls, torch.Tensor):
+        if cls in weakref.ProxyTypes or _is_of_pandas(cls, "Index"):
+            self._place.is_described = False
+        elif _is_of_pandas(cls, "DataFrame", "Series"):
+            self._place.cells.append(frame := FrameCell(self._path, value))
+            self._place.members += enumerate(frame.parts())
+        elif issubclass(cls, torch.Tensor):
             self._open_tensor(value)
         elif issubclass(cls, np.ndarray):
             self._open_array(value)
@@ -166,15 +177,16 @@ class _Opener:
             return
         is_small = tensor.numel() <= MAX_COMPARED_ITEMS
         is_weight = isinstance(tensor, torch.nn.Parameter) or tensor.numel() > _MAX_COPIED_ITEMS
-        compares_values = is_small or (self._scope.is_thorough and not is_weight)
-        keeps_copy = compares_values or id(tensor) in self._scope.in_full
-        keeps_copy |= not is_weight and tensor.untyped_storage().nbytes() <= _SMALL_BYTES
-        self._place.is_described = is_small
-        self._place.cells.append(
-            TensorCell(self._path, tensor, keeps_copy and self._scope.names is None, compares_values)
-        )
+        compares_values = is_small or (self._is_in_full and not is_weight)
+        keeps_copy = self._path in self._scope.in_full or (not is_weight and tensor.nbytes <= _SMALL_BYTES)
+        self._place.is_described, self._place.is_large = is_small, not is_small
+        is_for_a_guard = self._scope.names is not None
+        self._place.cells.append(TensorCell(self._path, tensor, keeps_copy and not is_for_a_guard, compares_values))
+        if tensor.requires_grad and tensor.is_leaf and not is_for_a_guard:
+            self._add_attribute("grad", tensor, "grad")
 
     def _open_array(self, array: np.ndarray[Any, Any]) -> None:
+        self._place.is_large = array.size > MAX_COMPARED_ITEMS
         if array.size <= (_MAX_COPIED_ITEMS if self._is_in_full else MAX_COMPARED_ITEMS):
             self._place.cells += [ArrayCell(self._path, array)] if self._scope.makes_cells else []
             if array.dtype == object:
@@ -215,20 +227,10 @@ class _Opener:
 
     def _open_cached_function(self, function: Any) -> None:
         self._place.members.append(("__wrapped__", function.__wrapped__))
-        if getattr(function, "__module__", None) not in self._scope.homes:
-            return
-
-        def held() -> list[Any]:
-            """Only the garbage collector can list what the cache holds."""
-            own = (vars(function), function.__wrapped__)
-            parts = [part for part in gc.get_referents(function) if not any(part is other for other in own)]
-            return [part for part in parts if not isinstance(part, type) and type(part) is not object]
-
-        if function.cache_info().maxsize is None:
-            self._place.members += [("cache", table) for table in held()]
-        else:  # Each key and result, and last the index of them.
-            self._place.cells.append(BoundedCacheCell(self._path, function, lambda: held()[:-1]))
-            self._place.members += enumerate(held()[:-1])
+        if getattr(function, "__module__", None) in self._scope.homes and function.cache_info().maxsize is None:
+            # Only the garbage collector can list what the cache holds.
+            tables = [part for part in gc.get_referents(function) if type(part) is dict and part is not vars(function)]
+            self._place.members += [("cache", table) for table in tables]
 
     def _open_object(self, value: Any) -> None:
         cls, names = type(value), self._scope.names
@@ -252,7 +254,13 @@ class _Opener:
         members = self._place.members
         members[:] = [(name, member) for name, member in members if name not in _MODULE_TABLES]
         for table in (vars(module).get(name, {}) for name in _MODULE_TABLES):
-            self._add_table(table if isinstance(table, dict) else dict(table.items()), None)
+            if isinstance(table, dict):
+                self._add_table(table, None)
+            else:
+                members += table.items()
+        if isinstance(module, torch.jit.ScriptModule) and "_c" in vars(module):
+            self._place.cells.append(script := ScriptCell(self._path, module))
+            members += [(name, value) for name, value in script.usual.items() if name not in dict(members)]
         self._place.cells.append(AttributeCell(path_of(self._path, "__class__"), module, "__class__"))
         if self._scope.names is not None:
             # The hooks of the guarded module itself run outside its `forward`, and so around a graph too.
@@ -262,7 +270,7 @@ class _Opener:
 
     def _add_items(self, container: Any) -> None:
         is_whole = len(container) <= MAX_COMPARED_ITEMS or self._is_in_full
-        self._place.is_described = is_whole
+        self._place.is_described, self._place.is_large = is_whole, len(container) > MAX_COMPARED_ITEMS
         if isinstance(container, dict):
             self._place.cells.append(TableCell(self._path, container, is_whole=is_whole))
         elif isinstance(container, list | set | collections.deque):
@@ -271,7 +279,9 @@ class _Opener:
             return
         if isinstance(container, dict | types.MappingProxyType):
             pairs = list(plain_type_of(container).items(container))
-            self._place.members += [(key if isinstance(key, PLAIN) else n, item) for n, (key, item) in enumerate(pairs)]
+            self._place.members += [
+                (key if issubclass(type(key), PLAIN) else n, item) for n, (key, item) in enumerate(pairs)
+            ]
             self._place.members += [("keys", key) for key, _ in pairs if not isinstance(key, PLAIN)]
         elif isinstance(container, set | frozenset):
             self._place.members += enumerate(sorted(container, key=_order_in_a_set))
@@ -323,19 +333,35 @@ def _cell_for_hidden_state(path: str, value: Any) -> Cell | None:
     if cls is bytearray:
         return ValueCell(path, lambda: bytes(value), lambda content: value.__setitem__(slice(None), content))
     if cls is random.Random:
-        return ValueCell(path, value.getstate, value.setstate)
+        return GeneratorCell(path, value.getstate, value.setstate, value.seed)
     if cls is torch.Generator:
-        return ValueCell(
+        return GeneratorCell(
             path,
             lambda: value.get_state().numpy().tobytes(),
             lambda state: value.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+            value.manual_seed,
         )
     if cls is np.random.RandomState:
-        return ValueCell(path, lambda: pickle.dumps(value.get_state()), lambda s: value.set_state(pickle.loads(s)))
+        return GeneratorCell(
+            path,
+            lambda: pickle.dumps(value.get_state()),
+            lambda state: value.set_state(pickle.loads(state)),
+            lambda seed: value.seed(seed % 2**32),
+        )
     if cls is np.random.Generator:
         bits = value.bit_generator
-        return ValueCell(path, lambda: pickle.dumps(bits.state), lambda s: setattr(bits, "state", pickle.loads(s)))
+        return GeneratorCell(
+            path,
+            lambda: pickle.dumps(bits.state),
+            lambda state: setattr(bits, "state", pickle.loads(state)),
+            lambda seed: setattr(bits, "state", type(bits)(seed).state),
+        )
     return None
+
+
+def _is_of_pandas(cls: type, *names: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and issubclass(cls, tuple(getattr(pandas, name) for name in names))
 
 
 def _is_for_concurrency(cls: type) -> bool:

@@ -54,6 +54,8 @@ class SequenceStep:
     id: int | str
     is_first: bool
     is_last: bool
+    start: int | None = 0
+    """Numbers the start that it follows, as an id can be used again. None if that is not known, or no longer counts."""
 
 
 @dataclass(frozen=True)

@@ -44,10 +44,12 @@ def assemble(
 ) -> Runtime:
     """With `copies_weights`, a write into any weight can be undone, for twice the memory."""
     source, turns = folder / SOURCE_FOLDER, Turns(link, board, time_limit)
-    written = make_first_call(pipeline, serving, folder, source)
+    make_first_call(pipeline, serving, folder, source)
     routed = route_modules(pipeline, serving, folder, link, turns) if serving.role == Role.GLUE else pipeline
-    usual = take_snapshot(pipeline, source, None if copies_weights else written)
-    sequences = Sequences(routed, usual, link.tally) if serving.interface.has_sequences else None
+    usual = take_snapshot(pipeline, source, None if copies_weights else serving.written_objects)
+    sequences = Sequences(routed, usual, link.tally, turns.check) if serving.interface.has_sequences else None
+    if not sequences:  # A sequence draws on from where a newly loaded model would.
+        routed.seed_own_generators = usual.seed_generators
     job: Job
     if serving.role == Role.GLUE:
         job = Glue(routed, serving.interface, turns.send_response, serving.batch_requests, sequences)

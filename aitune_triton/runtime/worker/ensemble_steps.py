@@ -12,7 +12,7 @@ import torch
 
 from ..graphs.guard import Guard, Tensors, UnprovenError, chain
 from ..graphs.run_step import WHOLE_RUN, RunStep
-from ..pipeline import Pipeline, seed_everything
+from ..pipeline import Pipeline
 from ..specs import ANSWERED, ROWS, Serving
 from ..state.frozen import CHANGED_STATE, FrozenState
 from ..values.calls import FlatCall, flatten_call
@@ -46,7 +46,7 @@ class _Step:
 
     def answer(self, requests: Sequence[Request]) -> list[Arrays]:
         (request,) = requests
-        seed_everything(seed_of(request.parameters))
+        self._pipeline.seed(seed_of(request.parameters))
         with torch.no_grad():
             return [self._answer(request.arrays)]
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ..pipeline import Pipeline
@@ -18,6 +18,7 @@ from .tally import Metric, Tally
 class _Sequence:
     """A sequence between two of its requests."""
 
+    start: int | None
     changes: Changes
     own_objects: Snapshot | None
     """Of the objects that its requests made, such as a list that grows. A failed request's changes are undone."""
@@ -32,7 +33,10 @@ class _Sequence:
 class Sequences:
     """Holds the live sequences of one worker. The relay hands on one request of each at a time."""
 
-    def __init__(self, pipeline: Pipeline, usual: Snapshot, tally: Tally) -> None:
+    def __init__(
+        self, pipeline: Pipeline, usual: Snapshot, tally: Tally, require_running: Callable[[], object]
+    ) -> None:
+        self._require_running = require_running
         self._pipeline = pipeline
         self._usual = usual
         self._tally = tally
@@ -49,6 +53,7 @@ class Sequences:
             if step.is_first:
                 self._pipeline.start_sequence()
             yield
+            self._require_running()  # The user's code may have caught the error that stopped it.
             if not step.is_last:
                 self._keep(sequence)
                 is_kept = True
@@ -75,16 +80,17 @@ class Sequences:
             if len(self._live) >= MAX_SEQUENCES:
                 message = f"the model has {MAX_SEQUENCES} live sequences, which is its limit; end one, or try later"
                 raise Stopped(Failure(Fault.OVERLOADED, message))
-            sequence = self._live[step.id] = _Sequence([], None, None)
+            sequence = self._live[step.id] = _Sequence(step.start, [], None, None)
         self._tally.add(Metric.SEQUENCES, event="started")
         return sequence
 
     def _find(self, step: SequenceStep) -> _Sequence:
         with self._lock:
-            if (sequence := self._live.get(step.id)) is None:
+            sequence = self._live.get(step.id)
+            if sequence is None or sequence.start != step.start:
                 raise RefusedError(
                     f"sequence {step.id!r} has no state here: it was silent for {SEQUENCE_IDLE_SECONDS} s, its first "
-                    "request failed, or the model was loaded again; start it again, with sequence_start"
+                    "request or a response failed, or the model was loaded again; start it again, with sequence_start"
                 )
             sequence.answered_at = None
         return sequence

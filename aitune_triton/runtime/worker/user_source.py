@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ..pipeline import START_SEQUENCE, STEPS
+from .users_caches import unbound_users_caches
 
 # Saved objects name their classes' module. Not "model": Triton's Python backend uses that name.
 MODULE_NAME = "aitune_user_model"
@@ -34,6 +35,7 @@ class PackageNameError(ImportError):
 
 def import_source(path: Path) -> ModuleType:
     """Imports a file as if it were run from its own folder, where its neighbours and data files are."""
+    unbound_users_caches()
     os.chdir(path.parent)
     root = import_root_of(path)
     sys.path.insert(0, str(root))

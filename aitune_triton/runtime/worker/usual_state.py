@@ -25,21 +25,19 @@ class _Everything:
         return True
 
 
-def make_first_call(pipeline: Pipeline, serving: Serving, folder: Path, source: Path) -> set[int]:
-    """Runs a sample in PyTorch, unless the saved model holds all that it sets up. Returns the ids of its changes."""
+def make_first_call(pipeline: Pipeline, serving: Serving, folder: Path, source: Path) -> None:
+    """Runs a sample in PyTorch, unless the saved model holds all that it sets up."""
     has_late_imports = bool(_modules_not_imported(source)) and not serving.weights_on_host
     if serving.set_up.is_in_saved_model and not has_late_imports:
-        return set()
+        return
     before = Snapshot(pipeline.model, _namespaces(pipeline, source), more_roots=pipeline.steps.items())
     pipeline.answer(decode((folder / FIRST_CALL_FILE).read_bytes()), serving.interface, SEED)
-    changed = set(map(id, before.changed_objects()))
     # All that a sequence's first call does belongs to that sequence.
     before.restore(None if serving.interface.has_sequences else serving.set_up.undone)
     pipeline.find_modules_again()
-    return changed
 
 
-def take_snapshot(pipeline: Pipeline, source: Path, written: Container[int] | None) -> Snapshot:
+def take_snapshot(pipeline: Pipeline, source: Path, written: Container[str] | None) -> Snapshot:
     """Takes the snapshot of a worker. It keeps copies of the large objects that are `written`, or with None of all."""
     namespaces = _namespaces(pipeline, source)
     in_full = _Everything() if written is None else written

@@ -72,13 +72,14 @@ def test_what_the_first_call_sets_up_stays_and_what_it_sets_for_itself_does_not(
     assert (model.scale, model.last, model.is_ready, model.table.tolist()) == (1, None, True, [1, 1, 1])
 
 
-def test_a_flag_that_guards_the_set_up_stays_with_it():
+def test_a_flag_that_guards_the_set_up_stays_with_it_and_a_setting_beside_it_does_not():
     def run(model, x):
+        model.scale = 5
         if not model.is_ready:
             model.table, model.is_ready = torch.ones(3), True
         return model(x)
 
-    assert survey(run, TENSORS).set_up.undone == ()
+    assert survey(run, TENSORS).set_up.undone == ("scale",)
 
 
 @pytest.mark.parametrize("read", [lambda hidden, caller: hidden[caller], lambda hidden, caller: hidden.get(caller, 0)])

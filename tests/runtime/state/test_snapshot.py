@@ -5,10 +5,12 @@ import dataclasses
 import itertools
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -155,3 +157,75 @@ def test_a_random_generator_of_the_model_is_put_back(generator, draw):
 @pytest.mark.parametrize("make", [lambda: iter([1]), ThreadPoolExecutor, threading.Event])
 def test_what_requests_cannot_use_in_turns_is_named(make):
     assert Snapshot(SimpleNamespace(part=[make()]), {}).shared_resource == "part.0"
+
+
+class Accumulator(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(1))
+        self.calls = 0
+
+    def forward(self, x):
+        self.total, self.calls = self.total + x, self.calls + 1
+        return self.total + self.calls
+
+
+def set_column(frame, number):
+    frame["score"] = frame.get("score", 0) + number
+    frame.loc[0, "price"] += number
+    return frame.sum().sum()
+
+
+def accumulate_gradient(layer, number):
+    (layer.weight * number).sum().backward()
+    return layer.weight.grad.item()
+
+
+def grow(buffer, number):
+    if not len(buffer):
+        buffer.resize_(3).zero_()
+    return buffer.add_(number).sum().item()
+
+
+def append_within(table, number):
+    table[7].append(number)
+    return sum(table[7])
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda: torch.jit.script(Accumulator()), lambda module, n: module(torch.tensor([float(n)])).item()),
+        (lambda: pd.DataFrame({"price": [1.0, 2.0]}), set_column),
+        (lambda: torch.nn.Linear(1, 1), accumulate_gradient),
+        (lambda: torch.empty(0), grow),
+        (lambda: np.zeros(5000), lambda array, n: np.add(array, n, out=array).sum()),
+        (lambda: {user: [] for user in range(5000)}, append_within),
+    ],
+    ids=["TorchScript", "a DataFrame", "a gradient", "a resized tensor", "a large array", "within a large dict"],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_state_that_lies_outside_plain_attributes_is_each_requests_own(make, use):
+    alone = {number: [use(part, number) for part in [make()] * 2] for number in (1, 10)}
+    model = SimpleNamespace(part=make())
+    in_a_build = Snapshot(model, {})
+    use(model.part, 5)
+    written = in_a_build.large_objects_among(in_a_build.changes())
+    in_a_build.restore()
+    isolation, answers = Isolation(Snapshot(model, {}, written)), {1: [], 10: []}
+    for number in (1, 10, 1, 10):
+        assert isolation.switch_to(number)
+        answers[number].append(use(model.part, number))
+    assert answers == alone
+
+
+def test_odd_objects_cost_little_and_break_nothing():
+    table = torch.zeros(500, 384)
+    rows = dict(enumerate(table))
+    odd = [weakref.proxy(Net()), torch.zeros(1).expand(3), torch.full((2,), torch.nan), torch.zeros(2).bfloat16()]
+    snapshot = Snapshot(SimpleNamespace(rows=rows, odd=odd), {}, in_full=())
+    rows[3].add_(1)
+    copies = [cell.usual[1] for cell in snapshot.changed_cells()]
+    assert [copy.untyped_storage().nbytes() for copy in copies] == [384 * 4]
+    snapshot.restore()
+    assert (table.any(), snapshot.changes(), snapshot.shared_resource) == (False, {}, None)

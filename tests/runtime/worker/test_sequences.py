@@ -3,6 +3,7 @@
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,6 +62,18 @@ def test_a_sequence_without_state_is_never_answered_from_fresh_state(worker, how
     assert (refusal.fault, "start it again" in refusal.message) == (Fault.REFUSED, True)
     events = {dict(labels)["event"] for _, labels in worker.tally.take()}
     assert events == {"started", "expired" if how == "expired" else "ended"}
+
+
+def test_after_a_start_that_never_arrived_the_old_state_of_its_id_is_not_used(worker):
+    say(worker, 7, "old", is_first=True)
+    assert "start it again" in worker.send("new", SequenceStep(7, False, False, start=1)).result(60).message
+
+
+def test_a_large_table_beside_the_state_is_not_counted_as_part_of_it(monkeypatch):
+    monkeypatch.setattr(sequences, "MAX_SEQUENCE_BYTES", 1 << 20)
+    model = SimpleNamespace(count=torch.tensor(0), table=np.zeros(1 << 20))
+    with working(run, model, start_sequence=start_sequence) as worker:
+        assert say(worker, 7, "one", is_first=True) == "start one 1"
 
 
 def test_the_number_of_sequences_is_bounded(worker, monkeypatch):

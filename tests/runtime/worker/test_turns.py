@@ -13,6 +13,7 @@ import torch
 
 from aitune_triton import RefusedError
 from aitune_triton.runtime.values.messages import CANCELLED, Fault
+from aitune_triton.runtime.worker.users_caches import lru_cache
 from tests.support.clients import wait_until
 from tests.support.worker import cancel, checkpoint, double, working
 
@@ -50,7 +51,7 @@ def cached_settings():
     return Settings()
 
 
-@functools.lru_cache(maxsize=2)
+@lru_cache(maxsize=2)
 def bounded_settings():
     return Settings()
 
@@ -120,11 +121,12 @@ def test_a_request_keeps_the_turn_while_it_holds_a_lock():
 def draw_numbers(model, word):
     first = torch.rand(1).item()
     double(1)
-    return [f"{first} {torch.rand(1).item()} {random.random()}"]
+    return [f"{first} {torch.rand(1).item()} {random.random()}" if word == ["a"] else str(model.own.random())]
 
 
 def test_each_request_draws_its_own_numbers_though_no_sample_drew_any():
-    with working(draw_numbers) as worker:
+    with working(draw_numbers, SimpleNamespace(own=random.Random())) as worker:
+        assert len(set(worker.ask("own", "own"))) == 2
         assert len(set(worker.ask("a", "a", "a"))) == 3
         alone = worker.send("a", seed=7).result(60)
         with worker.paused():
