@@ -107,6 +107,8 @@ def test_a_chat_checkpoint_is_built_and_serves_its_whole_signature_without_its_f
         events = stream(messages, max_tokens=30, stop=stop)
         assert "".join(event["text"] for event in events) == whole[: whole.index(stop[1])]
         assert events[-1]["finish_reason"] == "stop"
+        sampled = [stream(messages, max_tokens=30, temperature=1.5, top_p=0.9, seed=seed) for seed in (1, 1, 2)]
+        assert sampled[0] == sampled[1] != sampled[2]
         for request, message in [
             ({"messages": messages, "top_k": 3}, "no input 'top_k'"),
             ({"messages": [{"role": "user"}]}, "messages[0] has no 'content'"),
