@@ -34,7 +34,7 @@ def sample_inputs():
     return [{"text": ["one", "two"]}]
 """
 TEXT = "Where is my parcel?"
-ROUNDS, CALLS = 10, 150
+ROUNDS, CALLS = 5, 100
 COMMAND = [sys.executable, "-m", "aitune_triton"]
 
 
