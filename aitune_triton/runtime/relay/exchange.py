@@ -9,8 +9,9 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ..values.messages import BFLOAT16, Failure, Fault, Request, SequenceStep
-from ..values.wire import Array, Arrays
+from ..values.wire import Array, Arrays, size_in_bytes
 
+_LARGE_RESPONSE_BYTES = 1 << 20
 # From DLPack's header: where a DLTensor has its type code, and two of the codes.
 _CODE_OFFSET, _UNSIGNED, _BFLOAT = 20, 1, 4
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -30,11 +31,25 @@ def as_request(request: Any, step: SequenceStep | None) -> Request:
 
 def send_response(sender: Any, response: Arrays | None, flags: int = 0) -> Failure | None:
     """Sends a response. Returns why that failed, as it does when Triton's shared memory is full."""
+    tensors = from_arrays(response or {})
     try:
-        sender.send(None if response is None else respond(response), flags)
+        if size_in_bytes(response or {}) >= _LARGE_RESPONSE_BYTES:
+            _move_to_shared_memory(tensors)
+        sender.send(None if response is None else pb_utils.InferenceResponse(tensors), flags)
     except pb_utils.TritonModelException as error:
         return Failure(Fault.FAILED, f"RuntimeError: the response could not be handed to Triton: {error}")
     return None
+
+
+def _move_to_shared_memory(tensors: list[Any]) -> None:
+    """Puts tensors where Triton reads them, and they then stay there. Raises if they do not fit.
+
+    A last response that fails to be sent closes its sender, so that not even an error could follow. The only other
+    thing that moves tensors is a call of a model, and it does so before it finds that the model does not exist.
+    """
+    request = pb_utils.InferenceRequest(model_name="no/model", inputs=tensors, requested_output_names=[])
+    if "shared memory" in (reason := request.exec().error().message()):
+        raise pb_utils.TritonModelException(reason)
 
 
 def send_last(sender: Any, outcome: Arrays | Failure | None) -> Failure | None:

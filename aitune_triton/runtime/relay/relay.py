@@ -6,6 +6,7 @@ It runs in Triton's own Python process, which has NumPy 1.x and an ASCII locale,
 
 import os
 import select
+import sys
 import threading
 import time
 import traceback
@@ -165,7 +166,8 @@ class Relay:
                 except WorkerLostError as error:
                     self._recover(error)
         except BaseException:  # With this thread gone, the model would stay ready and answer nothing.
-            pb_utils.Logger.log_error(f"the relay has failed, and ends its process:\n{traceback.format_exc()}")
+            # Triton's logger only queues a message, which would be lost with the process.
+            print(f"the relay has failed, and ends its process:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
             os._exit(1)
 
     def _handle_next_message(self) -> None:

@@ -47,7 +47,7 @@ def run(model, ids, times):
 
 def postprocess(model, scale):
     facts = f"{np.__version__} {open(os.devnull).encoding.lower()}"
-    facts *= 10_000_000 if (scale == 666).all() else 1
+    facts *= {66: 200_000, 666: 10_000_000}.get(scale[0].item(), 1)
     return {"scale": scale, "facts": [facts] * len(scale)}
 
 def sample_inputs():
@@ -80,7 +80,7 @@ def processes(client, word):
 
 def ask(client, word, times=1.0):
     try:
-        return infer(client, {"word": texts(word), "times": np.full((1, 1), times)})["scale"].item()
+        return infer(client, {"word": texts(word), "times": np.full((1, 1), times)}, client_timeout=120)["scale"].item()
     except InferenceServerException as error:
         return is_refusal(error), error.message()
 
@@ -145,6 +145,7 @@ def test_a_response_that_does_not_fit_into_shared_memory_fails_alone(client):
     finally:
         relay.rlimit(psutil.RLIMIT_FSIZE, usual)
     assert ask(client, "a") == 3
+    assert ask(client, "a", 22.0) == 66
 
 
 def test_a_value_of_the_request_is_sent_once(client):
