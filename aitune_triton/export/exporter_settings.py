@@ -17,6 +17,7 @@ import torch
 from ..errors import AttemptFailedError, is_our_fault, summarize
 from ..host.files import is_installed_code
 from . import torch_compat
+from .torch_compat.recurrent_layers import recurrent_layers_by_shape
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
             stack.enter_context(_symbolic_len(module))
             stack.enter_context(_plain_attention_flags())
             if any(isinstance(member, torch.nn.RNNBase) for member in module.modules()):
-                stack.enter_context(torch_compat.recurrent_layers_as_loops())
+                stack.enter_context(recurrent_layers_by_shape())
             if not logger.isEnabledFor(logging.DEBUG):
                 stack.enter_context(_quiet())
             yield

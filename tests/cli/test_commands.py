@@ -67,9 +67,8 @@ def test_verify_names_changed_and_missing_files(copy_of_doubler):
 
 def test_verify_catches_a_server_that_answers_otherwise(doubler, copy_of_doubler):
     entry = copy_of_doubler / "model" / "1" / "aitune_triton" / "runtime" / "worker" / "glue.py"
-    entry.write_text(
-        entry.read_text().replace("response_to_wire(answer,", "response_to_wire({'output': -answer['output']},")
-    )
+    negating = "response_to_wire = lambda got, *rest, right=response_to_wire: right({'output': -got['output']}, *rest)"
+    entry.write_text(entry.read_text() + negating)
     with connected(copy_of_doubler) as client:
         outcome = run("verify", doubler, "--url", client.server.url)
     assert outcome.code == 1

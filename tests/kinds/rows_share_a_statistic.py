@@ -26,4 +26,4 @@ def requests():
     return [{"x": torch.randn(rows, 6) + rows} for rows in (1, 2, 5)]
 
 
-EXPECT = {"graphs": 1, "merges": False, "says": "rows beside it"}
+EXPECT = {"graphs": 1, "merges": False, "says": "one mean over all rows"}

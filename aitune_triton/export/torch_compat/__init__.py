@@ -1,7 +1,6 @@
 """The private names of PyTorch that exporting needs. A new version of it should need changes only in this folder."""
 
 import contextlib
-import importlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,17 +23,6 @@ def sizes_may_be_one() -> contextlib.AbstractContextManager[Any]:
     """Without this, the exporter takes every dynamic size to be 2 or more, and keeps no note of it."""
     patch: contextlib.AbstractContextManager[Any] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     return patch
-
-
-@contextlib.contextmanager
-def recurrent_layers_as_loops() -> Iterator[None]:
-    """Before PyTorch 2.11 there is no such thing, and a recurrent layer fixes its length."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ModuleNotFoundError):
-            patches = importlib.import_module("torch.export._patches")
-            stack.enter_context(patches.register_lstm_while_loop_decomposition())
-            stack.enter_context(patches.register_gru_while_loop_decomposition())
-        yield
 
 
 def assume_equal(first: Any, second: Any) -> None:

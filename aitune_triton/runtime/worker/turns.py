@@ -4,6 +4,8 @@ No two requests' Python ever runs at once, so each can have its own version of t
 charge: whichever ends a turn or a batch hands on the next. A request that is alone never leaves its own thread.
 """
 
+import contextvars
+import decimal
 import functools
 import queue
 import threading
@@ -58,6 +60,7 @@ class Turns:
     def open(self, job: Job, isolation: Isolation, max_in_flight: int, merges_requests: bool) -> None:
         """Gets ready for requests. The job is made after this object, as its graphs are called through it."""
         self._job = job
+        self._context_of_loading = contextvars.copy_context()
         self._isolation = isolation
         self._scheduler = Scheduler(max_in_flight, gathers_arrivals=merges_requests)
         self._merges_requests = merges_requests
@@ -312,11 +315,15 @@ class Turns:
 
         plain_start(threading.Thread(target=run_one, name=OUR_THREAD, daemon=True))
 
+    def _answer_in_own_context(self, task: RequestTask) -> list[Arrays]:
+        decimal.setcontext(decimal.getcontext().copy())  # Unlike other context variables, it is changed in place.
+        return self._job.answer(task.requests)
+
     def _run(self, task: RequestTask) -> None:
         task.begin()
         outcome: list[Arrays] | BaseException
         try:
-            outcome = self._job.answer(task.requests)
+            outcome = self._context_of_loading.copy().run(self._answer_in_own_context, task)
         except BaseException as error:  # It is the request's answer.
             outcome = error
         work_for(None)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,6 +87,7 @@ def test_the_printed_calls_the_client_verify_and_perf_send_sequences(served, fol
 def test_after_a_lost_worker_a_sequence_has_to_start_again(served):
     chunk = np.ones((1, 640), "f")
     first = send(served, 99, chunk, sequence_start=True)
+    time.sleep(1)  # The worker reports its counts a few times a second.
     family = psutil.Process(served.process.pid).children(recursive=True)
     next(member for member in family if "aitune_triton.runtime.worker.worker" in member.cmdline()).kill()
     with pytest.raises(InferenceServerException, match="start it again"):

@@ -1,5 +1,6 @@
 """Requests in flight together: each gets the answer that it would get alone from a newly loaded model."""
 
+import decimal
 import functools
 import os
 import queue
@@ -84,6 +85,17 @@ def test_a_value_that_one_request_sets_reaches_no_other(place):
     with working(run, SimpleNamespace()) as worker:
         assert worker.ask("north") == ["nobody north"], "the first request is like any other"
         assert worker.ask("east", "guest", "west") == ["nobody east", "nobody nobody", "nobody west"]
+
+
+@pytest.mark.parametrize("max_in_flight", [1, 8])
+def test_each_request_starts_from_the_context_that_loading_left(max_in_flight):
+    def run(model, word):
+        third = decimal.Decimal(1) / 3
+        decimal.getcontext().prec = 5
+        return [str(third)]
+
+    with decimal.localcontext(decimal.Context(prec=2)), working(run, max_in_flight=max_in_flight) as worker:
+        assert worker.ask("a", "b") == ["0.33", "0.33"]
 
 
 def test_a_write_into_a_buffer_is_the_requests_own_also_as_the_input_of_a_graph():
