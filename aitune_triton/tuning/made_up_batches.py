@@ -50,6 +50,7 @@ class _Maker:
         self._classes = classes
         fewest_rows = min(call.entry_rows for call in group.calls)
         wanted = [call for call in group.calls if call.is_wanted and call.entry_rows == fewest_rows]
+        wanted.sort(key=lambda call: call.must_answer)  # Of the calls with the same shapes, the last one is kept.
         self._calls = sorted({call.shapes: call for call in wanted}.values(), key=lambda call: call.elements)
 
     def find_masks(self) -> dict[str, MaskLength]:
