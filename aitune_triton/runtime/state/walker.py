@@ -236,7 +236,9 @@ class _Opener:
         cls, names = type(value), self._scope.names
         if issubclass(cls, _CONTAINERS):
             self._add_items(value)
-            if cls in _CONTAINERS:
+            # Each module has a dozen tables of hooks, whose own attributes would be a third of what a turn looks at.
+            holds_hooks = cls is collections.OrderedDict and "_hooks" in self._path.rpartition(".")[2]
+            if cls in _CONTAINERS or holds_hooks:
                 return
         elif not _is_plain_python(cls):
             self._place.is_described = False
