@@ -14,9 +14,9 @@ from pathlib import Path
 def main() -> None:
     at_start, answer = set(sys.modules), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The user's code may print.
-    from .serving.bundle import load_pipeline
     from .specs import SERVING_FILE, Serving
     from .values.storage import read_json
+    from .worker.bundle import load_pipeline
 
     folder = Path.cwd()
     serving = read_json(folder / SERVING_FILE, Serving)

@@ -4,30 +4,34 @@ import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from .specs import Interface, Step
-from .thread_errors import thread_errors_raised
+from .threads import thread_errors_raised
 from .values.calls import Binder
 from .values.class_names import ClassTable
 from .values.discovery import FoundModule, find_modules
 from .values.leaves import result_arrays, to_arguments
 from .values.limits import MOST_RESPONSES
 from .values.refusal import RefusedError
-from .values.streams import joined
+from .values.streams import joined, responses_in
 from .values.wire import Arrays
 
 STEPS = tuple(map(str, Step))
+START_SEQUENCE = "start_sequence"
 
 
 def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    # Not `torch.manual_seed`, which takes ten times as long to note the seed for devices that are not in use.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 class WithoutModel:
@@ -49,6 +53,10 @@ class Pipeline:
         self.classes = classes or ClassTable()
         self.run_binder = Binder(self.signature_of("run"))
         self.binder = Binder(self.signature_of("preprocess")) if "preprocess" in steps else self.run_binder
+        self.reset: Callable[[], None] = lambda: None
+        """Called before each request. In a build, it undoes what the last one changed, as the server would."""
+        self.seed_own_generators: Callable[[int], None] = lambda _: None
+        """On the server, it seeds the random generators that the model holds."""
 
     @functools.cached_property
     def modules(self) -> Mapping[str, FoundModule]:
@@ -111,16 +119,40 @@ class Pipeline:
         responses: list[Any] = []
         return responses if self.respond(arguments, responses.append) else responses[0]
 
+    @property
+    def has_sequences(self) -> bool:
+        return START_SEQUENCE in self.steps
+
+    def start_sequence(self) -> None:
+        with torch.no_grad():
+            self.function(START_SEQUENCE)()
+
+    def seed(self, seed: int) -> None:
+        seed_everything(seed)
+        self.seed_own_generators(seed)
+
     def seeded_arguments(self, request: Arrays, interface: Interface, seed: int | None) -> dict[str, Any]:
         arguments = self.arguments(request, interface)
         if seed is not None:
-            seed_everything(seed)
+            self.seed(seed)
         return arguments
 
+    def calls_of(self, request: Arrays, interface: Interface, seed: int | None) -> Iterator[dict[str, Any]]:
+        """Yields the arguments of a request's one call, or of each call of a whole sequence, which this starts."""
+        self.reset()
+        for place, call in enumerate(responses_in(request, interface.has_sequences)):
+            arguments = self.seeded_arguments(call, interface, seed)
+            if interface.has_sequences and place == 0:
+                self.start_sequence()
+            yield arguments
+
     def answer(self, request: Arrays, interface: Interface, seed: int | None = None) -> Arrays:
-        """Of a stream, all its responses. See `streams`."""
+        """Answers a request or a whole sequence. Several responses make one answer, as `values/streams.py` says."""
+        answers = [self.answer_call(arguments, interface) for arguments in self.calls_of(request, interface, seed)]
+        return joined(filter(None, answers)) if interface.has_sequences else answers[0]
+
+    def answer_call(self, arguments: Mapping[str, Any], interface: Interface) -> Arrays:
         responses: list[Arrays] = []
-        arguments = self.seeded_arguments(request, interface, seed)
         streams = self.respond(arguments, lambda result: responses.append(result_arrays(result, interface.outputs)))
         if streams != interface.streams:
             raise RefusedError("run() yields for some requests and returns for others; it must do one or the other")

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .values.named import Named
-from .values.storage import stored_as
 
 Node = tuple[Any, ...]
 """A structure without its data, as nested tuples: hashable, and storable as JSON."""
@@ -18,7 +17,11 @@ SEED = 20_240_229
 """The seed with which a build loads the model, and makes every call."""
 
 TIME_LIMIT_PARAMETER = "time_limit_seconds"
-"""In the config of a Python model."""
+MAX_QUEUE_PARAMETER = "max_queue"
+"""In the config of a Python model, where an operator can change them."""
+
+MAX_QUEUE_VARIABLE = "AITUNE_TRITON_MAX_QUEUE"
+"""In the server's environment, it overrides that parameter for every model."""
 
 
 class Kind(Named):
@@ -67,6 +70,9 @@ ROWS = Port("rows", "uint8", (-1,))
 ANSWERED = Port("answered", "uint8", (-1, -1))
 """Brings it the graphs' outputs for a request that was run in pieces. Otherwise one byte a row."""
 
+TICKET = Port("ticket", "int64", (-1, 2))
+"""Tells it where to report that the request has left the ensemble. See `relay/tickets.py`."""
+
 
 @dataclass(frozen=True)
 class Field(Port):
@@ -89,7 +95,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Reads:
-    """What a trace could have read besides its arguments. See `module_state`."""
+    """What a trace could have read besides its arguments. See `state/frozen.py`."""
 
     names: tuple[str, ...] = ()
     """Every attribute and global that the code which ran mentions."""
@@ -97,20 +103,6 @@ class Reads:
     """The user's own Python modules, whose globals count."""
     digest: str = ""
     """Of the values that were found under those names."""
-
-
-@dataclass(frozen=True)
-class MergePlan:
-    """How far the glue may merge requests. See `merged_steps`."""
-
-    alone: dict[str, str] = field(default_factory=dict)
-    """The steps that run for each request, each with the reason."""
-    handovers: tuple[str, ...] = ()
-    """The lines of the user's code that may hand rows to a library, as none comes back into Python there."""
-    templates: tuple[str, ...] = ()
-    """The lines that only fill each row into a template, for a library."""
-    reads: Reads = Reads()
-    """Where one request's step could leave a value for another's."""
 
 
 @dataclass(frozen=True)
@@ -126,16 +118,26 @@ class Interface:
     max_batch_size: int = 0
     """The most rows of one call, which is what was tuned for. 0: the entry does not batch."""
     merges: bool = False
+    """Rows were shown not to affect each other, so the entry has `dynamic_batching`."""
     seeded: bool = False
-    unproven_exits: tuple[str, ...] = field(default=(), metadata=stored_as("unproven_votes"))
-    """Places where a loop asks all rows at once, and the build never saw them disagree. See `loop_exits`."""
-    merge_plan: MergePlan = field(default_factory=MergePlan)
+    """The samples draw random numbers."""
     most_rows: int = 0
     """Of a request, if that is more than `max_batch_size`."""
     streams: bool = False
     """`run` yields."""
     takes_values_once: bool = False
     """The entry batches, and still a value of the whole request need not be repeated for each row."""
+    has_sequences: bool = False
+    """`model.py` defines `start_sequence`, and each request belongs to a sequence."""
+    api: str | None = None
+    """The gateway's route that `model.py` declares."""
+    sampling_rate: int | None = None
+    """The rate at which a transcription model takes its audio, if `model.py` sets one."""
+
+    @property
+    def has_many_responses(self) -> bool:
+        """A stored answer is that of a whole stream or sequence."""
+        return self.streams or self.has_sequences
 
     @property
     def accepted_rows(self) -> int:
@@ -225,6 +227,8 @@ class Length:
     is_padded_at_end: bool
     most: int
     """The size of the first input's axis up to which that was shown."""
+    masks: tuple[str, ...] = ()
+    """The inputs among them that are masks. A call that hides a whole row is not padded."""
 
 
 @dataclass(frozen=True)
@@ -245,6 +249,10 @@ class Joining:
     """The place, among the module's graphs, of the one that runs them: this one, or its twin that takes the `masks`."""
     lengths: tuple[Length, ...] = ()
     masks: tuple[Mask, ...] = ()
+    numbers: tuple[str, ...] = ()
+    """The inputs that hold one number for all rows. Only calls that agree in them are batched."""
+    max_rows: int = 0
+    """Of a batch, for a graph that Triton itself cannot batch because of those."""
 
 
 @dataclass(frozen=True)
@@ -254,6 +262,26 @@ class ServedGraph:
     contract: Contract
     steps: tuple[GraphModel, ...]
     joining: Joining | None = None
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """How a module of a model with sequences is called as a `StatefulStep`."""
+
+    state: tuple[str, ...]
+    """The paths, from the module, of the attributes and buffers that change during a sequence."""
+    batch_axes: dict[str, int] = field(default_factory=dict)
+    """By the path of a tensor, such as `arguments.hx`, its batch axis, where that is not 0."""
+
+
+@dataclass(frozen=True)
+class SetUp:
+    """What the first call of a model sets up, such as a cache. Every request starts from the state after it."""
+
+    undone: tuple[str, ...] = ()
+    """The paths of its changes that belong to that one request, and so are not kept."""
+    is_in_saved_model: bool = True
+    """Otherwise the worker has to make that call again when it starts."""
 
 
 @dataclass(frozen=True)
@@ -279,9 +307,16 @@ class Serving:
     """The models that make it up."""
     load_arguments: dict[str, str] = field(default_factory=dict)
     """For `load_model()`, as the user wrote them."""
-    most_in_flight: int = 0
-    """The requests that a glue works on at once, in turns. 0: it takes a batch, and answers all of it together."""
+    most_in_flight: int = 1
+    """The requests that take turns at once."""
     weights_on_host: bool = False
     """For an ensemble's step that never touches them, and so needs no copy on the GPU."""
-    graph_threads_alone: int = 0
-    """For the graphs of one instance, while the others are idle. 0: as at other times."""
+    slots: int = 1
+    """The requests that the relay always accepts, and hands to the worker at once."""
+    batch_requests: bool = False
+    """The user's code is called once for several requests."""
+    set_up: SetUp = SetUp()
+    written_objects: tuple[str, ...] = ()
+    """The paths of the large tensors, arrays and containers that requests write to. The worker copies those."""
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    """By the path of a tuned module. Its graphs are those of the step."""

@@ -4,25 +4,32 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from .dispatch.guard import Tensors
-from .dispatch.onnx_runner import OnnxRunner
+from .graphs.onnx_runner import OnnxRunner
+from .graphs.onnx_session import open_session
 from .specs import Port
 from .values.discovery import Opaque
 from .values.dtypes import dtype_name
 from .values.onnx_graphs import all_graphs
+
+TEXT = "bytes"
+"""The dtype of a port that holds strings."""
+
+OBJECTS = "objects"
+"""The dtype of an output that is a sequence or a map, such as the probabilities of scikit-learn's classifiers."""
 
 
 class _Loaded(Opaque):
     """What changes while the module is used. It is not the module's state, and is never saved."""
 
     def __init__(self) -> None:
-        self.runner: OnnxRunner | None = None
+        self.runner: Callable[[dict[str, Any]], dict[str, Any]] | None = None
         self.device: torch.device | None = None
         self.folder: Path | None = None
 
@@ -33,6 +40,7 @@ class _Loaded(Opaque):
 class OnnxModule(torch.nn.Module):
     """Runs an ONNX file on tensors given by position or by name, and returns its outputs by name.
 
+    Text is a list with one string a row, and a sequence of maps is a list of dicts.
     The session opens on the first call, on the device of the inputs. A pickle or a copy holds the file itself.
     """
 
@@ -52,17 +60,28 @@ class OnnxModule(torch.nn.Module):
         weights = {tensor.name for tensor in graph.initializer}
         self.inputs = tuple(_port(value) for value in graph.input if value.name not in weights)
         self.outputs = tuple(map(_port, graph.output))
+        if port := next((port for port in self.inputs if port.dtype == OBJECTS), None):
+            raise ValueError(f"input {port.name!r} is a sequence or a map; convert the model with tensors as inputs")
         self._weight_files = sorted({name for inner in all_graphs(graph) for name in _external_files(inner)})
+        if missing := [name for name in self._weight_files if not (self.path.parent / name).is_file()]:
+            raise ValueError(f"{self.path.name} keeps its weights in {missing[0]!r}, which is not beside it")
         self._packed: dict[str, torch.Tensor] | None = None
         self._loaded = _Loaded()
 
-    def forward(self, /, *inputs: torch.Tensor, **named: torch.Tensor) -> dict[str, torch.Tensor]:
+    @property
+    def has_only_tensors(self) -> bool:
+        return not any(port.dtype in (TEXT, OBJECTS) for port in (*self.inputs, *self.outputs))
+
+    def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         feed = self._bind(*inputs, **named)
-        device = next((tensor.device for tensor in feed.values() if tensor.is_cuda), torch.device("cpu"))
+        tensors = [value for value in feed.values() if isinstance(value, torch.Tensor)]
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
         loaded = self._loaded
         if loaded.runner is None or loaded.device != device:
             self.release()
-            loaded.runner, loaded.device = OnnxRunner(self._file(), str(device)), device
+            file = self._file()
+            loaded.runner = OnnxRunner(file, str(device)) if self.has_only_tensors else _TextRunner(file, device)
+            loaded.device = device
         return loaded.runner(feed)
 
     def release(self) -> None:
@@ -73,7 +92,7 @@ class OnnxModule(torch.nn.Module):
         self.release()  # `.to()`, `.cuda()` and `.cpu()` end here.
         return self
 
-    def _bind(self, /, *inputs: torch.Tensor, **named: torch.Tensor) -> Tensors:
+    def _bind(self, /, *inputs: Any, **named: Any) -> dict[str, Any]:
         names = [port.name for port in self.inputs]
         if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
             raise TypeError(
@@ -82,7 +101,9 @@ class OnnxModule(torch.nn.Module):
         feed = dict(zip(names, inputs, strict=False)) | named
         for port in self.inputs:
             given = feed[port.name]
-            if not isinstance(given, torch.Tensor) or dtype_name(given.dtype) != port.dtype:
+            if port.dtype == TEXT:
+                feed[port.name] = _text_array(given, port)
+            elif not isinstance(given, torch.Tensor) or dtype_name(given.dtype) != port.dtype:
                 found = dtype_name(given.dtype) if isinstance(given, torch.Tensor) else type(given).__name__
                 raise TypeError(
                     f"input {port.name!r} of {self.path.name} must be a tensor of {port.dtype}, not {found}"
@@ -90,15 +111,20 @@ class OnnxModule(torch.nn.Module):
         return feed
 
     def _file(self) -> Path:
-        if self._packed is None:
-            return self.path
-        loaded = self._loaded
+        """Returns the path of the graph, with its weights beside it as plain files. ONNX refuses links to them."""
+        loaded, names = self._loaded, (self.path.name, *self._weight_files)
         if loaded.folder is None:
-            loaded.folder = Path(tempfile.mkdtemp(prefix="aitune-onnx-"))
-            weakref.finalize(loaded, shutil.rmtree, loaded.folder, ignore_errors=True)
-            for name, content in self._packed.items():
-                (loaded.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                content.numpy().tofile(loaded.folder / name)
+            if self._packed is None and not (self._weight_files and _has_links(self.path.parent, names)):
+                return self.path
+            folder = Path(tempfile.mkdtemp(prefix="aitune-onnx-"))
+            weakref.finalize(loaded, shutil.rmtree, folder, ignore_errors=True)
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                if self._packed is None:
+                    shutil.copyfile(self.path.parent / name, folder / name)
+                else:
+                    self._packed[name].numpy().tofile(folder / name)
+            loaded.folder = folder
         return loaded.folder / self.path.name
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,11 +136,46 @@ class OnnxModule(torch.nn.Module):
         return {**super().__getstate__(), "_packed": packed}  # type: ignore[no-untyped-call]
 
 
+class _TextRunner:
+    """Runs a file that takes or gives more than tensors. Its operators for those exist only on the CPU."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self._session = open_session(path)
+        self._names = [output.name for output in self._session.get_outputs()]
+        self._device = device
+
+    def __call__(self, feed: dict[str, Any]) -> dict[str, Any]:
+        arrays = {name: v.numpy(force=True) if isinstance(v, torch.Tensor) else v for name, v in feed.items()}
+        return dict(zip(self._names, map(self._as_result, self._session.run(self._names, arrays)), strict=True))
+
+    def _as_result(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._as_result(item) for item in value]
+        if not isinstance(value, np.ndarray):
+            return value
+        if value.dtype != object:
+            return torch.from_numpy(value).to(self._device)
+        return (value[:, 0] if value.shape[1:] == (1,) else value).tolist()
+
+
+def _text_array(given: Any, port: Port) -> np.ndarray[Any, Any]:
+    """Takes strings as a list, as nested lists or an array, or as a dict with a list for each column."""
+    array = np.array(list(given.values()), dtype=object).T if isinstance(given, Mapping) else np.asarray(given, object)
+    if not all(isinstance(item, str) for item in array.flat):
+        raise TypeError(f"input {port.name!r} must be text: a list with one string a row")
+    return array.reshape(array.shape + (1,) * (len(port.shape) - array.ndim))
+
+
+def _has_links(folder: Path, names: tuple[str, ...]) -> bool:
+    real = folder.resolve()
+    return any((real / name).resolve() != real / name or (real / name).stat().st_nlink > 1 for name in names)
+
+
 def _port(value: Any) -> Port:
     import onnx
 
     if not value.type.HasField("tensor_type"):
-        raise ValueError(f"{value.name!r} is a sequence or a map; only tensors are supported")
+        return Port(value.name, OBJECTS, (-1,))
     tensor = value.type.tensor_type
     shape = tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in tensor.shape.dim)
     return Port(value.name, dtype_name(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)

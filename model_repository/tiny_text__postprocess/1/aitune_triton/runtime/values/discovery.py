@@ -23,6 +23,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _ATOMS = (*_PLAIN, torch.Tensor)
 # These lead to the whole process, not to parts of the model.
 _BORDERS = (type, types.ModuleType, types.BuiltinFunctionType, logging.Logger, logging.Handler, Opaque)
+_FUNCTIONS = (types.MethodType, types.FunctionType, functools.partial)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 
@@ -90,26 +91,34 @@ def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def find_modules(root: Any) -> Mapping[str, FoundModule]:
-    """Each module once, under its shallowest path, parents first."""
+    """Finds each module once, under its shallowest path, parents first.
+
+    A path leads through a bound method or a closure only if there is no other: wrappers keep the methods of the modules
+    deep inside them.
+    """
     found: dict[str, FoundModule] = {}
     if isinstance(root, torch.nn.Module):
         found[""] = FoundModule(root, "", None, 0)
     seen = {id(root): root}
-    holders: collections.deque[tuple[Any, str, int]] = collections.deque([(root, "", 0)])
-    while holders:
-        holder, holder_path, depth = holders.popleft()
+    # Each is a value to look into, its path, and the path and depth of the module that holds it.
+    holders: collections.deque[tuple[Any, str, str, int]] = collections.deque([(root, "", "", 0)])
+    functions: collections.deque[tuple[Any, str, str, int]] = collections.deque()
+    while holders or functions:
+        holder, holder_path, parent, depth = (holders or functions).popleft()
         pending = list(members(holder, holder_path))[::-1]
         while pending:
             path, value = pending.pop()
             if id(value) in seen or isinstance(value, _ATOMS):
                 continue
             seen[id(value)] = value
-            if not isinstance(value, torch.nn.Module):
+            if isinstance(value, _FUNCTIONS):
+                functions.append((value, path, parent, depth))
+            elif isinstance(value, torch.nn.Module):
+                while path in found or not path:  # The keys 1 and "1" give one path.
+                    path += "_"
+                logger.debug("visited %r at depth %d", path, depth + 1)
+                found[path] = FoundModule(value, path, parent if parent in found else None, depth + 1)
+                holders.append((value, path, path, depth + 1))
+            else:
                 pending += list(members(value, path))[::-1]
-                continue
-            while path in found or not path:  # The keys 1 and "1" give one path.
-                path += "_"
-            logger.debug("visited %r at depth %d", path, depth + 1)
-            found[path] = FoundModule(value, path, holder_path if holder_path in found else None, depth + 1)
-            holders.append((value, path, depth + 1))
     return found

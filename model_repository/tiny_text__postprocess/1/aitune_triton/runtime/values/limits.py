@@ -17,6 +17,16 @@ MOST_RESPONSES = 100_000
 MOST_STREAM_BYTES = 512 << 20
 """Of one stream. Triton holds all that a slow client has not read yet."""
 
-MOST_IN_FLIGHT = 32
-MOST_HELD_BYTES = 1 << 30
-"""Of the requests that a glue interleaves, and of the tensors that they hand to graphs. Further requests queue."""
+MAX_IN_FLIGHT = 32
+MAX_HELD_BYTES = 1 << 30
+"""Of the requests that take turns, and of the tensors that they hand to graphs. Further requests queue."""
+
+MAX_REQUEST_TEXT_BYTES = 8 << 20
+MAX_PADDED_TEXT_BYTES = 64 << 20
+"""Of all the texts of a request, and of as many copies of its longest. A tokeniser needs about 45 times as much."""
+
+MAX_SEQUENCES = 1024
+MAX_SEQUENCE_BYTES = 64 << 20
+MAX_ALL_SEQUENCES_BYTES = 2 << 30
+SEQUENCE_IDLE_SECONDS = 60
+"""Of the sequences of one instance: their number, the state of one and of all, and how long one may be silent."""

@@ -18,6 +18,10 @@ from .refusal import RefusedError
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 
+_SEED = "seed"
+_TRITONS_PARAMETERS = ("priority", "timeout", "headers", "binary_data_output")
+_TRITONS_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+
 
 def wire_shape(shape: Sequence[int], batches: bool, rows: int = -1) -> Shape:
     if not shape:
@@ -54,14 +58,18 @@ def size_in_bytes(arrays: Arrays) -> int:
 
 
 def request_from_wire(arrays: Arrays, interface: Interface, parameters: Mapping[str, Any] | None = None) -> Arrays:
+    """Checks what a client sent, and gives its inputs the shapes that Python sees."""
+    parameters = parameters or {}
+    for name in parameters:
+        _check_parameter_name(name, arrays, interface)
     request, size = {}, 0
     for field in interface.inputs:
         array = arrays.get(field.name)
-        if array is None and not field.shape and interface.takes_values_once:
-            array = _from_parameters(field, parameters or {})
+        if array is None and not field.shape:
+            array = _from_parameters(field, parameters)
         if array is None:
             continue
-        size += _checked_size(array, field)
+        size += _checked_size(array, field, interface)
         if size > MOST_REQUEST_BYTES:
             raise RefusedError(
                 f"input {field.name!r} takes the request over its limit of {MOST_REQUEST_BYTES >> 20} MiB"
@@ -86,7 +94,23 @@ def _as_python_sees_it(array: Array, field: Field) -> Array:
     return values[:1].reshape(())
 
 
+def _check_parameter_name(name: str, arrays: Arrays, interface: Interface) -> None:
+    """Refuses a parameter that nothing would read. HTTP's `generate` makes one of every field that is not an input."""
+    if name in (_SEED, *_TRITONS_PARAMETERS, *_TRITONS_SEQUENCE_PARAMETERS) or name.startswith("triton_"):
+        return
+    field = next((field for field in interface.inputs if field.name == name), None)
+    if field is None:
+        names = ", ".join(field.name for field in interface.inputs)
+        raise RefusedError(f"the model has no input {name[:100]!r}; its inputs are {names}")
+    if field.shape:
+        raise RefusedError(f"{name!r} takes several values, so send it as an input, not as a parameter")
+    if name in arrays:
+        raise RefusedError(f"{name!r} was sent both as an input and as a parameter; send it once")
+
+
 def _from_parameters(field: Field, parameters: Mapping[str, Any]) -> Array | None:
+    if field.name == _SEED and field.optional:
+        return None  # That parameter seeds the random numbers of any model, and must not replace this one's default.
     if field.name not in parameters:
         if field.optional:
             return None
@@ -114,12 +138,15 @@ def _check_rows(request: Arrays, most: int) -> None:
             raise RefusedError(f"input {name!r} has {len(array)} rows, and another has {rows}; they must be equal")
 
 
-def _checked_size(array: Array, field: Field) -> int:
+def _checked_size(array: Array, field: Field, interface: Interface) -> int:
     if field.dtype != "bytes":
         return array.nbytes
     lengths = [len(row) for row in array.flat]
     if field.kind in (Kind.TEXT_ROWS, Kind.STRING) and max(lengths, default=0) > MOST_TEXT_BYTES:
         raise RefusedError(f"a text in input {field.name!r} is over the limit of {MOST_TEXT_BYTES >> 20} MiB")
+    # A chat template makes one text of all the messages.
+    if interface.api == "chat" and field.name == "messages" and sum(lengths) > MOST_TEXT_BYTES:
+        raise RefusedError(f"input 'messages' is over the limit of {MOST_TEXT_BYTES >> 20} MiB for one text")
     return sum(lengths)
 
 

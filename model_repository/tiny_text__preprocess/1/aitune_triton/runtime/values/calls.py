@@ -1,18 +1,20 @@
 """One call of a module in a canonical form: by position or by keyword, with a default spelled out or not."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..specs import Node
-from .class_names import ClassTable
+from .class_names import ClassTable, name_of
 from .dtypes import dtype_name
-from .tree import Builder, Flattener, NotFlattenableError
+from .tree import UNREAD, Builder, Flattener, NotFlattenableError
 
 _Parameter = inspect.Parameter
+UnreadArgument = tuple[str, str]
+"""An argument that no graph reads: its name, and that of its class."""
 
 
 class Binder:
@@ -70,11 +72,21 @@ class FlatCall:
     parts: Flattener
 
 
-def flatten_call(arguments: Mapping[str, Any], classes: ClassTable) -> FlatCall:
+def flatten_call(
+    arguments: Mapping[str, Any], classes: ClassTable, unread: Collection[UnreadArgument] = ()
+) -> FlatCall:
+    """Takes a call apart. It does not look into the arguments that are known to be `unread`."""
     parts = Flattener(classes)
-    structure = tuple((name, parts.visit(value, name)) for name, value in arguments.items())
+    structure = tuple(
+        (name, parts.visit_argument(value, name, bool(unread) and (name, name_of(type(value))) in unread))
+        for name, value in arguments.items()
+    )
     tensors = tuple(map(_describe, parts.tensors, parts.tensor_paths))
     return FlatCall((structure, tensors, tuple(type(number).__name__ for number in parts.numbers)), parts)
+
+
+def unread_arguments(signature: Node) -> set[UnreadArgument]:
+    return {(name, node[1]) for name, node in signature[0] if node[0] == UNREAD}
 
 
 def _describe(tensor: torch.Tensor, path: str) -> Node:

@@ -16,6 +16,7 @@ import torch
 from ..specs import Field, Kind, Node
 from .class_names import ClassTable
 from .frames import columns_of, frame_of, is_frame
+from .json_types import find_mismatch
 from .limits import MOST_NESTING, MOST_TENSORS
 from .refusal import RefusedError
 from .wire import Array, Arrays
@@ -27,7 +28,15 @@ LIST_KINDS = (*ROW_KINDS, Kind.NUMBER_ROWS)
 
 
 class Column(list[Any]):
-    """A list of numbers or records in a sample that is one input, not one input for each item."""
+    """A list in a sample that is one input of any length, not one input for each item.
+
+    `kind` and `dtype` come from an annotation. Without them, the items decide.
+    """
+
+    def __init__(self, rows: Iterable[Any] = (), kind: Kind | None = None, dtype: str | None = None) -> None:
+        super().__init__(rows)
+        self.kind = kind
+        self.dtype = dtype
 
 
 class UnsupportedValueError(TypeError):
@@ -90,7 +99,7 @@ def join(structure: Node, leaves: Mapping[str, Any], classes: ClassTable) -> Any
     if form == "none":
         return None
     if form == "leaf":
-        return leaves[structure[1]]
+        return _checked_leaf(structure, leaves[structure[1]])
     if form == "frame":
         return frame_of((key, leaves[name], dtype) for key, (_, name, dtype) in structure[2])
     cls = classes.find(structure[1])
@@ -106,6 +115,15 @@ def join(structure: Node, leaves: Mapping[str, Any], classes: ClassTable) -> Any
     return instance
 
 
+def _checked_leaf(structure: Node, value: Any) -> Any:
+    """Refuses JSON rows that are not of the declared type, which is the third item of their structure."""
+    if len(structure) == 3:
+        _, name, row_type = structure
+        if problem := find_mismatch(value, ("array", row_type), name):
+            raise RefusedError(f"input {name!r} is of the wrong type: {problem}")
+    return value
+
+
 def leaf_names(structure: Node) -> Iterator[str]:
     if structure[0] == "leaf":
         yield structure[1]
@@ -119,7 +137,7 @@ def kind_of(value: Any, is_result: bool = False) -> Kind | None:
         return Kind.TENSOR
     if isinstance(value, Column):
         is_numbers = all(type(row) in (int, float) for row in value) or all(type(row) is bool for row in value)
-        return Kind.NUMBER_ROWS if is_numbers else Kind.JSON_ROWS
+        return value.kind or (Kind.NUMBER_ROWS if is_numbers else Kind.JSON_ROWS)
     if isinstance(value, str | bytes):
         return Kind.STRING if isinstance(value, str) else Kind.BLOB
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
@@ -157,10 +175,11 @@ def to_array(value: Any, kind: Kind | None, name: str) -> Array:
     if kind in (Kind.STRING, Kind.BLOB):
         return _byte_rows([value.item() if isinstance(value, np.ndarray) else value]).reshape(())
     if isinstance(value, torch.Tensor):
-        if value.dtype == torch.bfloat16 or value.is_complex() or value.layout != torch.strided:
+        if value.is_complex() or value.layout != torch.strided:
             raise UnsupportedValueError(f"{name} is a {value.type()}; convert it to a dense float32 tensor")
-        value = value.numpy(force=True)
-    return np.array(value, order="C")
+        # NumPy, and so most clients, have no bfloat16. float32 holds each of its values exactly.
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.array(value, value.dtype if isinstance(value, Column) else None, order="C")
 
 
 def _byte_rows(rows: Iterable[str | bytes]) -> Array:

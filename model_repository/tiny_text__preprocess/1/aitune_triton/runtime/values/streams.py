@@ -1,4 +1,7 @@
-"""All the responses of a stream as one answer, so that it is stored and compared like any other."""
+"""Makes one answer of all the responses of a stream or a sequence, and one request of a sequence's requests.
+
+They are then stored and compared like any other.
+"""
 
 from collections.abc import Iterable
 

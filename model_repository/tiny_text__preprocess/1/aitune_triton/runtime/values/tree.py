@@ -7,8 +7,10 @@ object that occurs twice is stored once, so aliases and cycles survive.
 import collections
 import enum
 import functools
+import inspect
+import itertools
 import types
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
@@ -17,6 +19,10 @@ from ..specs import Node
 from .class_names import ClassTable
 from .dtypes import dtype_name
 from .limits import MOST_NESTING, MOST_TENSORS
+from .unread import is_stand_in, node_of, stand_in_for
+
+UNREAD = "unread"
+"""The form of an argument that no graph reads. See `unread`."""
 
 _CONSTANTS = (type(None), bool, str)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
@@ -29,8 +35,8 @@ class NotFlattenableError(TypeError):
     """A value that cannot be an input or an output of a graph."""
 
 
-class MarkedInt(int):
-    """An int that carries a mark of ours. To a graph it is a plain one."""
+class TooLargeError(NotFlattenableError):
+    """A value that is past one of the limits."""
 
 
 def attributes_of(value: object) -> dict[str, Any]:
@@ -74,13 +80,13 @@ class Flattener:
             return ("constant", value)
         if cls in _NUMBERS:
             return self.visit_number(value, path)
-        if isinstance(value, MarkedInt):
-            return self.visit_number(int(value), path)
+        if is_stand_in(value):
+            return self.visit_stand_in(value, path)
         if id(value) in self._seen:
             return self._seen[id(value)]
         if isinstance(value, torch.Tensor):
             if len(self.tensors) == MOST_TENSORS:
-                raise NotFlattenableError(f"{path!r} is past the limit of {MOST_TENSORS} tensors; stack them")
+                raise TooLargeError(f"{path!r} is past the limit of {MOST_TENSORS} tensors; stack them")
             node = ("tensor", len(self.tensors))
             self.tensors.append(value)
             self.tensor_paths.append(path)
@@ -88,7 +94,7 @@ class Flattener:
                 self._seen[id(value)] = node
             return node
         if path.count(".") >= MOST_NESTING:
-            raise NotFlattenableError(f"'{path[:60]}...' is nested more than {MOST_NESTING} deep; flatten it")
+            raise TooLargeError(f"'{path[:60]}...' is nested more than {MOST_NESTING} deep; flatten it")
         if isinstance(value, tuple):
             return ("tuple", self.classes.add(cls), self._visit_items(value, path))
         if isinstance(value, enum.Enum):
@@ -109,6 +115,28 @@ class Flattener:
         self.object_paths.append(path)
         return ("object", self.classes.add(cls), self.visit_content(value, path))
 
+    def visit_argument(self, value: Any, name: str, is_known_unread: bool) -> Node:
+        """Visits one argument of a module. One that cannot be taken apart is left whole, and known by its class."""
+        if not is_known_unread:
+            tensors, numbers, objects, seen = map(len, (self.tensors, self.numbers, self.objects, self._seen))
+            try:
+                return self.visit(value, name)
+            except NotFlattenableError as error:
+                # A long list is data, and the message says what to do about it.
+                if isinstance(error, TooLargeError) and type(value) in (list, tuple):
+                    raise
+                # Code tells these apart by identity, which a stand-in would not notice.
+                if type(value) is object or isinstance(value, torch.nn.Module | torch.Tensor):
+                    raise
+            del self.tensors[tensors:], self.tensor_paths[tensors:], self.numbers[numbers:], self.number_paths[numbers:]
+            del self.objects[objects:], self.object_paths[objects:]
+            self._seen = dict(itertools.islice(self._seen.items(), seen))
+        function = f"{value.__module__}.{value.__qualname__}" if inspect.isroutine(value) else ""
+        return (UNREAD, self.classes.add(type(value)), function)
+
+    def visit_stand_in(self, value: Any, path: str) -> Node:
+        return node_of(value)
+
     def visit_number(self, value: Any, path: str) -> Node:
         self.numbers.append(value)
         self.number_paths.append(path)
@@ -119,6 +147,7 @@ class Flattener:
         if isinstance(value, list):
             items = self._visit_items(value, path)
         elif isinstance(value, dict):
+            _require_few(value, path)
             if not all(type(key) in (str, int) for key in value):
                 raise NotFlattenableError(f"{path!r} has keys other than strings and integers; use those")
             items = tuple((key, self.visit(item, f"{path}.{key}")) for key, item in value.items())
@@ -126,7 +155,14 @@ class Flattener:
         return (items, tuple((name, self.visit(item, f"{path}.{name}")) for name, item in attributes))
 
     def _visit_items(self, items: Sequence[Any], path: str) -> tuple[Node, ...]:
+        _require_few(items, path)
         return tuple(self.visit(item, f"{path}.{index}") for index, item in enumerate(items))
+
+
+def _require_few(items: Sized, path: str) -> None:
+    """Keeps a table such as a vocabulary from being walked at every call."""
+    if len(items) > MOST_TENSORS:
+        raise TooLargeError(f"{path!r} is past the limit of {MOST_TENSORS} items; stack them")
 
 
 class Builder:
@@ -161,6 +197,8 @@ class Builder:
                 self._objects.append(value)
                 self.fill(value, content)
                 return value
+            case ("unread", name, _):
+                return stand_in_for(self._classes.find(name), node)
             case ("enum", name, member):
                 return self._classes.find(name)[member]
             case ("class", name):

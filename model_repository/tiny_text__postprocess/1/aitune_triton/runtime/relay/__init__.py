@@ -1,0 +1,1 @@
+"""Runs in Triton's own Python process: admits requests, and keeps the worker alive. It imports no torch."""

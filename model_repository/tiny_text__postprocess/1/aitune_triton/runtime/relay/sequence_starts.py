@@ -1,0 +1,40 @@
+"""Ties each request of a sequence to the start that it follows, so that none is answered from another's state.
+
+The worker never sees a start that the relay refuses, and would go on with what it has under the same id.
+"""
+
+import collections
+import itertools
+import threading
+from dataclasses import replace
+
+from ..values.limits import MAX_SEQUENCES
+from ..values.messages import SequenceStep
+
+_MAX_REMEMBERED = 8 * MAX_SEQUENCES
+
+
+class SequenceStarts:
+    """Numbers the starts, in the order in which Triton hands requests over."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._starts: collections.OrderedDict[int | str, int] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def numbered(self, step: SequenceStep) -> SequenceStep:
+        with self._lock:
+            start = self._starts.pop(step.id, None)
+            if step.is_first:
+                start = next(self._numbers)
+            if start is not None and not step.is_last:
+                self._starts[step.id] = start
+            if len(self._starts) > _MAX_REMEMBERED:  # The one that has been silent longest.
+                self._starts.popitem(last=False)
+        return replace(step, start=start)
+
+    def break_off(self, step: SequenceStep) -> None:
+        """Ends a sequence whose state has moved on, though its client was told that the request failed."""
+        with self._lock:
+            if self._starts.get(step.id) == step.start:
+                self._starts.pop(step.id, None)

@@ -1,0 +1,65 @@
+"""Puts a worker's parts together around a loaded pipeline."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..pipeline import Pipeline
+from ..specs import Role, Serving
+from ..values.board import Board
+from .bundle import SOURCE_FOLDER
+from .ensemble_steps import Postprocess, Preprocess
+from .glue import Glue
+from .isolation import Isolation
+from .routing import route_modules
+from .sequences import Sequences
+from .triton_link import TritonLink
+from .turns import Job, Turns
+from .usual_state import make_first_call, take_snapshot
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A worker that is ready for requests."""
+
+    turns: Turns
+    link: TritonLink
+    sequences: Sequences | None
+
+    def tick(self, now: float) -> None:
+        """Does what depends on time alone."""
+        self.turns.tick()
+        if self.sequences:
+            self.sequences.drop_idle_ones(now)
+        self.link.send_counts()
+
+
+def assemble(
+    pipeline: Pipeline,
+    serving: Serving,
+    folder: Path,
+    link: TritonLink,
+    board: Board,
+    time_limit: float,
+    copies_weights: bool = False,
+) -> Runtime:
+    """With `copies_weights`, a write into any weight can be undone, for twice the memory."""
+    source, turns = folder / SOURCE_FOLDER, Turns(link, board, time_limit)
+    make_first_call(pipeline, serving, folder, source)
+    routed = route_modules(pipeline, serving, folder, link, turns) if serving.role == Role.GLUE else pipeline
+    usual = take_snapshot(pipeline, source, None if copies_weights else serving.written_objects)
+    sequences = Sequences(routed, usual, link.tally, turns.check) if serving.interface.has_sequences else None
+    if not sequences:  # A sequence draws on from where a newly loaded model would.
+        routed.seed_own_generators = usual.seed_generators
+    job: Job
+    if serving.role == Role.GLUE:
+        job = Glue(routed, serving.interface, turns.send_response, serving.batch_requests, sequences)
+    elif serving.role == Role.PREPROCESS:
+        job = Preprocess(pipeline, serving, link, turns)
+    else:
+        job = Postprocess(pipeline, serving)
+    max_in_flight = serving.most_in_flight
+    if max_in_flight > 1 and usual.shared_resource:
+        link.log_warning(f"requests run one after the other, as all of them would use {usual.shared_resource!r}")
+        max_in_flight = 1
+    turns.open(job, Isolation(usual), max_in_flight, serving.batch_requests)
+    return Runtime(turns, link, sequences)

@@ -1,0 +1,160 @@
+"""Sends each tuned module's calls to its graphs: other Triton models, or files that run in this process."""
+
+import functools
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..graphs.guard import Runner, Tensors, chain
+from ..graphs.hardware import why_unmet
+from ..graphs.proxy import Proxy
+from ..graphs.run_step import WHOLE_RUN, through_run_step
+from ..graphs.stand_in import ForwardStandIn
+from ..graphs.stateful_step import StatefulStep
+from ..pipeline import Pipeline
+from ..specs import GraphModel, Joining, ServedGraph, Serving
+from ..state.frozen import FrozenState
+from ..values.merging import in_pieces
+from .batching import Batcher, inputs_of, with_masks
+from .remote_graph import remote_graph
+from .tally import Metric
+from .tasks import GraphCall
+from .triton_link import TritonLink
+from .turns import Turns
+
+
+def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, link: TritonLink, turns: Turns) -> Pipeline:
+    """Puts the graphs in place of the tuned modules, and returns the pipeline that calls them."""
+    found = pipeline.modules
+    modules = {path: each.module for path, each in found.items()}
+    if WHOLE_RUN in serving.modules:
+        pipeline, modules[WHOLE_RUN] = through_run_step(pipeline)
+    steps = {path: StatefulStep(modules[path], adapter) for path, adapter in serving.adapters.items()}
+    for step in steps.values():
+        step.stand_in.install()
+    modules |= steps
+
+    def runner(step: GraphModel) -> Runner:
+        if step.file is None or step.runner is None:
+            return remote_graph(step, link)
+        opened: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
+        return opened
+
+    for path, proven in serving.modules.items():
+        log = _ModuleLog(path or "(root)", link, turns)
+        graphs = _for_this_machine(proven, serving.device, log.on_unfit)
+        runners = _scheduled(turns, modules[path], graphs, [chain(list(map(runner, g.steps))) for g in graphs])
+        routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
+        Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
+    in_graphs = {member for path in serving.modules for member in modules[path].modules()}
+    for each in found.values():
+        is_near_the_top = each.parent is None or found[each.parent].parent is None
+        if is_near_the_top and each.module not in in_graphs and not isinstance(each.module, torch.jit.ScriptModule):
+            _Checkpoint(each.module, turns).install()
+    return pipeline
+
+
+class _Checkpoint(ForwardStandIn):
+    """Lets a loop around a module that stays in PyTorch be stopped, and lets other requests have their turns."""
+
+    def __init__(self, module: torch.nn.Module, turns: Turns) -> None:
+        super().__init__(module)
+        self._turns = turns
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._turns.pass_turn()
+        return self.original(*args, **kwargs)
+
+
+class _ModuleLog:
+    """Counts the calls of one tuned module, and says once for each reason why PyTorch answers some."""
+
+    def __init__(self, name: str, link: TritonLink, turns: Turns) -> None:
+        self._name = name
+        self._link = link
+        self._turns = turns
+        self._logged: set[str] = set()
+        self._count("pytorch", 0)  # An alert on a rise needs a series that starts at zero.
+
+    def on_call(self) -> None:
+        self._turns.check()
+        self._count("graph", 1)
+
+    def on_fallback(self, reason: str) -> None:
+        self._count("graph", -1)
+        self._count("pytorch", 1)
+        if (kind_of_reason := re.sub(r"[-\d.e]+", "", reason)) not in self._logged:
+            self._logged.add(kind_of_reason)
+            self._link.log_warning(f"module {self._name!r} runs in PyTorch for calls like this one: {reason}")
+        self._turns.pass_turn()
+
+    def on_unfit(self, graph: str, reason: str) -> None:
+        instead = "Its calls go to the next proven graph, or else to PyTorch"
+        self._link.log_warning(f"graph {graph} of module {self._name!r} is not used: {reason}. {instead}.")
+
+    def _count(self, route: str, amount: int) -> None:
+        self._link.tally.add(Metric.MODULE_CALLS, amount, module=self._name, route=route)
+
+
+def _for_this_machine(
+    graphs: Sequence[ServedGraph], device: str, on_unfit: Callable[[str, str], None]
+) -> list[ServedGraph]:
+    """Leaves out the graphs that cannot run here, and the backups of those that can."""
+    kept: dict[int, ServedGraph] = {}
+    for place, graph in enumerate(graphs):
+        if unfit := [(step.name, reason) for step in graph.steps if (reason := why_unmet(step.needs, device))]:
+            on_unfit(*unfit[0])
+        elif all(graph.contract != earlier.contract for earlier in kept.values()):
+            kept[place] = graph
+
+    def renumbered(joining: Joining | None) -> Joining | None:
+        return replace(joining, graph=list(kept).index(joining.graph)) if joining and joining.graph in kept else None
+
+    return [replace(graph, joining=renumbered(graph.joining)) for graph in kept.values()]
+
+
+def _scheduled(
+    turns: Turns, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
+) -> list[Runner]:
+    """Returns runners whose calls go through the scheduler, in pieces if they have more rows than were tuned for."""
+    names, max_rows, batchers = [], [], {}
+    for place, graph in enumerate(graphs):
+        own = graph.joining if graph.joining and graph.joining.graph == place else Joining(place)
+        names.append([name for name in inputs_of(graph.steps) if name not in own.numbers])
+        max_rows.append(own.max_rows or min(step.max_batch_size for step in graph.steps))
+        if own is graph.joining:
+            batchers[place] = Batcher(runners[place], graph.contract, names[-1], max_rows[-1], own.lengths, own.numbers)
+
+    def scheduled(place: int, joining: Joining | None) -> Runner:
+        prepare = None
+        if joining:
+            # The proxy has looked at what this graph froze, and the one that batches may have frozen more.
+            reads = graphs[joining.graph].contract.reads
+            state = FrozenState(module, reads) if reads != graphs[place].contract.reads else None
+            prepare = functools.partial(_prepare, batchers[joining.graph], joining, joining.graph != place, state)
+        run = functools.partial(turns.call, runners[place], prepare=prepare)
+        return functools.partial(_in_pieces, run, names[place], max_rows[place]) if max_rows[place] else run
+
+    return [scheduled(place, graph.joining) for place, graph in enumerate(graphs)]
+
+
+def _prepare(
+    batcher: Batcher, joining: Joining, is_other_graph: bool, state: FrozenState | None, call: GraphCall
+) -> None:
+    """Makes a call one that can be batched, if the graph that batches would answer it alone too."""
+    feed = with_masks(call.feed, joining.masks)
+    if is_other_graph and (not batcher.takes(feed) or (state and state.has_changed())):
+        return
+    call.grouping, call.feed, call.key = batcher, feed, batcher.key(feed)
+
+
+def _in_pieces(run: Runner, names: Sequence[str], max_rows: int, feed: Tensors) -> Tensors:
+    if len(feed[names[0]]) <= max_rows:
+        return run(feed)
+    read: Any = {name: feed[name] for name in names}
+    return in_pieces(lambda piece: run(feed | piece), read, max_rows)  # type: ignore[arg-type, return-value]

@@ -1,0 +1,113 @@
+"""Keeps each sequence's version of the model's state from one of its requests to the next."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ..pipeline import Pipeline
+from ..state.snapshot import Changes, Snapshot, put_back
+from ..values.limits import MAX_ALL_SEQUENCES_BYTES, MAX_SEQUENCE_BYTES, MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS
+from ..values.messages import Failure, Fault, SequenceStep, Stopped
+from ..values.refusal import RefusedError
+from .tally import Metric, Tally
+
+
+@dataclass
+class _Sequence:
+    """A sequence between two of its requests."""
+
+    start: int | None
+    changes: Changes
+    own_objects: Snapshot | None
+    """Of the objects that its requests made, such as a list that grows. A failed request's changes are undone."""
+    answered_at: float | None
+    """None while one of its requests runs."""
+
+    @property
+    def size_in_bytes(self) -> int:
+        return self.own_objects.size_in_bytes if self.own_objects else 0
+
+
+class Sequences:
+    """Holds the live sequences of one worker. The relay hands on one request of each at a time."""
+
+    def __init__(
+        self, pipeline: Pipeline, usual: Snapshot, tally: Tally, require_running: Callable[[], object]
+    ) -> None:
+        self._require_running = require_running
+        self._pipeline = pipeline
+        self._usual = usual
+        self._tally = tally
+        self._live: dict[int | str, _Sequence] = {}
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def resumed(self, step: SequenceStep) -> Iterator[None]:
+        """Puts a sequence's state in place, and keeps what the request makes of it, unless the request fails."""
+        sequence = self._start(step) if step.is_first else self._find(step)
+        is_kept = not step.is_first
+        try:
+            put_back(sequence.changes)
+            if step.is_first:
+                self._pipeline.start_sequence()
+            yield
+            self._require_running()  # The user's code may have caught the error that stopped it.
+            if not step.is_last:
+                self._keep(sequence)
+                is_kept = True
+        except BaseException:
+            if sequence.own_objects:
+                sequence.own_objects.restore()
+            raise
+        finally:
+            sequence.answered_at = time.monotonic()
+            if step.is_last or not is_kept:
+                self._drop(step.id, "ended")
+
+    def drop_idle_ones(self, now: float) -> None:
+        """Triton frees the place of a sequence that stays silent, and does not say so."""
+        with self._lock:
+            times = {name: sequence.answered_at or now for name, sequence in self._live.items()}
+            for name in (name for name, answered_at in times.items() if now > answered_at + SEQUENCE_IDLE_SECONDS):
+                del self._live[name]
+                self._tally.add(Metric.SEQUENCES, event="expired")
+
+    def _start(self, step: SequenceStep) -> _Sequence:
+        self._drop(step.id, "ended")
+        with self._lock:
+            if len(self._live) >= MAX_SEQUENCES:
+                message = f"the model has {MAX_SEQUENCES} live sequences, which is its limit; end one, or try later"
+                raise Stopped(Failure(Fault.OVERLOADED, message))
+            sequence = self._live[step.id] = _Sequence(step.start, [], None, None)
+        self._tally.add(Metric.SEQUENCES, event="started")
+        return sequence
+
+    def _find(self, step: SequenceStep) -> _Sequence:
+        with self._lock:
+            sequence = self._live.get(step.id)
+            if sequence is None or sequence.start != step.start:
+                raise RefusedError(
+                    f"sequence {step.id!r} has no state here: it was silent for {SEQUENCE_IDLE_SECONDS} s, its first "
+                    "request or a response failed, or the model was loaded again; start it again, with sequence_start"
+                )
+            sequence.answered_at = None
+        return sequence
+
+    def _keep(self, sequence: _Sequence) -> None:
+        changes = [(cell, cell.read()) for cell in self._usual.changed_cells()]
+        own_objects = self._usual.of_what_is_new([content for _, content in changes])
+        if own_objects.size_in_bytes > MAX_SEQUENCE_BYTES:
+            raise RefusedError(f"the sequence's state would pass its limit of {MAX_SEQUENCE_BYTES >> 20} MiB")
+        with self._lock:
+            others = sum(other.size_in_bytes for other in self._live.values() if other is not sequence)
+        if others + own_objects.size_in_bytes > MAX_ALL_SEQUENCES_BYTES:
+            message = f"the state of all sequences would pass its limit of {MAX_ALL_SEQUENCES_BYTES >> 20} MiB"
+            raise Stopped(Failure(Fault.OVERLOADED, message))
+        sequence.changes, sequence.own_objects = changes, own_objects
+
+    def _drop(self, name: int | str, event: str) -> None:
+        with self._lock:
+            if self._live.pop(name, None):
+                self._tally.add(Metric.SEQUENCES, event=event)

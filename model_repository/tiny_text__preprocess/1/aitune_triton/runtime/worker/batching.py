@@ -1,0 +1,176 @@
+"""Runs the calls of several requests as one call of a graph, padded where the build showed that this is harmless."""
+
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, input_name
+from ..specs import Contract, Length, Mask, Node
+from .batch_costs import BatchCosts
+
+
+def inputs_of(steps: Sequence[Any]) -> list[str]:
+    """Returns the names of the inputs that a graph reads, whose steps each have `inputs` and `outputs`."""
+    made = {port.name for step in steps for port in step.outputs}
+    return list(dict.fromkeys(port.name for step in steps for port in step.inputs if port.name not in made))
+
+
+def with_masks(feed: Tensors, masks: Sequence[Mask]) -> Tensors:
+    """Adds the masks that a call left out because they would be all ones."""
+
+    def ones(mask: Mask) -> torch.Tensor:
+        like = feed[mask.like[0]]
+        shape = (like.shape[0], like.shape[mask.like[1]] + mask.longer_by)
+        return torch.ones(shape, dtype=getattr(torch, mask.dtype), device=like.device)
+
+    return feed | {mask.name: ones(mask) for mask in masks}
+
+
+class Batcher:
+    """Batches calls for one graph, whose rows are independent.
+
+    `names` are the inputs that it reads row by row, and `numbers` those that hold one value for all rows.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        contract: Contract,
+        names: Sequence[str],
+        max_rows: int,
+        lengths: Sequence[Length],
+        numbers: Sequence[str] = (),
+    ) -> None:
+        self._numbers = numbers
+        self._runner = runner
+        self._guard = Guard(contract)
+        self._names = names
+        self._max_rows = max_rows
+        self._lengths = lengths
+        self._costs = BatchCosts()
+        self._cache_outputs = _outputs_in_a_librarys_cache(contract)
+        padded = {axis for length in lengths for axis in length.inputs}
+        ranks = dict(zip(map(input_name, contract.tensor_names), map(len, contract.ranges), strict=True))
+        self._equal_axes = [(n, axis) for n in names for axis in range(1, ranks.get(n, 1)) if (n, axis) not in padded]
+
+    def key(self, feed: Tensors) -> Hashable:
+        """Returns what the feeds of one batch have in common."""
+        sizes = [feed[name].shape[axis] for name, axis in self._equal_axes]
+        for length in self._lengths:
+            first, *others = (feed[name].shape[axis] for name, axis in length.inputs)
+            may_pad = first <= length.most and not any(has_an_empty_row(feed[name]) for name in length.masks)
+            sizes += [0 if may_pad else first, *(other - first for other in others)]
+        return (*sizes, *(repr(feed[name].item()) for name in self._numbers))
+
+    def choose(self, feeds: Sequence[Tensors]) -> tuple[list[int], bool]:
+        """Returns the places of the feeds that are worth running with the first, and whether no more would fit."""
+        shapes = list(map(self._rows_and_width, feeds))
+        places = next(group for group in self._costs.cheapest_groups(shapes, self._max_rows) if 0 in group)
+        return places, sum(shapes[place][0] for place in places) >= self._max_rows
+
+    def observe(self, feeds: Sequence[Tensors], started_at: float) -> None:
+        """Notes how long a batch took. Not so with a cache, where reading the weights outweighs any padding."""
+        if self._lengths and not self._cache_outputs:
+            rows, widths = zip(*map(self._rows_and_width, feeds), strict=True)
+            self._costs.observe(sum(rows) * max(widths), time.monotonic() - started_at)
+
+    def takes(self, feed: Tensors) -> bool:
+        """Tells whether the graph's contract holds for a feed's sizes."""
+        contract = self._guard.contract
+        shapes = [feed[input_name(name)].shape for name in contract.tensor_names]
+        pairs = zip(contract.number_names, contract.constants, strict=True)
+        numbers = [feed[input_name(name)].item() if constant is None else constant for name, constant in pairs]
+        return self._guard.takes([*shapes, numbers])
+
+    def run(self, feeds: Sequence[Tensors]) -> list[Tensors] | None:
+        """Returns the outputs for each feed, or None if the graph does not take them together."""
+        widths = [max(_size_of(length, feed) for feed in feeds) for length in self._lengths]
+        parts, start = [], 0
+        for feed in feeds:
+            gaps = [width - _size_of(length, feed) for length, width in zip(self._lengths, widths, strict=True)]
+            parts.append(_Part(slice(start, start + len(feed[self._names[0]])), self._lengths, gaps))
+            start = parts[-1].rows.stop
+        joined = feeds[0] | {name: _join(name, [feed[name] for feed in feeds], parts) for name in self._names}
+        if not self.takes(joined):
+            return None
+        outputs = self._runner(joined)
+        if CHECKS_HOLD in outputs and not outputs[CHECKS_HOLD].all():
+            return None
+        return [{name: self._own_part(name, tensor, part) for name, tensor in outputs.items()} for part in parts]
+
+    def _own_part(self, name: str, tensor: torch.Tensor, part: "_Part") -> torch.Tensor:
+        """Returns a tensor of its own, as a request gets alone. A cache stays a view, for the next step to reuse."""
+        view = tensor[part.index(name)]
+        return view if name in self._cache_outputs else view.clone(memory_format=torch.contiguous_format)
+
+    def _rows_and_width(self, feed: Tensors) -> tuple[int, int]:
+        return feed[self._names[0]].shape[0], 1 + sum(_size_of(length, feed) for length in self._lengths)
+
+
+def has_an_empty_row(mask: torch.Tensor) -> bool:
+    """Tells whether a mask hides all of a row. Attention may then spread over all positions, the padding included."""
+    return not mask.reshape(len(mask), -1).any(1).all()
+
+
+def _outputs_in_a_librarys_cache(contract: Contract) -> set[str]:
+    """Finds the outputs that go only into objects of a library's classes, which the user's code does not reshape."""
+    outcome, first_output = contract.outcome, len(contract.tensor_names)
+    classes = [node[1].partition(":")[0] for node in _nodes(contract.signature[0], "object")]
+    in_cache, elsewhere = set[int](), {node[1] for node in _nodes(outcome.result, "tensor")}
+    for place, content in outcome.rewritten_objects:
+        is_librarys = classes[place] not in ("builtins", "collections", "types", *contract.reads.homes)
+        (in_cache if is_librarys else elsewhere).update(node[1] for node in _nodes(content, "tensor"))
+    return {outcome.outputs[place - first_output][0] for place in in_cache - elsewhere if place >= first_output}
+
+
+def _nodes(tree: object, kind: str) -> Iterator[Node]:
+    """Yields the nodes of one kind, in the order in which they were made."""
+    if isinstance(tree, tuple):
+        if tree[:1] == (kind,) and not isinstance(tree[1], tuple):  # Not an argument or a key that is named so.
+            yield tree
+        for member in tree:
+            yield from _nodes(member, kind)
+
+
+def _size_of(length: Length, feed: Tensors) -> int:
+    name, axis = length.inputs[0]
+    return feed[name].shape[axis]
+
+
+class _Part:
+    """Where one request's part of a batched tensor is."""
+
+    def __init__(self, rows: slice, lengths: Sequence[Length], gaps: Sequence[int]) -> None:
+        self.rows = rows
+        self.gaps: dict[str, dict[int, tuple[int, bool]]] = {}
+        for length, gap in zip(lengths, gaps, strict=True):
+            if gap:
+                for name, axis in (*length.inputs, *length.outputs):
+                    self.gaps.setdefault(name, {})[axis] = gap, length.is_padded_at_end
+
+    def index(self, name: str) -> tuple[slice, ...]:
+        gaps = self.gaps.get(name, {})
+        index = [self.rows, *[slice(None)] * max(gaps, default=0)]
+        for axis, (gap, is_at_end) in gaps.items():
+            index[axis] = slice(-gap) if is_at_end else slice(gap, None)
+        return tuple(index)
+
+
+def _join(name: str, tensors: Sequence[torch.Tensor], parts: Sequence[_Part]) -> torch.Tensor:
+    shape = [parts[-1].rows.stop, *tensors[0].shape[1:]]
+    for axis, (gap, _) in parts[0].gaps.get(name, {}).items():
+        shape[axis] += gap
+    whole = tensors[0]._base
+    # A cache that the last step left in one piece. The build showed that floats in the padding do not count.
+    if whole is not None and whole.is_floating_point() and list(whole.shape) == shape:
+        pairs = zip(tensors, parts, strict=True)
+        if all(tensor._base is whole and tensor.is_set_to(whole[part.index(name)]) for tensor, part in pairs):
+            return whole
+    if not any(name in part.gaps for part in parts):
+        return torch.cat(list(tensors))
+    whole = tensors[0].new_zeros(shape)
+    for tensor, part in zip(tensors, parts, strict=True):
+        whole[part.index(name)] = tensor
+    return whole

@@ -1,0 +1,183 @@
+"""Decides which request runs its Python next, and which calls of graphs run together.
+
+This is plain logic: it has no threads, reads no clock and runs nothing. `turns.py` carries out what it decides.
+
+    QUEUED --> RUNNING --> DONE
+                |   ^
+                v   |
+          WAITING -> READY
+"""
+
+import collections
+import enum
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..values.limits import MAX_HELD_BYTES
+
+GATHER_SECONDS = 0.02
+"""While other requests run their Python, a call waits at least this long for them to join it."""
+
+LONG_CALL_SECONDS = 0.15
+"""After this, other calls no longer wait for a batch to end."""
+
+_MAX_BATCHES_AT_ONCE = 2
+
+
+class State(enum.Enum):
+    """Where a task is in its life."""
+
+    QUEUED = "it has not begun"
+    RUNNING = "it has the turn: its Python runs, and no other task's"
+    WAITING = "all its threads wait, and one of them for a graph"
+    READY = "it can go on, and waits for the turn"
+    DONE = "it is answered"
+
+
+class Grouping(Protocol):
+    """The rules by which one graph takes several calls as one."""
+
+    def choose(self, feeds: Sequence[Any]) -> tuple[list[int], bool]:
+        """Returns the places of the feeds to run with the first, and whether they fill the graph's batch."""
+
+
+@dataclass(eq=False)
+class Task:
+    """One run of the user's code."""
+
+    state: State = State.QUEUED
+    calls: list["Call"] = field(default_factory=list)
+    """Those that its threads are waiting in."""
+    turns: int = 0
+    held_bytes: int = 0
+    """Of the tensors of its latest call, such as a cache."""
+
+
+@dataclass(eq=False)
+class Call:
+    """One task's call of a graph. Calls with the same `grouping` and `key` can be batched."""
+
+    task: Task
+    grouping: Grouping | None = None
+    key: Hashable = None
+    feed: Any = None
+    made_at: float = 0
+    is_started: bool = False
+    is_done: bool = False
+
+
+@dataclass(eq=False)
+class Batch:
+    """Calls that run as one."""
+
+    calls: list[Call]
+    started_at: float
+
+
+class Scheduler:
+    """Holds the tasks in flight. With `max_in_flight` of 1 they run one after the other.
+
+    With `gathers_arrivals`, no task begins while a batch runs, so that the requests that come meanwhile can be merged.
+    """
+
+    def __init__(self, max_in_flight: int, gathers_arrivals: bool = False) -> None:
+        self._max_in_flight = max_in_flight
+        self._gathers_arrivals = gathers_arrivals
+        self.running: Task | None = None
+        self.queued: collections.deque[Task] = collections.deque()
+        self.in_flight: list[Task] = []
+        self.batches: list[Batch] = []
+        self._ready: collections.deque[Task] = collections.deque()
+        self._turns_before_arrival = 0
+        self._last_batch_seconds = self._graphs_free_since = 0.0
+
+    @property
+    def others_want_turn(self) -> bool:
+        return bool(self._ready) or (bool(self.queued) and self._has_room())
+
+    def submit(self, task: Task) -> None:
+        if not self.queued:
+            self._turns_before_arrival = len(self._ready)
+        self.queued.append(task)
+
+    def next_in_line(self, now: float) -> Task | None:
+        """Returns the task that should get the turn, if that is free. One new task begins in each round."""
+        if self.running is not None:
+            return None
+        may_begin = bool(self.queued) and self._has_room() and not (self._gathers_arrivals and self._is_busy(now))
+        if may_begin and not (self._ready and self._turns_before_arrival):
+            return self.queued[0]
+        return self._ready[0] if self._ready else None
+
+    def give_turn(self, task: Task) -> None:
+        if task.state is State.QUEUED:
+            self.queued.remove(task)
+            self.in_flight.append(task)
+            self._turns_before_arrival = len(self._ready)
+        else:
+            self._ready.remove(task)
+            self._turns_before_arrival = max(0, self._turns_before_arrival - 1)
+        task.state, task.turns, self.running = State.RUNNING, task.turns + 1, task
+
+    def end_turn(self, task: Task) -> None:
+        task.state, self.running = State.WAITING, None
+
+    def make_ready(self, task: Task) -> None:
+        if task.state is not State.WAITING:
+            return
+        task.state = State.READY
+        self._ready.append(task)
+        if task.turns == 1:  # Most requests end in their second turn, and should not wait behind one that has to begin.
+            self._turns_before_arrival = len(self._ready)
+
+    def finish(self, task: Task) -> None:
+        """Removes a task that has the turn, or that has not begun."""
+        if task.state is State.QUEUED:
+            self.queued.remove(task)
+        else:
+            self.in_flight.remove(task)
+            self.running = None
+        task.state = State.DONE
+
+    def start_batch(self, now: float) -> Batch | None:
+        """Returns the calls that should run now: the oldest that waits, and those that can join it."""
+        if self._is_busy(now) or len(self.batches) == _MAX_BATCHES_AT_ONCE:
+            return None
+        # By task, so that the rows of a cache stay where the last step left them.
+        waiting = [call for task in self.in_flight for call in task.calls if not call.is_started]
+        if not waiting:
+            return None
+        oldest = min(waiting, key=lambda call: call.made_at)
+        chosen, is_full = _group_of(oldest, waiting)
+        patience = max(GATHER_SECONDS, self._last_batch_seconds)
+        if self.running and not is_full and now < max(oldest.made_at, self._graphs_free_since) + patience:
+            return None
+        batch = Batch([call for call in waiting if call in chosen], now)
+        for call in batch.calls:
+            call.is_started = True
+        self.batches.append(batch)
+        return batch
+
+    def finish_batch(self, batch: Batch, now: float) -> None:
+        self.batches.remove(batch)
+        self._last_batch_seconds, self._graphs_free_since = min(now - batch.started_at, LONG_CALL_SECONDS), now
+        for call in batch.calls:
+            call.is_done = True
+            self.make_ready(call.task)
+
+    def _has_room(self) -> bool:
+        held_bytes = sum(task.held_bytes for task in self.in_flight)
+        return len(self.in_flight) < self._max_in_flight and held_bytes < MAX_HELD_BYTES
+
+    def _is_busy(self, now: float) -> bool:
+        return any(now < batch.started_at + LONG_CALL_SECONDS for batch in self.batches)
+
+
+def _group_of(oldest: Call, waiting: Sequence[Call]) -> tuple[set[Call], bool]:
+    if oldest.grouping is None:
+        return {oldest}, True
+    others = [call for call in waiting if call is not oldest and call.grouping is oldest.grouping]
+    alike = [oldest, *(call for call in others if call.key == oldest.key)]
+    places, is_full = oldest.grouping.choose([call.feed for call in alike])
+    return {alike[place] for place in places}, is_full

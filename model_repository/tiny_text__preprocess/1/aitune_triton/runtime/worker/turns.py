@@ -1,0 +1,374 @@
+"""Carries out what the scheduler decides: gives requests their turns, and runs the batches that they wait in.
+
+No two requests' Python ever runs at once, so each can have its own version of the model's state. There is no thread in
+charge: whichever ends a turn or a batch hands on the next. A request that is alone never leaves its own thread.
+"""
+
+import contextvars
+import decimal
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol, TypeVar, cast
+
+import torch
+
+from ..graphs.guard import Tensors
+from ..threads import OUR_THREAD, current_owner, plain_start, work_for
+from ..values.board import Activity, Board
+from ..values.messages import CANCELLED, Failure, Request, Stopped, past_time_limit
+from ..values.wire import Arrays
+from .isolation import Isolation
+from .scheduler import Batch, Scheduler, State
+from .tasks import GraphCall, RequestTask
+from .triton_link import TritonLink
+
+T = TypeVar("T")
+_SLICE_SECONDS = 0.01
+"""A turn that has lasted this long passes at the next chance."""
+_PATIENCE_SECONDS = 0.05
+"""For a thread that still runs while another of the same request has stopped."""
+_SECONDS_TO_WIND_DOWN = 5
+
+
+class Job(Protocol):
+    """What a Python model does in its role."""
+
+    def read(self, request: Request) -> Request:
+        """Checks a request from the wire, before it queues. It runs none of the user's code."""
+
+    def choose(self, requests: Sequence[Request]) -> list[int]:
+        """Returns the places of the queued requests that one run of the user's code answers, the first among them."""
+
+    def answer(self, requests: Sequence[Request]) -> list[Arrays]: ...
+
+
+class Turns:
+    """Runs requests in turns. With `max_in_flight` of 1 they run one by one, in the thread that calls `serve`."""
+
+    def __init__(self, link: TritonLink, board: Board, time_limit: float) -> None:
+        self._link = link
+        self._board = board
+        self._time_limit = time_limit
+        self._lock = threading.Lock()
+        self._beginnings: queue.SimpleQueue[RequestTask | None] = queue.SimpleQueue()
+        self._is_closed = threading.Event()
+
+    def open(self, job: Job, isolation: Isolation, max_in_flight: int, merges_requests: bool) -> None:
+        """Gets ready for requests. The job is made after this object, as its graphs are called through it."""
+        self._job = job
+        self._context_of_loading = contextvars.copy_context()
+        self._isolation = isolation
+        self._scheduler = Scheduler(max_in_flight, gathers_arrivals=merges_requests)
+        self._merges_requests = merges_requests
+        self._threads = max_in_flight if max_in_flight > 1 else 0
+
+    def serve(self) -> None:
+        """Runs requests until `close` is called."""
+        if self._threads:
+            for _ in range(self._threads):
+                self._start_spare_thread()
+            self._is_closed.wait()
+            return
+        while task := self._beginnings.get():
+            self._run(task)
+
+    def close(self) -> None:
+        self._is_closed.set()
+        for _ in range(self._threads + 1):
+            self._beginnings.put(None)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._scheduler.in_flight or self._scheduler.queued)
+
+    def submit(self, request: Request) -> None:
+        try:
+            request = self._job.read(request)
+        except Exception as error:  # It is the request's answer.
+            self._link.answer(request.slot, error)
+            return
+        with self._lock:
+            self._scheduler.submit(RequestTask([request], self._lock, self))
+            self._advance()
+
+    def cancel(self, slot: int, failure: Failure) -> None:
+        """Drops a request that has not begun, and stops one that has at its next call of a module or response."""
+        with self._lock:
+            tasks = cast(list[RequestTask], [*self._scheduler.queued, *self._scheduler.in_flight])
+            task = next((t for t in tasks if not t.is_answered and any(r.slot == slot for r in t.requests)), None)
+            if task is None:
+                return
+            task.cancelled[slot] = failure
+            if task.state is not State.QUEUED:
+                return
+            self._scheduler.finish(task)
+        self._link.answer(slot, Stopped(failure))
+
+    def tick(self) -> None:
+        """Lets the scheduler act on the time that has passed."""
+        with self._lock:
+            self._advance()
+
+    def check(self) -> RequestTask | None:
+        """Raises `Stopped` in a request that is cancelled, past its time limit or answered. Returns its task."""
+        task = cast(RequestTask | None, current_owner())
+        if task is None:
+            return None
+        task.helpers_use_model |= not task.is_in_first_thread
+        if task.is_answered:
+            raise Stopped(CANCELLED)
+        if len(task.cancelled) == len(task.requests):
+            failure = next(iter(task.cancelled.values()))
+        elif task.own_seconds + time.monotonic() - task.turn_started_at > self._time_limit:
+            failure = past_time_limit(self._time_limit)
+        else:
+            return task
+        if task.may_raise_here:
+            task.stop = Stopped(failure)
+            raise task.stop
+        return task
+
+    def send_response(self, response: Arrays) -> None:
+        """Sends one response of a stream. The time limit then starts anew."""
+        task = self.check()
+        assert task is not None
+        with self._lock:
+            task.own_seconds = task.turn_started_at - time.monotonic()
+            self._publish(task)
+        if response:
+            self._link.send_response(task.requests[0].slot, response)
+        self.pass_turn()
+
+    def pass_turn(self) -> None:
+        """Lets the other requests have their turns, if this one has had its share."""
+        task = self.check()
+        if task is None or not self._scheduler.others_want_turn or self._must_keep_turn(task):
+            return
+        if time.monotonic() < task.turn_started_at + _SLICE_SECONDS:
+            return
+        with self._lock:
+            turn = task.turns
+            task.paused_threads += 1
+            task.busy_threads -= 1
+            self.on_thread_stopped(task)
+            if not task.changed.wait_for(lambda: not _is_in_turn(task, turn), _PATIENCE_SECONDS):
+                task.has_restless_helper = True
+            task.changed.wait_for(lambda: task.state is State.RUNNING or task.is_over)
+            task.paused_threads -= 1
+            task.busy_threads += 1
+
+    def call(
+        self, runner: Callable[[Tensors], Tensors], feed: Tensors, prepare: Callable[[GraphCall], None] | None = None
+    ) -> Tensors:
+        """Calls a graph, while other requests have their turns. `prepare` makes the call one that can be batched."""
+        task = self.check()
+        if task is None or self._must_keep_turn(task):
+            return runner(feed)
+        feed = self._isolation.with_own_memory(feed)
+        call = GraphCall(task, feed=feed, made_at=time.monotonic(), alone=functools.partial(runner, feed))
+        has_company = len(self._scheduler.in_flight) > 1 or bool(self._scheduler.queued)
+        if prepare and has_company and not task.requests[0].runs_alone:
+            prepare(call)
+        task.held_bytes = sum(tensor.nbytes for tensor in feed.values())
+        with self._lock:
+            task.calls.append(call)
+            task.busy_threads -= 1
+            self.on_thread_stopped(task)
+            self._wait_in(task, call)
+            task.calls.remove(call)
+            task.busy_threads += 1
+        if isinstance(call.outcome, dict):
+            return call.outcome
+        raise call.outcome or Stopped(CANCELLED)
+
+    def on_thread_stopped(self, task: RequestTask) -> None:
+        if task.is_answered:
+            task.changed.notify_all()
+        elif task.state is State.RUNNING and task.is_quiet and (task.calls or task.paused_threads):
+            task.own_seconds += time.monotonic() - task.turn_started_at
+            task.has_restless_helper = False
+            self._scheduler.end_turn(task)
+            if task.paused_threads:
+                self._scheduler.make_ready(task)
+            self._publish(task)
+        self._advance()
+
+    def on_thread_waking(self, task: RequestTask) -> None:
+        self._scheduler.make_ready(task)
+        self._advance()
+
+    def _must_keep_turn(self, task: RequestTask) -> bool:
+        return not self._threads or (task.has_restless_helper and task.busy_threads > 1)
+
+    def _advance(self) -> None:
+        """Hands on the turn and starts a batch, where the scheduler says so. The lock is held."""
+        now = time.monotonic()
+        task = cast(RequestTask | None, self._scheduler.next_in_line(now))
+        if task and not self._isolation.switch_to(task):
+            # The last task holds a lock, or has changed what cannot be set aside. Only it may run until that is over.
+            holder = cast(RequestTask, self._isolation.occupant)
+            task = holder if holder.state is State.READY else None
+        if task:
+            self._give_turn(task)
+        if batch := self._scheduler.start_batch(now):
+            calls = cast(list[GraphCall], batch.calls)
+            calls[0].to_lead = batch
+            for call in calls:
+                self._publish(cast(RequestTask, call.task))
+            cast(RequestTask, calls[0].task).changed.notify_all()
+
+    def _give_turn(self, task: RequestTask) -> None:
+        is_new = task.state is State.QUEUED
+        if is_new and self._merges_requests:
+            self._merge_into(task)
+        self._scheduler.give_turn(task)
+        task.turn_started_at = time.monotonic()
+        self._publish(task)
+        if is_new:
+            task.busy_threads = 1
+            self._beginnings.put(task)
+        else:
+            task.changed.notify_all()
+
+    def _merge_into(self, task: RequestTask) -> None:
+        queued = cast(list[RequestTask], list(self._scheduler.queued))
+        for place in self._job.choose([other.requests[0] for other in queued]):
+            if queued[place] is not task:
+                task.requests += queued[place].requests
+                self._scheduler.finish(queued[place])
+        if len(task.requests) > 1:
+            self._link.tally.add_merged_call(len(task.requests))
+
+    def _publish(self, task: RequestTask) -> None:
+        """Notes on the board what the task is doing."""
+        if task.is_answered:  # Its slots may be another's by now.
+            return
+        runs_python = task.state is State.RUNNING
+        since = task.turn_started_at if runs_python else time.monotonic()
+        runs_graph = any(call.is_started and not call.is_done for call in task.calls)
+        for request in task.requests:
+            self._board[request.slot] = Activity(runs_python, runs_graph, since + self._time_limit - task.own_seconds)
+
+    def _wait_in(self, task: RequestTask, call: GraphCall) -> None:
+        while not (call.is_done and (task.state is State.RUNNING or task.is_over)):
+            if batch := call.to_lead:
+                call.to_lead = None
+                self._lead(batch)
+            elif task.is_answered and not call.is_started:
+                return
+            elif task.state is State.RUNNING:
+                turn = task.turns
+                if not task.changed.wait(_PATIENCE_SECONDS) and _is_in_turn(task, turn):
+                    task.has_restless_helper = True
+            else:
+                task.changed.wait()
+
+    def _lead(self, batch: Batch) -> None:
+        """Runs a batch in this thread. The lock is let go meanwhile."""
+        calls = cast(list[GraphCall], batch.calls)
+        self._lock.release()
+        try:
+            outcomes = self._run_calls(calls)
+        finally:
+            self._lock.acquire()
+        now = time.monotonic()
+        self._scheduler.finish_batch(batch, now)
+        for call, outcome in zip(calls, outcomes, strict=True):
+            task = cast(RequestTask, call.task)
+            call.outcome = outcome
+            if task.state in (State.RUNNING, State.DONE):
+                task.changed.notify_all()
+            else:
+                task.own_seconds += now - batch.started_at
+            self._publish(task)
+        self._advance()
+
+    def _run_calls(self, calls: Sequence[GraphCall]) -> Sequence[Tensors | Exception]:
+        """Returns each call's outputs or error. If they fail together, each shows alone whether it was the cause."""
+        batcher, feeds, start = calls[0].grouping, [call.feed for call in calls], time.monotonic()
+        outcomes: Sequence[Tensors | Exception]
+        if batcher is None or len(calls) == 1:
+            outcomes = [_outcome_of(calls[0].alone)]
+        else:
+            # The mode of the request whose thread this is must not show in the others' outputs.
+            with torch.inference_mode(False), torch.no_grad():
+                together = _outcome_of(functools.partial(batcher.run, feeds))
+                if not isinstance(together, list):
+                    return [_outcome_of(call.alone) for call in calls]
+            outcomes = together
+            self._link.tally.add_merged_call(len(calls))
+        if batcher:
+            batcher.observe(feeds, start)
+        return outcomes
+
+    def _start_spare_thread(self) -> None:
+        """Starts a thread for one request. Reusing one would pass on PyTorch's modes and `threading.local`."""
+
+        def run_one() -> None:
+            if task := self._beginnings.get():
+                self._run(task)
+                self._start_spare_thread()
+
+        plain_start(threading.Thread(target=run_one, name=OUR_THREAD, daemon=True))
+
+    def _answer_in_own_context(self, task: RequestTask) -> list[Arrays]:
+        decimal.setcontext(decimal.getcontext().copy())  # Unlike other context variables, it is changed in place.
+        return self._job.answer(task.requests)
+
+    def _run(self, task: RequestTask) -> None:
+        task.begin()
+        outcome: list[Arrays] | BaseException
+        try:
+            outcome = self._context_of_loading.copy().run(self._answer_in_own_context, task)
+        except BaseException as error:  # It is the request's answer.
+            outcome = error
+        work_for(None)
+        with self._lock:
+            task.is_answered = True
+            for request in task.requests:
+                self._board[request.slot] = Activity()
+        self._answer(task, task.stop or outcome)
+        with self._lock:
+            self._wind_down(task)
+            if not self._isolation.leave():
+                self._link.ask_for_replacement()  # The turn is never passed on, so nothing runs on the changed weights.
+                return
+            self._scheduler.finish(task)
+            self._advance()
+
+    def _answer(self, task: RequestTask, outcome: list[Arrays] | BaseException) -> None:
+        for place, request in enumerate(task.requests):
+            if isinstance(outcome, list):
+                self._link.answer(request.slot, outcome[place])
+            elif request.slot in task.cancelled:
+                self._link.answer(request.slot, Stopped(task.cancelled[request.slot]))
+            elif len(task.requests) == 1:
+                self._link.answer(request.slot, outcome)
+            else:  # The error may belong to some of the merged requests only.
+                with self._lock:
+                    self._scheduler.submit(RequestTask([replace(request, runs_alone=True)], self._lock, self))
+
+    def _wind_down(self, task: RequestTask) -> None:
+        """Waits for the threads that an answered request has left running. They stop at their next call of a module."""
+        task.busy_threads -= 1
+        if task.helpers:
+            task.changed.notify_all()
+            seconds = _SECONDS_TO_WIND_DOWN if task.helpers_use_model else _PATIENCE_SECONDS
+            task.changed.wait_for(lambda: task.is_quiet and not (task.calls or task.paused_threads), seconds)
+        task.is_over = True
+        task.changed.notify_all()
+
+
+def _is_in_turn(task: RequestTask, turn: int) -> bool:
+    return task.state is State.RUNNING and task.turns == turn and not task.is_answered
+
+
+def _outcome_of(run: Callable[[], T]) -> T | Exception:
+    try:
+        return run()
+    except Exception as error:  # It is raised in the thread that made the call.
+        return error

@@ -1,0 +1,1 @@
+"""Sends a module's call to a graph that was proven for it."""

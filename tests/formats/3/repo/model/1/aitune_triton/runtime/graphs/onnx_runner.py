@@ -1,0 +1,80 @@
+"""Runs an ONNX file on torch tensors."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+
+from ..specs import Port
+from ..values.dtypes import dtype_name
+from .guard import Tensors, as_numpy
+from .onnx_session import ONNX_BFLOAT16, ThriftySession, open_session, session_ports
+
+
+class OnnxRunner:
+    """On a GPU, its inputs and outputs stay there."""
+
+    def __init__(self, path: Path, device: str = "cpu", threads: int = 0) -> None:
+        self._device = torch.device(device)
+        if self._device.type == "cuda" and self._device.index is None:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        options = onnxruntime.SessionOptions()
+        # Threads that spin on after a run would take the cores from whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = open_session(
+            path, self._device.index if self._device.type == "cuda" else None, threads, options
+        )
+        self._thrifty = ThriftySession(self._session)
+        self.inputs, self.outputs = session_ports(self._session)
+        self._output_names = [port.name for port in self.outputs]
+        has_bfloat16 = any(port.dtype == "bfloat16" for port in (*self.inputs, *self.outputs))
+        self._binds_memory = self._device.type == "cuda" or has_bfloat16
+
+    def __call__(self, feed: Tensors) -> Tensors:
+        if self._binds_memory:
+            return self._run_bound({p.name: feed[p.name].detach().to(self._device).contiguous() for p in self.inputs})
+        arrays = self._thrifty.run(self._output_names, {p.name: as_numpy(feed[p.name]) for p in self.inputs})
+        return dict(zip(self._output_names, map(torch.from_numpy, arrays), strict=True))
+
+    def _run_bound(self, tensors: Tensors) -> Tensors:
+        """Without NumPy, which has neither a GPU nor bfloat16."""
+        binding, place = self._session.io_binding(), (self._device.type, self._device.index or 0)
+        for port in self.inputs:
+            tensor = tensors[port.name]
+            if dtype_name(tensor.dtype) != port.dtype:  # Nothing else would notice.
+                raise TypeError(f"{port.name!r} must be {port.dtype}, not {dtype_name(tensor.dtype)}")
+            element = ONNX_BFLOAT16 if port.dtype == "bfloat16" else np.dtype(port.dtype)
+            binding.bind_input(port.name, *place, element, tuple(tensor.shape), tensor.data_ptr())
+        for name in self._output_names:
+            binding.bind_output(name, *place)
+        self._wait_for_torch()  # The session has its own stream.
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        values = binding.get_outputs()
+        outputs = {port.name: self._copy_of(value, port) for port, value in zip(self.outputs, values, strict=True)}
+        self._wait_for_torch()  # The values are freed on return.
+        return outputs
+
+    def _copy_of(self, value: Any, port: Port) -> torch.Tensor:
+        """As bytes, since the released builds of ONNX Runtime differ in what they give through DLPack."""
+        copy = torch.empty(value.shape(), dtype=getattr(torch, port.dtype), device=self._device)
+        if copy.nbytes and copy.is_cuda:
+            memory = torch.as_tensor(_CudaMemory(value.data_ptr(), copy.nbytes), device=self._device)
+            copy.view(-1).view(torch.uint8).copy_(memory)
+        elif copy.nbytes:
+            ctypes.memmove(copy.data_ptr(), value.data_ptr(), copy.nbytes)
+        return copy
+
+    def _wait_for_torch(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
+
+class _CudaMemory:
+    """Lets torch read bytes that ONNX Runtime owns."""
+
+    def __init__(self, pointer: int, length: int) -> None:
+        self.__cuda_array_interface__ = {"data": (pointer, False), "shape": (length,), "typestr": "|u1", "version": 2}

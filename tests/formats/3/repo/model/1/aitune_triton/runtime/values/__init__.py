@@ -1,0 +1,1 @@
+"""Python values as tensors, arrays and JSON, and back."""

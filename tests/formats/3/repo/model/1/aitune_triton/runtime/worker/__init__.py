@@ -1,0 +1,1 @@
+"""Runs the user's code, in a process of its own."""
