@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transformers==5.27.1 diffusers==0.43.0 \
 	openvino==2026.4.1 tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
 
-.PHONY: demo test test-gpu gpu-check test-models lint example bench sweep
+.PHONY: demo test test-gpu gpu-check test-models lint example stored-format bench sweep
 
 $(READY): pyproject.toml Makefile
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
@@ -37,6 +37,10 @@ test-models: $(READY)
 example: $(READY)
 	"$(BIN)/aitune-triton" build examples/tiny_text/model.py --name tiny_text --out model_repository \
 		--backend onnxruntime --device cpu --no-perf --no-cache --report-dir build
+	"$(BIN)/python" scripts/link_runtime.py
+
+stored-format: $(READY)
+	"$(BIN)/python" scripts/store_format.py
 
 $(PEERS): benchmarks/peers.txt | $(READY)
 	"$(BIN)/python" -m pip install --quiet --no-deps --upgrade --target $@ --requirement $<

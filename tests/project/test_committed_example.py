@@ -9,11 +9,14 @@ def configs(folder):
 
 
 def test_its_models_are_those_that_a_build_writes_today(tmp_path):
-    """Its copy of the runtime may be older, as that of any repository: a change to `runtime/` leaves it alone."""
     flags = ["--name=tiny_text", "--backend=onnxruntime", "--device=cpu", "--no-perf"]
     run("build", "examples/tiny_text/model.py", "--out", tmp_path / "repo", *flags).ok()
     assert configs(COMMITTED) == configs(tmp_path / "repo"), "run `make example`"
-    assert sum(path.stat().st_size for path in COMMITTED.rglob("*")) < 1e6
+
+
+def test_it_links_to_the_runtime_in_place_of_a_copy():
+    runtimes = {path.resolve() for path in COMMITTED.glob("*/1/aitune_triton/runtime")}
+    assert runtimes == {ROOT.resolve() / "aitune_triton" / "runtime"}, "run `make example`"
 
 
 def test_it_serves():

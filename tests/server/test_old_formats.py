@@ -1,6 +1,5 @@
 """The models of formats 1 and 2 cannot say when their work is done."""
 
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,12 +8,13 @@ import tritonclient.grpc as triton
 from aitune_triton.records.manifest import CALLS_FILE, read_manifests
 from aitune_triton.records.stored_calls import read_calls
 from aitune_triton.server.lifetime import Server
-from tests.support.commands import ROOT, serving
+from tests.support.commands import serving
+from tests.support.formats import stored_repository
 
 
 @pytest.mark.parametrize("version", ["1", "2"])
 def test_they_answer_until_their_clients_are_done_and_then_stop(version, tmp_path):
-    repository = shutil.copytree(ROOT / "tests" / "formats" / version / "repo", tmp_path / "repo")
+    repository = stored_repository(version, tmp_path)
     manifest = read_manifests(repository)[0]
     call = read_calls(repository / manifest.folder / CALLS_FILE)[0]
     with serving(repository) as served, triton.InferenceServerClient(served.url) as client:

@@ -1,1 +1,0 @@
-"""Python values as tensors, arrays and JSON, and back."""

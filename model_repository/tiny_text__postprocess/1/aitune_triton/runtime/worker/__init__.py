@@ -1,1 +1,0 @@
-"""Runs the user's code, in a process of its own."""

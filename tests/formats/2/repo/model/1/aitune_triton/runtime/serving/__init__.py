@@ -1,1 +1,0 @@
-"""The Python models that Triton runs."""

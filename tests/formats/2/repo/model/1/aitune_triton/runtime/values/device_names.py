@@ -1,6 +1,0 @@
-"""Reads a device's name, without importing torch."""
-
-
-def gpu_index(device: str) -> int | None:
-    """None for the CPU. Plain `cuda` is the first GPU."""
-    return None if device == "cpu" else int(device.partition(":")[2] or 0)
