@@ -5,17 +5,32 @@ from collections.abc import Iterator
 
 import torch
 
-from .index_guard import guard_kernels
+from ..values.device_names import gpu_index
+from .index_guard import guarding_probes
 
 _LARGE_BYTES = 1 << 20
 _for_good = contextlib.ExitStack()
+_workers_gpu: int | None = None
 
 
 def set_up_worker(device: str) -> None:
-    """Once the model is loaded, which may have put it on a GPU wherever its graphs run."""
+    """Sets up a process whose model is loaded, and may be on a GPU wherever its graphs run."""
+    global _workers_gpu
+    _workers_gpu = gpu_index(device)
     _for_good.enter_context(working_on(device))
-    if device != "cpu" or torch.cuda.is_initialized():
-        _for_good.callback(guard_kernels()._destroy)
+    _for_good.enter_context(guarding_probes())
+
+
+def set_up_request_thread() -> None:
+    """Makes plain `cuda` mean the worker's GPU in the calling thread. Each new thread starts on the first GPU."""
+    if _workers_gpu is not None:
+        torch.cuda.set_device(_workers_gpu)
+
+
+def require_working_gpu() -> None:
+    """Raises if a kernel has failed an assertion, after which every CUDA call of this process fails."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def is_large(storage: torch.UntypedStorage) -> bool:
@@ -29,14 +44,14 @@ def large_ones_on_host(storage: torch.UntypedStorage, location: str) -> torch.Un
 
 @contextlib.contextmanager
 def working_on(device: str) -> Iterator[None]:
-    """Plain `cuda` then means that GPU, and convolutions in fp32 are in fp32."""
+    """Makes plain `cuda` mean that GPU in this thread, and keeps convolutions of fp32 in fp32."""
     with contextlib.nullcontext() if device == "cpu" else torch.cuda.device(device), without_tf32():
         yield
 
 
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
-    """cuDNN uses it by default, with errors past fp32's tolerance. No graph could then be held to PyTorch's answer."""
+    """Turns off cuDNN's TF32, whose errors pass fp32's tolerance. No graph could be held to such an answer."""
     cudnn = torch.backends.cudnn
     try:
         was_allowed = cudnn.allow_tf32

@@ -11,6 +11,7 @@ from ..values.device_names import gpu_index
 
 
 def why_unmet(needs: Needs | None, device: str) -> str | None:
+    """Says what this machine lacks to run some compiled code, or returns None."""
     if needs is None:
         return None
     if needs.machine not in (None, platform.machine()):
@@ -31,7 +32,7 @@ def cpu_flags() -> frozenset[str]:
 
 
 def torch_version() -> str:
-    """Without the name of its build: the CPU's and CUDA's of one version load the same code."""
+    """Returns PyTorch's version less its build: the CPU's and CUDA's of one version load the same code."""
     return importlib.metadata.version("torch").partition("+")[0]
 
 

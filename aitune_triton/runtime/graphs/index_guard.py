@@ -5,13 +5,12 @@ On the CPU, PyTorch raises by itself. On CUDA the kernel asserts, and every late
 
 import contextlib
 import functools
-import sys
+import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 _ALONG_AN_AXIS = {
     "index_select",
@@ -27,54 +26,69 @@ _INTO_A_TABLE = {"embedding", "embedding_bag", "embedding_bag_forward_only"}
 _BY_SUBSCRIPT = {"index", "index_put", "index_put_impl"}
 _BY_CLASS = {"nll_loss_forward", "nll_loss2d_forward"}
 _LOOKUPS = {*_ALONG_AN_AXIS, *_INTO_A_TABLE, *_BY_SUBSCRIPT, *_BY_CLASS, "index_fill", "take", "put"}
-# Under `inference_mode` these arrive whole.
-_MADE_OF_LOOKUPS = {"take_along_dim", "cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"}
 
 
-class IndexGuard(TorchDispatchMode):
-    """It waits for the device at each lookup, so it is for calls that may be wrong, not for those that must be fast."""
+class _KernelGuard:
+    """Replaces the kernels of lookups for as long as anyone holds it. Other operators cost what they did."""
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        name = func.overloadpacket.__name__.strip("_")
-        if name in _MADE_OF_LOOKUPS:
-            with self:
-                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
-                    return result
-        _require_in_range(name, args)
-        return func(*args, **(kwargs or {}))
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._library: torch.library.Library | None = None
 
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._holders and (dispatch_key := _key_of_gpu_kernels()):
+                self._library = _guard_kernels(dispatch_key)
+            self._holders += 1
 
-def guarding_indices(device: str) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if device == "cpu" else IndexGuard()  # type: ignore[no-untyped-call]
-
-
-def guarding_probes() -> contextlib.AbstractContextManager[Any]:
-    """For made-up calls. The model may be on a GPU, wherever its graphs will run."""
-    return guarding_indices("cuda" if _gpu_is_in_use() else "cpu")
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders and self._library is not None:
+                self._library._destroy()
+                self._library = None
 
 
-def _gpu_is_in_use() -> bool:
-    return bool(torch.cuda.is_initialized())
+_guard = _KernelGuard()
 
 
-def guard_kernels(dispatch_key: str = "CUDA") -> torch.library.Library:
-    """The same for a process of our own: in every thread, and at no cost to other operators. Keep the result."""
+def guarding_probes() -> contextlib.AbstractContextManager[None]:
+    """Checks the indices of every lookup on a GPU, in all threads. Each check waits for the GPU once."""
+    return _guard
+
+
+def _key_of_gpu_kernels() -> str | None:
+    return "CUDA" if torch.cuda.is_available() else None
+
+
+def _guard_kernels(dispatch_key: str) -> torch.library.Library:
+    """Registers a checking kernel in front of each lookup's own, until the result is destroyed."""
     library = torch.library.Library("aten", "IMPL")
 
     def checked(name: str, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _require_in_range(name, args)
+        # While a CUDA graph is captured, no kernel runs, and a wait would be an error.
+        if not (args[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            _require_in_range(name, args)
         return kernel.call_boxed(keys, *args, **kwargs)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns of a kernel that is replaced.
-        for operator in torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key):
-            space, _, overload = operator.partition("::")
-            if space == "aten" and (name := overload.partition(".")[0].strip("_")) in _LOOKUPS:
-                kernel = functools.partial(checked, name, torch.library.get_kernel(operator, dispatch_key))
-                library.impl(overload, kernel, dispatch_key, with_keyset=True)
+        for operator, name in _lookup_operators(dispatch_key):
+            kernel = functools.partial(checked, name, torch.library.get_kernel(operator, dispatch_key))
+            library.impl(operator.removeprefix("aten::"), kernel, dispatch_key, with_keyset=True)
     return library
+
+
+@functools.cache
+def _lookup_operators(dispatch_key: str) -> list[tuple[str, str]]:
+    """Lists the overloads of lookups that have a kernel of their own there, each with its bare name."""
+    found = []
+    for operator in torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key):
+        space, _, overload = operator.partition("::")
+        if space == "aten" and (name := overload.partition(".")[0].strip("_")) in _LOOKUPS:
+            found.append((operator, name))
+    return found
 
 
 def _require_in_range(name: str, args: Sequence[Any]) -> None:
@@ -86,7 +100,7 @@ def _require_in_range(name: str, args: Sequence[Any]) -> None:
 
 
 def _lookups(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, int, int]]:
-    """Each tensor of indices, its least valid value, and the length of what it indexes."""
+    """Yields each tensor of indices, its least valid value, and the length of what it indexes."""
     if name in _INTO_A_TABLE:
         yield args[1], 0, len(args[0])
     elif name in (*_ALONG_AN_AXIS, "index_fill"):
@@ -94,8 +108,6 @@ def _lookups(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, int
         yield args[2], -length if name == "index_fill" else 0, length
     elif name in ("take", "put"):
         yield args[1], -args[0].numel(), args[0].numel()
-    elif name == "one_hot":
-        yield args[0], 0, args[1] if args[1:] and args[1] > 0 else sys.maxsize
     elif name in _BY_CLASS:
         yield args[1][args[1] != args[4]], 0, args[0].shape[min(args[0].ndim - 1, 1)]
     elif name in _BY_SUBSCRIPT:

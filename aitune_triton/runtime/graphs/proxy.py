@@ -11,7 +11,6 @@ from ..values.calls import flatten_call, unread_arguments
 from ..values.class_names import ClassTable
 from ..values.tree import NotFlattenableError
 from .guard import Guard, Runner, Sizes, UnprovenError, sizes_of
-from .index_guard import guarding_indices
 from .stand_in import ForwardStandIn
 
 Route = tuple[Contract, Runner]
@@ -56,8 +55,7 @@ class Proxy(ForwardStandIn):
                 return self.through_graph(self.binder.canonical(args, kwargs))
         except (UnprovenError, NotFlattenableError) as reason:
             self._on_fallback(str(reason))
-        with guarding_indices(self._device):  # A bad index is one of the reasons to be here.
-            return self.original(*args, **kwargs)
+        return self.original(*args, **kwargs)
 
     def through_graph(self, arguments: Mapping[str, Any]) -> Any:
         if reason := unusual_mode(self._device):

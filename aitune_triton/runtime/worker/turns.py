@@ -16,6 +16,7 @@ from typing import Protocol, TypeVar, cast
 
 import torch
 
+from ..graphs.gpu_settings import require_working_gpu, set_up_request_thread
 from ..graphs.guard import Tensors
 from ..threads import OUR_THREAD, current_owner, plain_start, work_for
 from ..values.board import Activity, Board
@@ -321,6 +322,7 @@ class Turns:
 
     def _run(self, task: RequestTask) -> None:
         task.begin()
+        set_up_request_thread()
         outcome: list[Arrays] | BaseException
         try:
             outcome = self._context_of_loading.copy().run(self._answer_in_own_context, task)
@@ -332,6 +334,8 @@ class Turns:
             for request in task.requests:
                 self._board[request.slot] = Activity()
         self._answer(task, task.stop or outcome)
+        if isinstance(outcome, Exception):
+            require_working_gpu()  # Its error ends the worker, and the relay gives the other requests to a new one.
         with self._lock:
             self._wind_down(task)
             if not self._isolation.leave():

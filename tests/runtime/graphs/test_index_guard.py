@@ -2,10 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from aitune_triton.runtime.graphs import index_guard
-from aitune_triton.runtime.graphs.index_guard import guarding_indices
+from aitune_triton.runtime.graphs.index_guard import guarding_probes
 from tests.support.modules import in_graphs, tuned
 
 TABLE = torch.arange(12.0).reshape(4, 3)
@@ -22,38 +21,37 @@ LOOKUPS = {
 }
 
 
-class Kernels(TorchDispatchMode):
-    """Fails as a GPU would, where a kernel is handed a bad index."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        try:
-            return func(*args, **(kwargs or {}))
-        except (IndexError, RuntimeError):
-            pytest.fail(f"{func} was run on a bad index")
+@pytest.fixture(autouse=True)
+def cpu_kernels_stand_for_a_gpus(monkeypatch):
+    monkeypatch.setattr(index_guard, "_key_of_gpu_kernels", lambda: "CPU")
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
-def test_a_bad_index_reaches_no_kernel(lookup, mode):
+def test_a_bad_index_reaches_no_kernel_in_any_thread(lookup, mode):
     expected = lookup(torch.tensor([0, 3]))
-    with mode(), Kernels(), guarding_indices("cuda:0"):
-        torch.testing.assert_close(lookup(torch.tensor([0, 3])), expected)
+    with guarding_probes(), ThreadPoolExecutor(1) as pool:
+        torch.testing.assert_close(pool.submit(mode()(lookup), torch.tensor([0, 3])).result(), expected)
         for bad in (4, -5):
             # On the CPU, `one_hot` looks at its values before it calls any kernel.
-            with pytest.raises((IndexError, RuntimeError), match=r"to 3|Class values"):
-                lookup(torch.tensor([0, bad]))
-
-
-@pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
-def test_guarded_kernels_check_first_in_every_thread(lookup):
-    expected, library = lookup(torch.tensor([0, 3])), index_guard.guard_kernels("CPU")
-    try:
-        with ThreadPoolExecutor(1) as pool:
-            torch.testing.assert_close(pool.submit(lookup, torch.tensor([0, 3])).result(), expected)
             with pytest.raises((IndexError, RuntimeError), match=r"it must be from -?\d to 3|Class values"):
-                pool.submit(lookup, torch.tensor([0, 4])).result()
-    finally:
-        library._destroy()
+                pool.submit(mode()(lookup), torch.tensor([0, bad])).result()
+
+
+def test_the_guard_lasts_until_its_last_holder_leaves():
+    with guarding_probes():
+        with guarding_probes():
+            pass
+        with pytest.raises(IndexError, match="it must be from"):
+            LOOKUPS["embedding"](torch.tensor([4]))
+    with pytest.raises(IndexError, match="index out of range in self"):
+        LOOKUPS["embedding"](torch.tensor([4]))
+
+
+def test_control_flow_runs_under_the_guard():
+    with guarding_probes(), torch.no_grad():
+        chosen = torch.ops.higher_order.cond(torch.tensor(True), torch.neg, torch.abs, (TABLE,))
+    assert torch.equal(chosen, -TABLE)
 
 
 class Tokens(torch.nn.Module):
@@ -80,12 +78,10 @@ def test_neither_a_build_nor_a_request_hands_a_kernel_a_bad_index(tmp_path, monk
             raise
 
     monkeypatch.setattr(torch.nn.functional, "embedding", as_on_a_gpu)
-    monkeypatch.setattr(index_guard, "_gpu_is_in_use", lambda: True)
     module = Tokens()
     tuning = tuned(module, [torch.full((2, length), 9) for length in (3, 5)], tmp_path, layout="glue")
     assert tuning.left_in_pytorch == {}
     assert set(refused) == {10, 12}
-    with in_graphs(module, tuning) as fallbacks, pytest.raises(IndexError, match="from 0 to 9"):
-        module.forward._device = "cuda"
+    with in_graphs(module, tuning) as fallbacks, guarding_probes(), pytest.raises(IndexError, match="from 0 to 9"):
         module(torch.tensor([[1, 10, 2]]))
     assert len(fallbacks) == 1
