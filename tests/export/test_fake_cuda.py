@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from aitune_triton.export.flat_module import Variables
 from aitune_triton.export.onnx_export import write_onnx
+from aitune_triton.export.passes.value_checks import ValueChecks
 from aitune_triton.export.trace import trace_module
 from aitune_triton.records.capture import CallGroup, RecordedCall
 from aitune_triton.runtime.graphs.guard import input_name
@@ -51,3 +52,18 @@ def test_a_trace_on_the_second_gpu_becomes_a_right_graph(module, arguments, tmp_
     answer = OnnxRunner(piece.path)({input_name(key): tensor for key, tensor in arguments.items()})
     assert device == "cuda:1"
     torch.testing.assert_close(answer[name], module(**arguments), rtol=1e-3, atol=1e-4)
+
+
+def test_checks_on_two_devices_join_in_one_flag():
+    """As those of `x[torch.arange(n), i]` do, whose row numbers are on the CPU."""
+    graph, mode = torch.fx.Graph(), FakeTensorMode()
+    with mode:
+        fakes = [torch.ones(3, dtype=torch.bool, device=device) for device in ("cuda:0", "cpu")]
+    on_gpu, on_cpu = graph.placeholder("on_gpu"), graph.placeholder("on_cpu")
+    flags = graph.call_function(torch.ops.aten.clone.default, (on_gpu,))
+    on_gpu.meta["val"], on_cpu.meta["val"], flags.meta["val"] = *fakes, fakes[0]
+    graph.output((flags,))
+    ValueChecks(graph).require(on_cpu, (3,), "a row is out of range")
+    with mode:
+        (joined,) = torch.fx.GraphModule(torch.nn.Module(), graph)(*fakes)
+    assert str(joined.device) == "cuda:0"

@@ -36,7 +36,7 @@ _UNCHECKED = {"embedding_bag", "nll_loss", "nll_loss_nd", "cross_entropy_loss", 
 
 
 def check_every_index(graph: Graph, checks: ValueChecks) -> None:
-    """For compiled code, where an index out of range ends the process, whoever sent it and however it arose."""
+    """Checks all indices, however they arose. This is for compiled code, where one out of range ends the process."""
     # embedding_bag is not compiled: it calls PyTorch's kernel, which raises.
     if name := next((name for name in map(operator_name, graph.nodes) if name in _UNCHECKED - {"embedding_bag"}), None):
         raise AttemptFailedError(f"an index out of range in `{name}` would end the process")
@@ -90,7 +90,7 @@ def _is_written(node: Node) -> bool:
 
 
 def _origin(node: Node) -> Node:
-    """The node whose values these are."""
+    """Returns the node whose values these are."""
     while operator_name(node) in _SAME_VALUES or (operator_name(node) == "to" and _is_integer(node.all_input_nodes[0])):
         if _is_written(node):
             break
@@ -99,7 +99,7 @@ def _origin(node: Node) -> Node:
 
 
 def _is_stored(index: Node) -> bool:
-    """Part of a buffer, such as BERT's positions. Its length is already a condition of the trace."""
+    """Tells whether an index is part of a buffer, as BERT's positions are. The trace has a condition on its length."""
     origin = _origin(index)
     if operator_name(origin) in ("slice", "gather") and not _is_written(origin):
         return _is_stored(origin.all_input_nodes[0])
@@ -107,7 +107,7 @@ def _is_stored(index: Node) -> bool:
 
 
 def _is_safe(index: Node, table: Node | int | None = None) -> bool:
-    """Positions that the graph found itself, used on a tensor that is not a table of weights."""
+    """Tells whether these are positions that the graph found itself, used on a tensor that is no table of weights."""
     origin = _origin(index)
     found = operator_name(origin) in ("argmax", "argmin", "argsort") or (
         operator_name(origin) == "getitem"
@@ -118,7 +118,7 @@ def _is_safe(index: Node, table: Node | int | None = None) -> bool:
 
 
 def _lookups(node: Node) -> Iterator[tuple[Node, Any, int, bool]]:
-    """The index, the table or its length, the table's axis, and whether a negative index is valid."""
+    """Yields the index, the table or its length, the table's axis, and whether a negative index is valid."""
     args: Any = node.args
     match operator_name(node):
         case "embedding":

@@ -18,7 +18,7 @@ class ValueChecks:
     """The graph's last output holds one flag a row. Where it is false, PyTorch answers or the request is refused."""
 
     def __init__(self, graph: Graph | None = None, inputs: Mapping[Node, str] | None = None) -> None:
-        """Without a graph it stands for the inside of a branch or a loop, from where no flag leads out."""
+        """Starts with no checks. Without a graph it stands for a branch or a loop, from where no flag leads out."""
         self._graph = graph
         self.inputs = inputs or {}
         """The graph's inputs, with the names that a client knows them by."""
@@ -41,11 +41,11 @@ class ValueChecks:
         return " or ".join(repr(names[place]) for place in sorted(places) or range(len(names)))
 
     def has_rows(self, shape: Sequence[Any]) -> bool:
-        """Whether a check on a tensor of this shape can tell the rows apart."""
+        """Tells whether a check on a tensor of this shape can tell the rows apart."""
         return len(shape) > 0 and statically_known_true(shape[0] == self._flags().meta["val"].shape[0])
 
     def require(self, good: Node, shape: Sequence[Any], message: str, *, of_sizes: bool = False) -> None:
-        """`good` is a tensor of booleans of that shape. The message names the inputs, and says what failed.
+        """Adds a check. `good` holds booleans of that shape, and the message names the inputs and says what failed.
 
         A check `of_sizes` reads no input's values, so it fails requests that were merged only if it fails each alone.
         """
@@ -56,6 +56,8 @@ class ValueChecks:
                 good = call(aten.all.default, good)
             elif len(shape) > 1:
                 good = call(aten.all.dim, call(aten.flatten.using_ints, good, 1), 1)
+            if device := _device_to_move_to(flags):
+                good = call(aten._to_copy.default, good, device=device)
             flags.args = (call(aten.logical_and.default, flags.args[0], good),)
         self.fails_together |= not (by_row or of_sizes)
         self.messages[message] = None
@@ -66,3 +68,10 @@ class ValueChecks:
         flags = self._graph.output_node().args[0][-1]  # type: ignore[index]
         assert isinstance(flags, Node)
         return flags
+
+
+def _device_to_move_to(flags: Node) -> torch.device | None:
+    """Returns the flags' device if a check may be on another, as in `x[torch.arange(n), i]` with `x` on a GPU."""
+    device: torch.device = flags.meta["val"].device
+    values = (node.meta.get("val") for node in flags.graph.nodes)
+    return device if any(isinstance(value, torch.Tensor) and value.device != device for value in values) else None
