@@ -1,6 +1,7 @@
 """What rules an ensemble out, apart from the trace itself."""
 
 import dis
+import functools
 from types import CodeType
 
 import torch
@@ -14,11 +15,11 @@ from ..runtime.specs import Kind, Reads
 from ..runtime.state.frozen import ReadState
 from ..runtime.state.walker import names_in
 
-_WRITING_INSTRUCTIONS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR")
 _WRITING_CALLS = ("setattr", "update", "setdefault", "clear", "pop", "insert", "remove", "set")
 
 
 def why_no_ensemble(model: UserModel, survey: Survey, options: TuneOptions) -> str | None:
+    """Says what in the model's interface or behaviour needs a glue, or returns None."""
     has_preprocess, is_required = "preprocess" in model.pipeline.steps, options.layout == Layout.ENSEMBLE
     interface = survey.interface
     if interface.has_sequences:
@@ -43,7 +44,7 @@ def why_no_ensemble(model: UserModel, survey: Survey, options: TuneOptions) -> s
 
 
 def why_steps_share_state(pipeline: Pipeline, survey: Survey, run: torch.nn.Module, reads: Reads) -> str | None:
-    """`preprocess` may hand `run` a setting that every sample leaves as it was, so it is the code that counts."""
+    """Says what `preprocess` may set for `run`. Every sample may leave that as it was, so the code counts."""
     observation = Observation()
     arguments = pipeline.arguments(survey.calls[0].request, survey.interface)
     with torch.no_grad(), observation.watching_everything():
@@ -62,4 +63,21 @@ def _is_users(code: CodeType) -> bool:
 
 def _writes(code: CodeType) -> bool:
     is_in_place = any(name in _WRITING_CALLS or (name.endswith("_") and name[0] != "_") for name in code.co_names)
-    return is_in_place or any(step.opname in _WRITING_INSTRUCTIONS for step in dis.get_instructions(code))
+    return is_in_place or not _writing_instructions().isdisjoint(_instructions_of(code))
+
+
+@functools.cache
+def _writing_instructions() -> set[str]:
+    """Asks the compiler which instructions write to an object or a global. They differ between versions of Python."""
+    places = "a.name", "a[b]", "a[b:c]", "a[:]", "a[b:c:d]"
+    writes = "; ".join(f"{place} = e; del {place}" for place in places) + "; global g; g = e"
+    reads = "; ".join(f"x = {place}" for place in places) + "; x = e"
+    found = []
+    for body in (writes, reads):
+        module = compile(f"def probe(a, b, c, d, e): {body}", "<probe>", "exec")
+        found.append(_instructions_of(next(item for item in module.co_consts if isinstance(item, CodeType))))
+    return found[0] - found[1]
+
+
+def _instructions_of(code: CodeType) -> set[str]:
+    return {instruction.opname for instruction in dis.get_instructions(code)}
