@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transformers==5.27.1 diffusers==0.43.0 \
 	openvino==2026.4.1 tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
 
-.PHONY: demo test test-gpu gpu-check test-models lint example stored-format bench sweep
+.PHONY: demo test gpu-check test-models lint example stored-format bench sweep
 
 $(READY): pyproject.toml Makefile
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
@@ -23,9 +23,6 @@ demo: $(READY)
 
 test: $(READY)
 	"$(BIN)/pytest" --numprocesses 2 --dist loadgroup
-
-test-gpu: $(READY)
-	"$(BIN)/pytest" -m gpu -rs
 
 # It installs nothing: it takes .venv's Python if there is one, or else yours. `make gpu-check PYTHON=...` names another.
 gpu-check:

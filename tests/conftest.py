@@ -4,10 +4,13 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from aitune_triton.host.devices import hide_gpus
 from aitune_triton.host.files import cache_folder
 from tests.support import hostile
 from tests.support.commands import build, linear
 
+# The tests are the same on every machine. Builds are also forked, which a process that has started CUDA cannot be.
+hide_gpus()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -86,4 +86,5 @@ def build(
 
 
 def as_tuple(names: Sequence[str]) -> tuple[str, ...]:
+    """Returns names as a tuple. One string is one name."""
     return (names,) if isinstance(names, str) else tuple(names)

@@ -22,6 +22,7 @@ Function = Callable[..., Any]
 
 @contextlib.contextmanager
 def as_user_model(obj: Any, dataset: Iterable[Any], steps: Mapping[str, Function | None]) -> Iterator[UserModel]:
+    """Yields an object as a loaded model, untuned and in eval mode. Its modes and the random state are put back."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())
@@ -37,5 +38,5 @@ def as_user_model(obj: Any, dataset: Iterable[Any], steps: Mapping[str, Function
 
 
 def as_step(function: Function) -> Function:
-    """A function whose first parameter is named `model` is given the object, as in a `model.py`."""
+    """Makes a function a step of a pipeline. It is given the object if its first parameter is named `model`."""
     return function if next(iter(inspect.signature(function).parameters), None) == "model" else WithoutModel(function)

@@ -61,6 +61,7 @@ class RecordingModule(ForwardStandIn):
 
     @staticmethod
     def of(module: torch.nn.Module | ModuleInfo) -> "RecordingModule":
+        """Returns the recording of a wrapped module."""
         forward = (module.module if isinstance(module, ModuleInfo) else module).forward
         if not isinstance(forward, RecordingModule):
             raise BadInputError("That module is not recording. Give it to wrap() first.")
@@ -75,6 +76,7 @@ class RecordingModule(ForwardStandIn):
 
     @property
     def graph_specs(self) -> list[GraphSpec]:
+        """The groups of recorded calls, each of which could become one graph."""
         specs = []
         for group in self._recorder.recording().groups:
             ranges = size_ranges([call.shapes for call in group.calls])
@@ -86,13 +88,13 @@ class RecordingModule(ForwardStandIn):
         return specs
 
     def samples(self, graph: GraphSpec | int = 0) -> list[dict[str, Any]]:
-        """The kept calls of one of `graph_specs`, as arguments by name: the first few, and the extremes."""
+        """Returns the kept calls of one of `graph_specs`, as arguments by name: the first few, and the extremes."""
         group = self._recorder.recording().groups[graph if isinstance(graph, int) else self.graph_specs.index(graph)]
         return [rebuild_call(group.signature, call.tensors(), call.numbers, self._classes) for call in group.calls]
 
     @property
     def has_enough_samples(self) -> bool:
-        """Each graph has a call to export from, and another to check the export on."""
+        """Whether each graph has a call to export from, and another to check the export on."""
         return min((spec.sample_count for spec in self.graph_specs), default=0) >= 2
 
 

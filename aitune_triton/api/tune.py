@@ -14,6 +14,7 @@ from ..capture.loading.model_file import make_pipeline
 from ..capture.loading.samples import each_sample
 from ..capture.recording.module_bounds import with_other_batch_sizes
 from ..errors import BadInputError
+from ..host.devices import device_of
 from ..records.inspection import display_path
 from ..records.options import Strategy, TuneOptions
 from ..records.tuning import Attempt, TunedModule
@@ -79,7 +80,7 @@ def tune(
     options = TuneOptions(
         as_tuple(backends), as_tuple(precisions), device, rtol=rtol, atol=atol, max_batch_size=max_batch_size
     )
-    target = choose_target(options, BACKENDS)
+    target = choose_target(options, BACKENDS, device_of(found.module for found in find_modules(obj).values()))
     with working_on(target.device):
         return _tune(obj, dataset, inference_function, options, target)
 

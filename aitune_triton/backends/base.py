@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..host.libraries import library_versions
 from ..host.machine import usable_cores
@@ -59,6 +59,7 @@ class Compiled:
     cuda_graphs: bool = False
     built_with: dict[str, str] | None = None
     needs: Needs | None = None
+    why_only_in_glue: str | None = None
     conditions: tuple[str, ...] = ()
     """What the compiler assumed beyond the trace, as Python expressions over `shape[input's name][axis]`."""
 
@@ -75,8 +76,13 @@ class Backend(abc.ABC):
     runner: str
     """As `module:name`, a class made from a path, a device and a number of threads, that has `inputs` and `outputs`
     and maps named tensors to named tensors. Its file is copied into repositories, so it imports only `runtime`."""
+    embedded_model: str | None = None
+    """The module whose `TritonPythonModel` stands in for the native backend on the embedded server. Without one, a
+    general model calls the runner."""
     runs_in_glue = False
     """Its runner may serve in the glue's own process."""
+    gains_from_ensemble = False
+    """An ensemble suits its graphs, although they load only on some machines, where a glue could pass over them."""
     runs_on_torch_threads = False
     is_reserve = False
     """Unless it is asked for, it is tried only on what the others leave in PyTorch."""
@@ -92,66 +98,74 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, job: Job) -> Compiled:
-        """Runs in a child process, and should end with one trial call."""
+        """Compiles one graph. It runs in a child process, and should end with one trial call."""
 
     def why_unavailable(self, device: str) -> str | None:
+        """Says what this machine lacks to compile and run graphs on that device, or returns None."""
         return None
 
     def conversions(self, precision: str, device: str, release: Release) -> Sequence[Conversion]:
-        """The ways from full precision to `precision` that compete."""
+        """Returns the ways from full precision to `precision` that compete."""
         known = PRECISIONS[precision].conversions if self.source is SourceFormat.ONNX else ()
         return [conversion for conversion in known if conversion.fits(self.name, device, release.name)]
 
     def open_runner(self, path: Path, device: str) -> "Runner":
-        """With PyTorch's threads. A backend's own default counts cores that this process may not be allowed to use."""
+        """Opens a compiled file, with PyTorch's number of threads. A backend's own default ignores a CPU quota."""
         import torch
 
         runner: Runner = pkgutil.resolve_name(self.runner)(path, device, min(torch.get_num_threads(), usable_cores()))
         return runner
 
     def has_triton_model(self, release: Release) -> bool:
-        """Otherwise its graphs run only in the glue's process."""
+        """Tells whether that release can serve its graphs. Otherwise they run only in the glue's process."""
         return True
 
     def config_names(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, str]:
-        """The ports that the native backend knows by another name."""
+        """Returns the names by which the native backend knows the ports, where they are not ours."""
         return {}
 
     def config_parameters(self, threads: int) -> dict[str, str]:
+        """Returns the `parameters` of a config."""
         return {}
 
     def cuda_options(self) -> dict[str, str]:
-        """For the `cuda` accelerator of a config."""
+        """Returns the parameters of the `cuda` accelerator of a config."""
         return {}
 
     def early_advice(self, device: str, release: Release) -> Iterable[str]:
-        """What the user should know of this installation before waiting for a build."""
+        """Says what the user should know of this installation before waiting for a build."""
         return ()
 
     def release_problems(self, path: Path, release: Release) -> Iterable[str]:
-        """Why that release of Triton would not load a compiled file."""
+        """Says why that release of Triton would not load a compiled file."""
         return ()
 
     def release_notes(self, built_with: Mapping[str, str], release: Release) -> Iterable[str]:
-        """What the user must know of a file that is tied to the machine that built it."""
+        """Says what the user must know of a file that is tied to the machine that built it."""
         return ()
 
     def host_problems(self, model: str, built_with: Mapping[str, str], device: str, is_native: bool) -> Iterable[str]:
-        """Why such a file will not load on this machine."""
+        """Says why a file that is tied to another machine will not load on this one."""
         return ()
 
     def write_for_glue(self, graphs: Mapping[str, Path], folder: Path, device: str) -> None:
-        """Write each graph into `folder`, under its key."""
+        """Writes each graph into `folder`, under its key."""
         for file_name, path in graphs.items():
             shutil.copyfile(path, folder / file_name)
 
-    def embedded_model(self) -> Any:
-        """The `TritonPythonModel` class that stands in for the native backend on the embedded server."""
-        from .embedded_model import model_class_for
 
-        return model_class_for(self)
+def embedded_model_source(backend: Backend) -> str:
+    """Returns the `model.py` that stands in for a native backend on the embedded server."""
+    if backend.embedded_model:
+        return f"from {backend.embedded_model} import TritonPythonModel\n"
+    cls = type(backend)
+    return (
+        f"from {__package__}.embedded_model import model_class_for\n"
+        f"from {cls.__module__} import {cls.__name__}\n\n"
+        f"TritonPythonModel = model_class_for({cls.__name__}())\n"
+    )
 
 
 def versions_with(backends: Iterable[Backend]) -> dict[str, str]:
-    """Those of Python, of our own libraries, and of what these backends need."""
+    """Returns the versions of Python, of our own libraries, and of what these backends need."""
     return library_versions(name for backend in backends for name in backend.distributions)

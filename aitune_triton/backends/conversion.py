@@ -25,6 +25,7 @@ class ConversionJob:
     last_in_float: bool = False
 
     def read_feeds(self) -> Iterator["Arrays"]:
+        """Yields the recorded inputs, one call at a time."""
         import numpy as np
 
         for path in self.feeds:
@@ -34,7 +35,7 @@ class ConversionJob:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Its functions are named as `module:name`, so that listing conversions imports nothing heavy."""
+    """One way to change a graph. It names its functions as `module:name`, so listing it imports nothing heavy."""
 
     name: str
     precision: str
@@ -53,12 +54,15 @@ class Conversion:
     """What to try if this one is too rough."""
 
     def fits(self, backend: str, device: str, release: str) -> bool:
+        """Tells whether it can be used with that backend, device and release of Triton."""
         is_at_home = self.only_for in (None, backend) and (device == "cpu" or not self.cpu_only)
         return is_at_home and release >= self.first_release
 
     def apply(self, job: ConversionJob) -> Path:
+        """Converts a graph, and returns the new file."""
         convert: Callable[[ConversionJob], Path] = pkgutil.resolve_name(self.function)
         return convert(replace(job, share_in_float=self.share_in_float, last_in_float=self.last_in_float))
 
     def could_help(self, source: Path) -> bool:
+        """Tells whether an exported file could gain from it."""
         return self.suits is None or bool(pkgutil.resolve_name(self.suits)(source))

@@ -16,10 +16,13 @@ from .native_rules import renamed
 
 
 def model_class_for(backend: Backend) -> type:
+    """Returns the class that Triton's Python backend loads in place of that native backend."""
+
     class TritonPythonModel:
         """What Triton loads for a config that names this backend."""
 
         def initialize(self, args: dict[str, str]) -> None:
+            """Opens the graph, and refuses a config that the native backend would refuse."""
             config = json.loads(args["model_config"])
             path = Path(pb_utils.get_model_dir()) / (config.get("default_model_filename") or backend.file_name)
             device = f"cuda:{args['model_instance_device_id']}" if args["model_instance_kind"] == "GPU" else "cpu"
@@ -35,6 +38,7 @@ def model_class_for(backend: Backend) -> type:
             self._batches = config["max_batch_size"] > 0
 
         def execute(self, requests: Sequence[Any]) -> list[Any]:
+            """Answers Triton's requests: as one call if the model batches, else one by one."""
             feeds = [dict(map(self._named_input, request.inputs())) for request in requests]
             if self._batches:
                 return list(map(_respond, answer_together(feeds, self._run)))
@@ -57,7 +61,7 @@ def _respond(answer: dict[str, Any] | Exception) -> Any:
 
 
 def to_torch(tensor: Any, dtype: str) -> Any:
-    """Triton may hand over a tensor on either device, whatever was asked for."""
+    """Converts a tensor of Triton's, which may be on either device, whatever was asked for."""
     if tensor.is_cpu():
         if dtype == "bfloat16":
             return from_dlpack(tensor.to_dlpack()).clone()
@@ -69,6 +73,7 @@ def to_torch(tensor: Any, dtype: str) -> Any:
 
 
 def from_torch(name: str, tensor: torch.Tensor) -> Any:
+    """Converts a torch tensor to one of Triton's."""
     # Triton's own test for contiguity skips axis 0, and would send wrong data for `x[::2]`.
     tensor = tensor.detach().contiguous()
     if tensor.is_cuda or tensor.dtype == torch.bfloat16:

@@ -16,31 +16,36 @@ Config = Mapping[str, Any]
 
 
 def backend_shape(config: Config, tensor: Config) -> Shape:
-    """The shape that the backend sees: reshaped, and with the batch axis."""
+    """Returns the shape that the backend sees: reshaped, and with the batch axis."""
     dims = tensor["reshape"].get("shape", ()) if "reshape" in tensor else tensor.get("dims", ())
     return ((-1,) if config.get("max_batch_size", 0) else ()) + tuple(map(int, dims))
 
 
 def renamed(ports: Iterable[Port], names: Mapping[str, str]) -> tuple[Port, ...]:
+    """Returns the ports under the names that a config gives them."""
     return tuple(replace(port, name=names.get(port.name, port.name)) for port in ports)
 
 
 class NativeRules:
-    """Those that all backends share. A backend overrides where it differs."""
+    """Checks a config by the rules that all backends share. A backend overrides where it differs."""
 
     needs_every_output = False
     takes_rank_0 = True
 
     def exchanges(self, dtype: str, release: Release | None) -> bool:
+        """Tells whether the backend takes and returns tensors of this dtype."""
         return dtype in DTYPES
 
     def size_fits(self, declared: int, real: int, side: str) -> bool:
+        """Tells whether a size in a config may stand for that size in the graph."""
         return declared == real or -1 in (declared, real)
 
     def why_no_batches(self, release: Release) -> str | None:
+        """Says why that release cannot batch this backend's models, or returns None."""
         return None
 
     def config_problems(self, config: Config, profiles: int) -> Iterable[str]:
+        """Lists what the backend refuses in a config, apart from its inputs and outputs."""
         return ()
 
     def load_problems(
@@ -51,6 +56,7 @@ class NativeRules:
         profiles: int = 0,
         release: Release | None = None,
     ) -> list[str]:
+        """Lists every reason for which the backend would refuse a graph with this config."""
         problems = list(self.config_problems(config, profiles))
         for side, ports in (("input", inputs), ("output", outputs)):
             listed = {tensor["name"]: tensor for tensor in config.get(side, ())}
@@ -66,11 +72,12 @@ class NativeRules:
     def require_loadable(
         self, config: Config, inputs: Sequence[Port], outputs: Sequence[Port], profiles: int = 0
     ) -> None:
+        """Raises `ValueError` if the backend would refuse a graph with this config."""
         if problems := self.load_problems(config, inputs, outputs, profiles):
             raise ValueError(f"the native {config['backend']} backend refuses this config: {'; '.join(problems)}")
 
     def port_problem(self, port: Port, release: Release | None) -> str | None:
-        """What no config can make up for."""
+        """Says why no config could list this port, or returns None."""
         if not self.exchanges(port.dtype, release):
             return f"is {port.dtype}, which this backend cannot exchange"
         if 0 in port.shape:
@@ -78,6 +85,7 @@ class NativeRules:
         return None if port.shape or self.takes_rank_0 else "has rank 0, which a config cannot declare"
 
     def _mismatch(self, config: Config, tensor: Config, port: Port, side: str) -> str | None:
+        """Says how a tensor in a config disagrees with the graph's, or returns None."""
         shape = backend_shape(config, tensor)
         if tensor["data_type"] != DTYPES[port.dtype].config:
             return f"is {DTYPES[port.dtype].config} in the graph, but {tensor['data_type']} in the config"

@@ -14,7 +14,7 @@ _LARGEST_SINGLE_FILE = 32 << 20
 
 
 def save_model(model: onnx.ModelProto | ir.Model, folder: Path) -> Path:
-    """The folder holds nothing else, so it can be copied whole."""
+    """Saves a model alone in a folder, which can then be copied whole. Returns the file."""
     folder.mkdir(parents=True, exist_ok=True)
     model = model if isinstance(model, ir.Model) else ir.serde.deserialize_model(model)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
@@ -24,13 +24,15 @@ def save_model(model: onnx.ModelProto | ir.Model, folder: Path) -> Path:
 
 
 def read_structure(path: Path) -> onnx.ModelProto:
-    """Without the weights that are stored beside it."""
+    """Reads a model without the weights that are stored beside it."""
     return onnx.load(path, load_external_data=False)
 
 
 def opset_of(model: onnx.ModelProto) -> int:
+    """Returns the version of the standard operators that a model uses."""
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yields the nodes of a graph, and of its branches and loops."""
     return (node for inner in all_graphs(graph) for node in inner.node)

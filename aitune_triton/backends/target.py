@@ -1,10 +1,11 @@
 """Which backends and precisions compete on this machine."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import BadInputError, MissingError
-from ..host.devices import choose_device
+from ..host.devices import device_choices, gpu_count
 from ..records.options import PYTORCH, Layout, TuneOptions, require_known
 from ..records.releases import Release, find_release
 from ..records.tuning import GraphFile
@@ -24,23 +25,27 @@ class Candidate:
 
     @property
     def name(self) -> str:
+        """The name in reports, such as `onnxruntime fp16`."""
         return f"{self.backend.name} {self.conversion.name if self.conversion else self.precision}"
 
     @property
     def mixes_rows(self) -> bool:
+        """Whether one row's answer depends on the other rows of the call."""
         return self.conversion is not None and self.conversion.mixes_rows
 
     @property
     def loses_precision(self) -> bool:
+        """Whether it converts the graph to a lower precision."""
         return self.conversion is not None and self.precision != FULL_PRECISION
 
     @property
     def exact(self) -> "Candidate":
-        """Of one that loses precision."""
+        """The same backend in full precision."""
         return Candidate(self.backend, FULL_PRECISION)
 
     @property
     def gentler(self) -> "Candidate | None":
+        """The candidate to try if this one is too inaccurate."""
         conversion = self.conversion and self.conversion.gentler
         return replace(self, conversion=conversion) if conversion else None
 
@@ -60,33 +65,51 @@ class Target:
 
     @property
     def every_backend(self) -> tuple[Backend, ...]:
+        """The usual backends, then the reserves."""
         return (*self.backends, *self.reserves)
 
     def backend(self, name: str) -> Backend:
+        """Finds one of the backends by its name."""
         return next(backend for backend in self.every_backend if backend.name == name)
 
-    def may_run_in_glue(self, name: str, options: TuneOptions) -> bool:
-        backend = self.backend(name)
-        return backend.runs_in_glue and (options.allows_pytorch or not backend.has_triton_model(self.release))
+    def has_triton_model(self, file: GraphFile) -> bool:
+        """Tells whether a graph can be a Triton model of its own."""
+        return self.backend(file.backend).has_triton_model(self.release) and not file.why_only_in_glue
+
+    def may_run_in_glue(self, file: GraphFile, options: TuneOptions) -> bool:
+        """Tells whether a graph may run in the glue's process. Backends named without PyTorch ask for Triton models."""
+        return self.backend(file.backend).runs_in_glue and (options.allows_pytorch or not self.has_triton_model(file))
 
     def prefers_a_glue(self, file: GraphFile) -> bool:
-        """Only a glue has somewhere to turn on a machine that it does not fit. A plan gains more from an ensemble."""
-        return file.needs is not None and self.backend(file.backend).runs_in_glue
+        """Tells whether a graph is better served by a glue, which can fall back on a machine of another kind."""
+        backend = self.backend(file.backend)
+        return file.needs is not None and backend.runs_in_glue and not backend.gains_from_ensemble
 
     def candidates(self, own_precision: str) -> list[Candidate]:
-        """The more exact first: a later one has to be clearly faster."""
+        """Lists the ways to run a module, the more exact first: a later one has to be clearly faster."""
         found = [Candidate(backend, own_precision) for backend in self.backends]
-        for precision in self.precisions if own_precision == FULL_PRECISION else ():
+        if own_precision != FULL_PRECISION:
+            return found
+        for precision in self.precisions:
             for backend in self.backends:
                 conversions = backend.conversions(precision, self.device, self.release)
                 found += [Candidate(backend, precision, conversion) for conversion in conversions]
         return found
 
 
-def choose_target(options: TuneOptions, table: Sequence[Backend]) -> Target:
+def choose_target(options: TuneOptions, table: Sequence[Backend], model_device: str | None = None) -> Target:
+    """Chooses the device, and the backends that can run on it. `model_device` is None until the model is loaded."""
     require_known(options.backends, [PYTORCH, *(backend.name for backend in table)])
     require_known(options.precisions, PRECISIONS)
-    device = choose_device(options.device)
+    *preferred, last = device_choices(options.device, model_device)
+    for device in preferred:
+        with contextlib.suppress(MissingError):  # Such as TensorRT on the CPU.
+            return _target_on(device, options, table)
+    return _target_on(last, options, table)
+
+
+def _target_on(device: str, options: TuneOptions, table: Sequence[Backend]) -> Target:
+    """Chooses the backends and precisions for one device. Raises `MissingError` if one that was named cannot run."""
     backends, notes = [], []
     for backend in table:
         if backend.name not in options.backends and (options.backends or backend.only_when_named):
@@ -99,6 +122,8 @@ def choose_target(options: TuneOptions, table: Sequence[Backend]) -> Target:
             notes.append(f"{backend.title} was not tried: {reason}.")
     if not backends and not options.backends:
         raise MissingError(" ".join([*notes, "Install one of them, or use --device cpu."]))
+    if options.device == "auto" and device == "cpu" and gpu_count():
+        notes.append('The model is on the CPU, so its graphs are too. To use the GPU, move it there with .to("cuda").')
     release = find_release(options.triton_release)
     if options.layout == Layout.ENSEMBLE:
         glue_only = [backend for backend in backends if not backend.has_triton_model(release)]

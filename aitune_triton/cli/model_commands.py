@@ -14,6 +14,7 @@ import click
 from ..backends.precisions import PRECISIONS
 from ..backends.table import BACKENDS
 from ..errors import BadInputError
+from ..host.devices import hide_gpus
 from ..records.options import PYTORCH, BuildOptions, Layout, Programs, Strategy, TuneOptions
 from .parameters import (
     DEFAULTS,
@@ -105,7 +106,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 @click.option(
     "--precision", "precisions", type=click.Choice(PRECISIONS), multiple=True, help="Let it compete; repeatable."
 )
-@click.option("--device", default=DEFAULTS.device, help="Where the graphs run: auto, cpu, cuda or cuda:N.")
+@click.option("--device", default=DEFAULTS.device, help="Of the graphs: cpu, cuda, cuda:N, or auto for the model's.")
 @click.option(
     "--strategy",
     type=click.Choice(list(map(str, Strategy))),
@@ -209,6 +210,8 @@ def build(
 
     if isinstance(given, Path):
         require_file(given)
+    if options.tuning.device == "cpu":
+        hide_gpus()  # Or a load_model() that takes a GPU where it finds one would tie the repository to it.
     job = Build(options, BACKENDS)
     ignored = [out, *(options.report_dir / file for file in REPORT_FILES)]
     with loaded(given, inputs, ignored, load_arguments) as user_model:

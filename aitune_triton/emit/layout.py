@@ -159,7 +159,7 @@ class Arranger:
             own_model, backend = self._graph_model(file), self._target.backend(file.backend)
             model = _as_called(own_model, file.max_batch_size)
             is_asked_in = module.path in self._settings.in_process and backend.runs_in_glue
-            if not is_asked_in and backend.has_triton_model(self._target.release):
+            if not is_asked_in and self._target.has_triton_model(file):
                 parts.append(own_model)
                 return model
             name = own_model.name.removeprefix(self._prefix)

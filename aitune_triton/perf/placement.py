@@ -111,7 +111,7 @@ class Choices:
 
     def _movable(self) -> list[TunedModule]:
         modules, may_move = self.tuning.modules, self.target.may_run_in_glue
-        return [module for module in modules if may_move(module.graphs[0].files[0].backend, self.options)]
+        return [module for module in modules if may_move(module.graphs[0].files[0], self.options)]
 
 
 def _holds_state(module: TunedModule) -> bool:

@@ -56,6 +56,8 @@ class GraphFile:
     """What it is tied to, if anything: its backend's version, under that backend's name, and the hardware."""
     needs: Needs | None = None
     """On a machine without that, a glue passes over it."""
+    why_only_in_glue: str | None = None
+    """Why it cannot be a Triton model, though others of its backend can."""
 
 
 @dataclass(frozen=True)

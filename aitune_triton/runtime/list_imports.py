@@ -21,13 +21,15 @@ def main() -> None:
     folder = Path.cwd()
     serving = read_json(folder / SERVING_FILE, Serving)
     pipeline = load_pipeline(folder, serving)
+    libraries = set()
     for step in (step for graphs in serving.modules.values() for graph in graphs for step in graph.steps):
-        if step.runner:
-            pkgutil.resolve_name(step.runner)
+        # A runner may import its library only when it opens a graph, which could need a GPU.
+        if step.runner and (library := getattr(pkgutil.resolve_name(step.runner), "library", None)):
+            libraries.add(library)
     for request in pickle.load(sys.stdin.buffer):
         pipeline.answer(request, serving.interface)
     with answer:
-        json.dump(sorted({name.partition(".")[0] for name in sys.modules.keys() - at_start}), answer)
+        json.dump(sorted(libraries | {name.partition(".")[0] for name in sys.modules.keys() - at_start}), answer)
 
 
 if __name__ == "__main__":

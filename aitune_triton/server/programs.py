@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..backends.base import Backend
+from ..backends.base import Backend, embedded_model_source
 from ..errors import MissingError
 from ..host.files import import_root
 from ..runtime.relay.supervisor import PYTHON_VARIABLE
@@ -64,11 +64,8 @@ def tritonserver(given: Path | None, scratch: Path, table: Sequence[Backend]) ->
     for path in (*(home / "backends" / "python").iterdir(), *(home / "python_backend_stubs" / wheels.PYTHON).iterdir()):
         shutil.copy(path, python)
     for backend in table:
-        cls = type(backend)
         (python.parent / backend.name).mkdir()
-        (python.parent / backend.name / "model.py").write_text(
-            f"from {cls.__module__} import {cls.__name__}\n\nTritonPythonModel = {cls.__name__}().embedded_model()\n"
-        )
+        (python.parent / backend.name / "model.py").write_text(embedded_model_source(backend))
     environment = {
         "PATH": _prepend("PATH", _numpy_1_environment(scratch / "python", table)),
         "LD_LIBRARY_PATH": _prepend("LD_LIBRARY_PATH", python_library().parent),

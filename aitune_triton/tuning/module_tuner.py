@@ -201,6 +201,8 @@ class ModuleTuner:
 
     def _tuned(self, graphs: Sequence[ExportedGraph], candidate: Candidate) -> TunedModule:
         proofs = [self._proof(graph, candidate) for graph in graphs]
+        if not self._goal.is_optional and (reason := proofs[0].graph.files[0].why_only_in_glue):
+            raise AttemptFailedError(f"it runs only in a glue, as {reason}")
         return TunedModule(
             self._recording.path,
             candidate.name,
@@ -265,7 +267,7 @@ class ModuleTuner:
         functions = [
             self._replayer.through(Guard(contract), run) for contract, run in open_routes(tuned, context.target)
         ]
-        may_skip_hop = context.target.may_run_in_glue(files[0].backend, context.options)
+        may_skip_hop = context.target.may_run_in_glue(files[0], context.options)
         overhead = self._goal.hop_seconds(len(files)) if context.is_served and not may_skip_hop else 0
         is_batched = any(graph.files[0].max_batch_size for graph in tuned.graphs)
         return TimedCandidate(functions, self._rows(is_batched or context.batch_requests), overhead)

@@ -64,7 +64,9 @@ def compile_and_prove(
         files.append(file)
         runners.append(open_file(file, target))
     exported, largest_error, notes = _prove(exported, chain(runners), replayer, tolerance)
-    if candidate.backend.has_triton_model(target.release):
+    if files[0].why_only_in_glue:
+        notes.append(f"a graph runs in the Python model's process, as {files[0].why_only_in_glue}")
+    elif candidate.backend.has_triton_model(target.release):
         reason = exported.why_not_merged or candidate.backend.rules.why_no_batches(target.release)
         exported = replace(exported, why_not_merged=reason)
     files = _with_batching(exported, candidate, files, runners)
@@ -98,7 +100,7 @@ def _compile(
     for path in feeds[1:]:
         path.unlink()
     for port in (*compiled.inputs, *compiled.outputs):
-        if problem := backend.rules.port_problem(port, target.release):
+        if not compiled.why_only_in_glue and (problem := backend.rules.port_problem(port, target.release)):
             raise AttemptFailedError(f"Triton {target.release.name} would not load it: {port.name!r} {problem}")
     facts = {name: value for name, value in vars(compiled).items() if name != "conditions"}
     return GraphFile(piece.module, backend.name, candidate.name, warmup=feeds[0], **facts), compiled.conditions

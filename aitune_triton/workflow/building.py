@@ -13,6 +13,7 @@ from ..emit.repository import Emitted, Emitter, Naming
 from ..emit.staging import require_writable, staging_beside
 from ..emit.versions import kept_versions, require_free, require_same_interface
 from ..errors import CheckFailedError
+from ..host.devices import device_of
 from ..host.machine import hardware, usable_cores
 from ..perf.meter import Meter, usual_requests
 from ..perf.placement import Choices, is_mostly_tuned
@@ -60,6 +61,8 @@ class Build:
 
     def run(self, model: UserModel) -> Report:
         options, stage = self._options, self._stopwatch.stage
+        model_device = device_of(found.module for found in model.pipeline.modules.values())
+        self._target = choose_target(options.tuning, self._table, model_device)
         version = options.model_version or 1
         naming = Naming(options.name, version, f"v{version}__" * (version != 1))
         with staging_beside(options.out) as scratch:

@@ -1,22 +1,26 @@
 """Each package takes a quarter of a minute to compile, so each test here holds one to several things."""
 
+import importlib.util
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import tritonclient.grpc as triton
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
-from aitune_triton.backends.inductor import Inductor
+from aitune_triton.backends.inductor import Inductor, compiler, cuda_toolkit
 from aitune_triton.backends.table import BACKENDS
 from aitune_triton.backends.target import choose_target
-from aitune_triton.errors import BadInputError, MissingError
+from aitune_triton.errors import AttemptFailedError, BadInputError, MissingError
 from aitune_triton.records.options import TuneOptions
+from aitune_triton.records.tuning import GraphFile
 from aitune_triton.runtime.graphs.hardware import cpu_flags, torch_version, why_unmet
-from aitune_triton.runtime.specs import Needs
+from aitune_triton.runtime.specs import Needs, Port
 from aitune_triton.server.lifetime import running_server
 from aitune_triton.tuning import module_tuner, reserves
 from tests.support.clients import infer
@@ -138,11 +142,55 @@ def test_without_a_compiler_it_is_skipped_with_the_reason(monkeypatch):
         choose_target(TuneOptions(("inductor",), device="cpu"), BACKENDS)
 
 
-def test_before_triton_had_packages_they_run_in_the_glue():
-    options = TuneOptions(("inductor",), device="cpu", triton_release="26.02")
-    assert choose_target(options, [Inductor()]).may_run_in_glue("inductor", options)
+PACKAGE = GraphFile("", "inductor", "inductor fp32", Path(), (), (), Path())
+
+
+@pytest.mark.parametrize("release", ["26.02", "26.04"])
+def test_before_triton_loaded_any_package_they_run_in_the_glue(release):
+    options = TuneOptions(("inductor",), device="cpu", triton_release=release)
+    assert choose_target(options, [Inductor()]).may_run_in_glue(PACKAGE, options)
     with pytest.raises(BadInputError, match="--layout"):
         choose_target(replace(options, layout="ensemble"), [Inductor()])
+
+
+def convolution_on(device, dtype=torch.float32):
+    graph = torch.fx.Graph()
+    with FakeTensorMode():
+        result = torch.empty(1, dtype=dtype, device=device)
+    graph.call_function(torch.ops.aten.convolution.default).meta["val"] = result
+    return graph
+
+
+def test_a_package_that_the_native_backend_would_refuse_or_round_runs_in_the_glue():
+    assert "TF32" in compiler._why_only_in_glue(convolution_on("cuda:0"), ())
+    assert compiler._why_only_in_glue(convolution_on("cuda:0", torch.float16), ()) is None
+    assert compiler._why_only_in_glue(convolution_on("cpu"), ()) is None
+    reason = compiler._why_only_in_glue(convolution_on("cpu"), [Port("x", "bfloat16", (1,))])
+    options = TuneOptions(("inductor",), device="cpu")
+    target = choose_target(options, [Inductor()])
+    assert target.may_run_in_glue(replace(PACKAGE, why_only_in_glue=reason), options)
+    assert not target.may_run_in_glue(PACKAGE, options)
+
+
+@pytest.mark.parametrize(("module_device", "device"), [("cpu", "cuda:0"), ("cuda:0", "cpu"), ("cuda:0", "cuda:1")])
+def test_a_module_is_compiled_only_for_the_device_that_it_is_on(module_device, device):
+    compiler._require_device(convolution_on(module_device), module_device)
+    with pytest.raises(AttemptFailedError, match=f"{module_device} and not {device}"):
+        compiler._require_device(convolution_on(module_device), device)
+
+
+def test_the_cuda_toolkit_is_looked_for_before_anything_is_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert "CUDA toolkit" in Inductor().why_unavailable("cuda:0")
+    (tmp_path / "include" / "crt").mkdir(parents=True)
+    for header in ("cuda.h", "crt/host_defines.h"):
+        (tmp_path / "include" / header).touch()
+    assert Inductor().why_unavailable("cuda:0") is None
+
+
+def test_the_linker_is_shown_the_file_that_the_loader_would_take():
+    assert Path(cuda_toolkit._path_of_library("libm.so.6")).is_file()
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,9 @@
 import subprocess
 import sys
 
-import pytest
 import torch
 
-from tests.gpu.checks import CHECKS, SkippedError
 from tests.support.commands import ROOT
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("name", CHECKS)
-def test_on_a_gpu(name, tmp_path):
-    try:
-        CHECKS[name]("cuda:0", tmp_path)
-    except SkippedError as reason:
-        pytest.skip(str(reason))
 
 
 def test_the_command_skips_by_name_and_writes_one_file(tmp_path):

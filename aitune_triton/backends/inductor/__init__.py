@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from ...records.releases import Release
 from ...runtime.specs import Port
 from ..base import Backend, Compiled, Job, SourceFormat
+from .cuda_toolkit import find_toolkit, point_compiler_at_cuda
 from .rules import InductorRules
 
-_FIRST_WITH_PACKAGES = "26.03"
+# 26.03 and 26.04 have the platform too, but load only a package with exactly two inputs.
+_FIRST_WITH_PACKAGES = "26.05"
 
 
 class Inductor(Backend):
@@ -29,6 +31,8 @@ class Inductor(Backend):
     rules = InductorRules()
 
     def compile(self, job: Job) -> Compiled:
+        if job.device != "cpu":
+            point_compiler_at_cuda()
         from .compiler import compile_and_try
 
         return compile_and_try(job)
@@ -38,6 +42,8 @@ class Inductor(Backend):
             return f"it needs a C++ compiler, and {compiler} is not found (apt install g++, or set CXX)"
         if device != "cpu" and not importlib.util.find_spec("triton"):
             return "on a GPU it needs the triton package, which comes with a CUDA build of PyTorch"
+        if device != "cpu" and not find_toolkit():
+            return "on a GPU it needs the headers of a CUDA toolkit, and none is found (install one, or set CUDA_HOME)"
         return None
 
     def has_triton_model(self, release: Release) -> bool:

@@ -4,14 +4,14 @@ from ...records.releases import Release
 from ..native_rules import NativeRules
 
 _FIRST_WITH_BATCHING = "26.06"
-_NO_SUCH_TENSOR = ("uint16", "uint32", "uint64")
+UNKNOWN_DTYPES = ("bfloat16", "uint16", "uint32", "uint64")
 
 
 class InductorRules(NativeRules):
-    """It knows a package's inputs and outputs only by their places."""
+    """The rules of a backend that knows a package's inputs and outputs only by their places."""
 
     def exchanges(self, dtype: str, release: Release | None) -> bool:
-        return super().exchanges(dtype, release) and dtype not in _NO_SUCH_TENSOR
+        return super().exchanges(dtype, release) and dtype not in UNKNOWN_DTYPES
 
     def why_no_batches(self, release: Release) -> str | None:
         if release.name < _FIRST_WITH_BATCHING:

@@ -14,7 +14,7 @@ PORTS_KEY = "aitune_triton.ports"
 
 
 class PackageRunner:
-    """It runs on PyTorch's own threads."""
+    """Runs a package, on PyTorch's own threads and its current CUDA stream."""
 
     def __init__(self, path: Path, device: str = "cpu", threads: int = 0) -> None:
         index = torch.device(device).index
@@ -33,7 +33,7 @@ class PackageRunner:
 
 
 def _as_input(tensor: torch.Tensor, port: Port, device: str) -> torch.Tensor:
-    """A package reads memory as it was compiled to, and checks nothing."""
+    """Checks and lays out one input. A package reads memory as it was compiled to, and checks nothing."""
     has_shape = tensor.ndim == len(port.shape) and all(
         size in (-1, given) for size, given in zip(port.shape, tensor.shape, strict=True)
     )

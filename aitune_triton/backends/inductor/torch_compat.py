@@ -19,7 +19,7 @@ CAN_CHOOSE_INSTRUCTIONS = hasattr(torch._inductor.config.cpp, "march")
 def compile_package(
     program: Any, inputs: Mapping[str, torch.Tensor], path: Path, settings: dict[str, Any]
 ) -> tuple[str, ...]:
-    """Returns what the compiler assumed of the sizes of `inputs`, the program's own. A package does not check that."""
+    """Writes a package, and returns what the compiler assumed of the sizes of `inputs`. A package does not check it."""
     sizes: dict[str, Any] = {
         f"shape[{name!r}][{axis}]": size
         for name, tensor in inputs.items()
@@ -42,6 +42,7 @@ def compile_package(
 
 
 def _assumptions(environment: Any) -> Iterator[Any]:
+    """Yields the conditions on sizes that a shape environment holds."""
     if environment is not None:
         yield from (guard.expr for guard in environment.guards)
         for checks in environment.deferred_runtime_asserts.values():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ...host.libraries import library_versions
 from ...records.releases import Release
@@ -25,6 +24,7 @@ class OnnxRuntime(Backend):
     file_name = "model.onnx"
     # In `runtime`, as `OnnxModule` runs on it too.
     runner = "aitune_triton.runtime.graphs.onnx_runner:OnnxRunner"
+    embedded_model = f"{__name__}.embedded_model"
     runs_in_glue = True
     distributions = ("onnxruntime", "onnxruntime-gpu")
     rules = OnnxRuntimeRules()
@@ -73,8 +73,3 @@ class OnnxRuntime(Backend):
         from .shared_weights import write_with_shared_weights
 
         write_with_shared_weights(graphs, folder, packs=device == "cpu")
-
-    def embedded_model(self) -> Any:
-        from .embedded_model import TritonPythonModel
-
-        return TritonPythonModel

@@ -40,7 +40,7 @@ class OpenVino(Backend):
         return [conversion for conversion in known if precision == "int8" and not conversion.mixes_rows]
 
     def has_triton_model(self, release: Release) -> bool:
-        """The native backend would not decline the integers that OpenVINO rounds."""
+        """Returns False, as the native backend would not decline the integers that OpenVINO rounds."""
         return False
 
     def write_for_glue(self, graphs: Mapping[str, Path], folder: Path, device: str) -> None:

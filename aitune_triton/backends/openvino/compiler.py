@@ -19,6 +19,7 @@ from .runner import PORT_NAMES, OpenVinoRunner, import_openvino
 
 
 def compile_and_try(job: Job) -> Compiled:
+    """Translates a graph that OpenVINO computes as PyTorch does, and calls it once."""
     require_faithful(job.source)
     source = job.source
     if job.conversion:
@@ -32,7 +33,7 @@ def compile_and_try(job: Job) -> Compiled:
 
 
 def translate(source: Path, target: Path) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """Returns the inputs and the outputs."""
+    """Writes an ONNX file in OpenVINO's format, and returns its inputs and outputs."""
     graph, openvino = read_structure(source).graph, import_openvino()
     inputs, outputs = _ports(graph.input), _ports(graph.output)
     model = openvino.Core().read_model(source)

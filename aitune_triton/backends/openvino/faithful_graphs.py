@@ -29,6 +29,7 @@ _LONGEST_NORM = 4096
 
 
 def require_faithful(path: Path) -> None:
+    """Raises `AttemptFailedError` unless OpenVINO is known to compute all of a graph as PyTorch does."""
     graph = ShapeInferencePass(check_type=False, strict_mode=False)(ir.load(path)).model.graph
     if others := sorted({node.op_type for node in graph} - _MOVING - _TESTING - _COMPUTING):
         raise AttemptFailedError(f"OpenVINO is not known to compute {', '.join(others)} as PyTorch does")
@@ -46,13 +47,14 @@ def require_faithful(path: Path) -> None:
 
 
 def _is_short(norm: ir.Node) -> bool:
+    """Tells whether a layer norm is known to span few enough values."""
     shape = norm.inputs[0] and norm.inputs[0].shape
     sizes = shape[norm.attributes.get_int("axis", -1) :] if shape else (None,)
     return math.prod(size if isinstance(size, int) else math.inf for size in sizes) <= _LONGEST_NORM
 
 
 def _require_small_integers(graph: ir.Graph) -> None:
-    """The runner holds inputs to the limit. Sizes and counts may be computed with, but a request's values may not."""
+    """Refuses a graph in which an integer could pass the limit. The runner holds only the inputs to it."""
     given = {value for value in graph.inputs if _is_integer(value)}
     for node in graph:
         operands = [value for value in node.inputs if value is not None]
@@ -70,7 +72,7 @@ def _require_small_integers(graph: ir.Graph) -> None:
 
 
 def _require_no_hidden_nan(graph: ir.Graph) -> None:
-    """The runner holds inputs to finite values, so the others can only arise inside."""
+    """Refuses a graph in which an inf or NaN could arise and then vanish. The runner checks only the inputs."""
     doubtful: set[ir.Value] = set()
     for node in graph:
         is_reached = not doubtful.isdisjoint(node.inputs)
@@ -81,6 +83,7 @@ def _require_no_hidden_nan(graph: ir.Graph) -> None:
 
 
 def _hides_nan(node: ir.Node) -> bool:
+    """Tells whether OpenVINO may turn an inf or NaN into a plain number at this node."""
     if node.op_type == "Softmax":
         return not _is_summed_over(node)
     if node.op_type.startswith("Cast"):
@@ -89,7 +92,7 @@ def _hides_nan(node: ir.Node) -> bool:
 
 
 def _is_summed_over(softmax: ir.Node) -> bool:
-    """OpenVINO gives one NaN where PyTorch gives a row of them. In attention, both reach the same results."""
+    """Tells whether only products read a softmax. They spread OpenVINO's one NaN over a row, as PyTorch has it."""
     (weights,) = softmax.outputs
     is_last_axis = softmax.attributes.get_int("axis", -1) == -1
     are_products = all(use.node.op_type == "MatMul" and use.idx == 0 for use in weights.uses())
@@ -97,6 +100,7 @@ def _is_summed_over(softmax: ir.Node) -> bool:
 
 
 def _may_make_inf(node: ir.Node) -> bool:
+    """Tells whether a node can make an inf or NaN out of finite operands."""
     constants = [_constant(value) for value in node.inputs if value is not None]
     if any(array is not None and not np.isfinite(array).all() for array in constants):
         return True

@@ -30,13 +30,15 @@ _SETTINGS = {
 
 
 def import_openvino() -> Any:
-    """Without its telemetry, which would report each import over the network."""
+    """Imports OpenVINO without its telemetry, which would report each import over the network."""
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return importlib.import_module("openvino")
 
 
 class OpenVinoRunner:
-    """It declines a call whose integers it would round, or whose floats are not finite."""
+    """Runs a model. It declines a call whose integers it would round, or whose floats are not finite."""
+
+    library = "openvino"
 
     def __init__(self, path: Path, device: str = "cpu", threads: int = 0) -> None:
         core = import_openvino().Core()
@@ -53,6 +55,7 @@ class OpenVinoRunner:
 
 
 def _as_input(name: str, tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """Returns a tensor as an array, or declines the call if OpenVINO would get its values wrong."""
     if tensor.dtype in (torch.int32, torch.int64) and tensor.numel():
         least, most = extremes(tensor)
         if max(-least, most) > LARGEST_INTEGER:

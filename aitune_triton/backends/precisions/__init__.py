@@ -21,6 +21,7 @@ FULL_PRECISION, TF32 = "fp32", "tf32"
 
 
 def _static_int8(share_in_float: float, *larger_shares: float) -> Conversion:
+    """Describes calibrated int8 with a share of the layers in floats. Each larger share is the next to try."""
     name = f"int8 with {share_in_float:.0%} in fp32" if share_in_float else "int8"
     gentler = _static_int8(*larger_shares) if larger_shares else None
     function = f"{__name__}.int8:convert_statically"
@@ -28,6 +29,7 @@ def _static_int8(share_in_float: float, *larger_shares: float) -> Conversion:
 
 
 def _weights_only(bits: int, first_release: str) -> Conversion:
+    """Describes the quantisation of weights alone."""
     function, suits = (f"{__name__}.weights_only:{name}" for name in (f"convert_to_{bits}_bits", "is_mostly_products"))
     whole = Conversion(
         f"int{bits} weights", f"int{bits}", function, suits, only_for="onnxruntime", first_release=first_release
@@ -63,10 +65,12 @@ PRECISIONS = {
 
 
 def roughness(precision: str) -> int:
+    """Ranks a precision: the higher, the less exact."""
     return list(PRECISIONS).index(precision)
 
 
 def tolerance_for(precisions: Iterable[str], rtol: float | None = None, atol: float | None = None) -> Tolerance:
+    """Returns the tolerance of the least exact of these precisions, with the user's own values in its place."""
     default = PRECISIONS[max(precisions, key=roughness, default=FULL_PRECISION)].tolerance
     rtol = default.rtol if rtol is None else rtol
     return Tolerance(rtol, default.atol, default.scaled) if atol is None else Tolerance(rtol, atol)

@@ -11,6 +11,7 @@ from ..onnx_files import save_model
 
 
 def convert(job: ConversionJob) -> Path:
+    """Converts a graph to bfloat16, and returns the new file."""
     try:
         autocast = importlib.import_module("modelopt.onnx.autocast")
     except ImportError:

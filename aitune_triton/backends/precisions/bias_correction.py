@@ -21,7 +21,7 @@ _MOST_FEEDS = 8
 
 
 def correct_biases(model: onnx.ModelProto, layers: Sequence[str], feeds: Iterable[Arrays], levels: int) -> None:
-    """`levels` are the quantiser's, on each side of zero."""
+    """Corrects the biases of these layers in place. `levels` are the quantiser's, on each side of zero."""
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     convolutions = [node for node in model.graph.node if node.op_type == "Conv" and node.name in layers]
     if not (biased := [node for node in convolutions if len(node.input) == 3 and node.input[2] in weights]):
@@ -40,7 +40,7 @@ def correct_biases(model: onnx.ModelProto, layers: Sequence[str], feeds: Iterabl
 
 
 def _add_mean_error(graph: onnx.GraphProto, layer: onnx.NodeProto, weight: onnx.TensorProto, levels: int) -> str:
-    """Returns the output that holds it, for each row and channel."""
+    """Adds nodes that measure a layer's mean error for each row and channel, and returns their output's name."""
     lost, error, mean = (f"{layer.name}/{name}" for name in ("lost", "error", "mean error"))
     exact = numpy_helper.to_array(weight)
     graph.initializer.append(numpy_helper.from_array(exact - rounded_weights(layer, exact, levels), lost))

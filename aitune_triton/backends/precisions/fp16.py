@@ -16,6 +16,7 @@ _FLOAT16_LIMIT = 32_000
 
 
 def convert(job: ConversionJob) -> Path:
+    """Converts a graph to float16, and returns the new file."""
     with tempfile.TemporaryDirectory() as scratch:
         large = _large_tensors(job, Path(scratch))
     nodes = read_structure(job.source).graph.node
@@ -28,7 +29,7 @@ def convert(job: ConversionJob) -> Path:
 
 
 def _join_float32_nodes(graph: onnx.GraphProto, large: set[str]) -> None:
-    """The converter casts to float16 and back between two nodes that it keeps, which is where the overflow is."""
+    """Removes the casts to float16 and back that the converter puts between two kept nodes. They would overflow."""
     casts = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Cast"}
     for node in graph.node:
         is_cast_back = node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT
@@ -37,7 +38,7 @@ def _join_float32_nodes(graph: onnx.GraphProto, large: set[str]) -> None:
 
 
 def _large_tensors(job: ConversionJob, scratch: Path) -> set[str]:
-    """The tensors whose recorded values float16 cannot safely hold."""
+    """Finds the tensors whose recorded values float16 cannot safely hold."""
     onnx.shape_inference.infer_shapes_path(job.source, scratch / "inferred.onnx")
     inferred = onnx.load(scratch / "inferred.onnx", load_external_data=False).graph
     values = (*inferred.input, *inferred.value_info, *inferred.output)

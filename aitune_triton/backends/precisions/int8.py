@@ -36,12 +36,14 @@ class _Calibration:
 
 
 def convert_dynamically(job: ConversionJob) -> Path:
+    """Quantises the weights of products. The scale of the activations is found at each call."""
     model = load_for_quantising(job.source)
     layers_of(model, _PRODUCTS)
     return _quantize(job, model, quantization.quantize_dynamic, op_types_to_quantize=["MatMul"])
 
 
 def convert_statically(job: ConversionJob) -> Path:
+    """Quantises weights and activations, with scales from the recorded inputs. Values beyond those are clipped."""
     model = load_for_quantising(job.source)
     layers = [node.name for node in layers_of(model, ["Conv", *_PRODUCTS])]
     levels = 127 if job.symmetric else 64
@@ -70,7 +72,7 @@ def convert_statically(job: ConversionJob) -> Path:
 
 
 def _unused_ranges(graph: onnx.GraphProto, operators: Collection[str], in_int8: Collection[str]) -> dict[str, Any]:
-    """The quantiser also works out scales for what stays in floats, and fails on the NaN of a masked query."""
+    """Makes up ranges for the tensors that stay in floats. The quantiser would fail on a masked query's NaN."""
     staying, needed = set[str](), {tensor.name for tensor in graph.initializer} | {""}
     for node in graph.node:
         if node.op_type in operators:
@@ -79,17 +81,19 @@ def _unused_ranges(graph: onnx.GraphProto, operators: Collection[str], in_int8: 
 
 
 def _after_convolutions(graph: onnx.GraphProto, layers: Collection[str]) -> list[str]:
-    """The nodes that read only what is in int8 already."""
+    """Lists the nodes that read only what is in int8 already."""
     in_int8, followers = set[str](), []
     for node in graph.node:
         follows = node.op_type in _BETWEEN_CONVOLUTIONS and in_int8.issuperset(node.input)
         if follows or (node.op_type == "Conv" and node.name in layers):
             in_int8.update(node.output)
-            followers += [node.name] if follows else []
+        if follows:
+            followers.append(node.name)
     return followers
 
 
 def _quantize(job: ConversionJob, model: onnx.ModelProto, quantize: Callable[..., None], **options: Any) -> Path:
+    """Runs one of ONNX Runtime's quantisers, and returns the new file. It empties `model` to save memory."""
     with tempfile.TemporaryDirectory() as scratch:
         source, target = save_model(model, Path(scratch) / "source"), Path(scratch) / "quantized.onnx"
         model.Clear()

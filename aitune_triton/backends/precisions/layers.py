@@ -12,7 +12,7 @@ from ...runtime.values.wire import Array
 
 
 def load_for_quantising(path: Path) -> onnx.ModelProto:
-    """An output layer that shares the table of embeddings gets weights of its own."""
+    """Loads a model, and gives weights of its own to an output layer that shares the table of embeddings."""
     model = onnx.load(path)
     graph = model.graph
     # The quantiser transposes the weights of Gemm, and then trips over their old shapes.
@@ -27,6 +27,7 @@ def load_for_quantising(path: Path) -> onnx.ModelProto:
 
 
 def layers_of(model: onnx.ModelProto, operators: Collection[str]) -> list[onnx.NodeProto]:
+    """Lists the nodes of these operators that have float weights. Without any, the attempt fails."""
     weights = {tensor.name for tensor in model.graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
     if not (layers := [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]):
         raise AttemptFailedError("it has no weights that this precision applies to")
@@ -34,7 +35,7 @@ def layers_of(model: onnx.ModelProto, operators: Collection[str]) -> list[onnx.N
 
 
 def rounded_weights(layer: onnx.NodeProto, weight: Array, levels: int) -> Array:
-    """As the quantiser rounds them: to `levels` steps on each side of zero, with a scale for each output channel."""
+    """Rounds weights as the quantiser does: to `levels` steps on each side of zero, with a scale for each channel."""
     is_transposed = any(attribute.name == "transB" and attribute.i for attribute in layer.attribute)
     channels = 0 if layer.op_type == "Conv" or is_transposed else weight.ndim - 1
     peaks = np.abs(weight).max(axis=tuple(axis for axis in range(weight.ndim) if axis != channels), keepdims=True)

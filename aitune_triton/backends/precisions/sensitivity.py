@@ -19,6 +19,7 @@ _SWITCH = "aitune/rounded layer"
 def most_sensitive_first(
     model: onnx.ModelProto, layers: Sequence[str], feeds: Sequence[Arrays], levels: int
 ) -> list[str]:
+    """Sorts layers by how much each, alone in int8, changes the outputs."""
     with tempfile.TemporaryDirectory() as scratch:
         session = open_session(save_model(_with_switches(model, layers, levels), Path(scratch)))
         harm = np.zeros(len(layers))
@@ -29,7 +30,7 @@ def most_sensitive_first(
 
 
 def _error(exact: Sequence[Array], rounded: Sequence[Array]) -> float:
-    """Relative for floats; otherwise the share of values that differ."""
+    """Measures how far outputs differ: relatively for floats, and otherwise as the share of values that differ."""
     total = 0.0
     for want, got in zip(exact, rounded, strict=True):
         if want.shape != got.shape:
@@ -43,6 +44,7 @@ def _error(exact: Sequence[Array], rounded: Sequence[Array]) -> float:
 
 
 def _with_switches(model: onnx.ModelProto, layers: Sequence[str], levels: int) -> onnx.ModelProto:
+    """Copies a model, with one more input that picks the layer to round."""
     switched = onnx.ModelProto()
     switched.CopyFrom(model)
     graph, weights = switched.graph, {tensor.name: tensor for tensor in model.graph.initializer}
@@ -72,6 +74,7 @@ def _with_switches(model: onnx.ModelProto, layers: Sequence[str], levels: int) -
 def _branch(
     layer: onnx.NodeProto, name: str, inputs: Sequence[str], before: Sequence[onnx.NodeProto] = ()
 ) -> onnx.GraphProto:
+    """Builds the branch of an `If` that runs a layer on these inputs."""
     copy = helper.make_node(layer.op_type, inputs, [output := f"{layer.name}/{name}"])
     copy.attribute.extend(layer.attribute)
     result = helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None)

@@ -6,4 +6,5 @@ from ..conversion import ConversionJob
 
 
 def convert(job: ConversionJob) -> Path:
+    """Returns the graph unchanged."""
     return job.source

@@ -19,7 +19,7 @@ _IN_INT8 = 4
 
 
 def is_mostly_products(path: Path) -> bool:
-    """Convolutions stay as they are."""
+    """Tells whether at most half of a graph's weights are in convolutions, which stay as they are."""
     graph = read_structure(path).graph
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
     in_convolutions = sum(sizes.get(node.input[1], 0) for node in graph.node if node.op_type == "Conv")
@@ -35,6 +35,7 @@ def convert_to_4_bits(job: ConversionJob) -> Path:
 
 
 def _convert(job: ConversionJob, bits: int, block_size: int) -> Path:
+    """Quantises the weights of products in blocks, and returns the new file."""
     model = load_for_quantising(job.source)
     ONNXModel(model).replace_gemm_with_matmul()
     *earlier, last = layers_of(model, ["MatMul"])

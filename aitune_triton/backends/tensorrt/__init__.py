@@ -24,6 +24,8 @@ class TensorRT(Backend):
     source = SourceFormat.ONNX
     file_name = "model.plan"
     runner = f"{__name__}.runner:TensorRTRunner"
+    runs_in_glue = True
+    gains_from_ensemble = True
     has_size_profiles = True
     distributions = ("tensorrt",)
     rules = TensorRTRules()
@@ -64,7 +66,7 @@ class TensorRT(Backend):
 
 
 def plan_mismatches(model: str, built_with: Mapping[str, str], version: str | None, gpu: str | None) -> Iterator[str]:
-    """`version` is None where the server's is not known."""
+    """Says why a plan will not load here. `version` is None where the server's is not known."""
     if gpu is None or _capability(gpu) != _capability(built_with["gpu"]):
         yield f"The plan of {model} was built for {built_with['gpu']}, but this machine has {gpu or 'no GPU'}."
     if version is not None and _numbers(version) != _numbers(built_with["tensorrt"]):
@@ -72,10 +74,12 @@ def plan_mismatches(model: str, built_with: Mapping[str, str], version: str | No
 
 
 def _numbers(version: str) -> list[str]:
+    """Returns the four numbers of a version, without any suffix."""
     return re.findall(r"\d+", version)[:4]
 
 
 def _capability(gpu: str) -> str:
+    """Returns the part of a GPU's description that holds its compute capability."""
     return gpu.rpartition("(")[2]
 
 

@@ -26,6 +26,7 @@ _CUDA_GRAPH_GAIN = 1.1
 
 
 def compile_and_try(job: Job) -> Compiled:
+    """Builds a plan, calls it, and measures whether CUDA graphs make it faster."""
     import torch
 
     from .runner import TensorRTRunner
@@ -44,7 +45,7 @@ def compile_and_try(job: Job) -> Compiled:
 
 
 def compile_job(trt: ModuleType, job: Job, timing_cache: Path) -> tuple[Path, int]:
-    """The plan, and its number of profiles. This part needs no GPU if `trt` needs none."""
+    """Returns the plan, and its number of profiles. This part needs no GPU if `trt` needs none."""
     source = job.source
     if job.conversion:
         source = job.conversion.apply(ConversionJob(source, job.folder / "converted", job.feeds, symmetric=True))
@@ -57,6 +58,7 @@ def compile_job(trt: ModuleType, job: Job, timing_cache: Path) -> tuple[Path, in
 
 
 def _compile(trt: Any, source: Path, profiles: Sequence[Profile], timing_cache: Path, allows_tf32: bool) -> Any:
+    """Parses an ONNX file and returns the serialised plan. Timings of kernels are kept from build to build."""
     errors: list[str] = []
 
     class Logger(trt.ILogger):  # type: ignore[misc]

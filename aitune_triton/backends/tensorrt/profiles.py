@@ -19,7 +19,7 @@ class Profile(NamedTuple):
 
 
 def choose_profiles(calls: Sequence[tuple[Shapes, int]]) -> list[Profile]:
-    """One profile, or several that share out the widest axis. They do not overlap, so Triton's choice is clear."""
+    """Returns one profile, or several that share out the widest axis with no overlap, so that the choice is clear."""
     series = {
         (name, axis): [shapes[name][axis] for shapes, _ in calls]
         for name, shape in calls[0][0].items()

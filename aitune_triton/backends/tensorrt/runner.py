@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ _ALIGNMENT = 256
 
 
 class TensorRTRunner:
-    """One execution context for each profile of the plan."""
+    """Runs a plan, with one execution context for each of its profiles. A call does not wait for the GPU."""
+
+    library = "tensorrt"
 
     def __init__(self, path: Path, device: str, threads: int = 0) -> None:
         trt = self._trt = importlib.import_module("tensorrt")
@@ -46,17 +49,19 @@ class TensorRTRunner:
             for index in range(engine.num_optimization_profiles)
         ]
         self._contexts: dict[int, Any] = {}
+        self._one_at_a_time = threading.Lock()
 
     def __call__(self, feed: Tensors) -> Tensors:
-        with torch.cuda.device(self._device):
+        with self._one_at_a_time, torch.cuda.device(self._device):
             context, _inputs, outputs = self._bind(feed)
             self._stream.wait_stream(torch.cuda.current_stream())
             self._launch(context)
-            self._stream.synchronize()
+            # Whatever PyTorch does next with this memory, even once it is freed, then comes after the plan.
+            torch.cuda.current_stream().wait_stream(self._stream)
         return outputs
 
     def cuda_graph_speedup(self, feed: Tensors, cuda_seconds: Callable[[Callable[[], object]], float]) -> float:
-        """How much faster a captured launch is; 0 where the plan cannot be captured."""
+        """Measures how much faster a captured launch is; 0 where the plan cannot be captured."""
         self(feed)  # TensorRT must have run these shapes once.
         with torch.cuda.device(self._device):
             context, _inputs, _outputs = self._bind(feed)
@@ -75,7 +80,7 @@ class TensorRTRunner:
         return Port(name, _DTYPES.get(dtype, dtype.lower()), tuple(self._engine.get_tensor_shape(name)))
 
     def _bind(self, feed: Tensors) -> tuple[Any, Tensors, Tensors]:
-        """The caller keeps the inputs alive until the launch is over."""
+        """Returns a context that is ready to launch, with its inputs, which the caller keeps alive, and its outputs."""
         inputs = {port.name: self._as_input(feed[port.name], port) for port in self.inputs}
         context = self._context_for(inputs)
         for name, tensor in inputs.items():
@@ -93,19 +98,20 @@ class TensorRTRunner:
         return context, inputs, outputs
 
     def _as_input(self, tensor: torch.Tensor, port: Port) -> torch.Tensor:
-        """TensorRT reads it as its own dtype, whatever it holds. A slice may be contiguous and still not aligned."""
+        """Gives a tensor the plan's dtype and alignment, which TensorRT assumes. A slice may not be aligned."""
         tensor = tensor.detach().to(self._device, getattr(torch, port.dtype))
         is_usable = tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() % _ALIGNMENT == 0
         return tensor if is_usable else self._allocate(tensor.shape, port).copy_(tensor)
 
     def _allocate(self, shape: Sequence[int], port: Port) -> torch.Tensor:
-        """Aligned, and with an address even if it is empty."""
+        """Allocates an aligned tensor, which has an address even if it is empty."""
         dtype, count = getattr(torch, port.dtype), math.prod(shape)
         memory = torch.empty(count + _ALIGNMENT, dtype=dtype, device=self._device)
         start = -memory.data_ptr() % _ALIGNMENT // dtype.itemsize
         return memory[start : start + count].view(shape)
 
     def _context_for(self, inputs: Tensors) -> Any:
+        """Returns the execution context of the profile that takes these shapes, and makes it on first use."""
         for index, profile in enumerate(self.profiles):
             if all(
                 low <= size <= high
@@ -128,5 +134,5 @@ class TensorRTRunner:
 
 
 def _address(tensor: torch.Tensor) -> int:
-    """`data_ptr()` of an empty tensor is 0, which TensorRT takes for no address at all."""
+    """Returns a tensor's address. `data_ptr()` of an empty one is 0, which TensorRT takes for none."""
     return int(tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize)

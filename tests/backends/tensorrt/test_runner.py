@@ -87,7 +87,7 @@ def runner(monkeypatch, tmp_path):
     trt.init_libnvinfer_plugins = lambda logger, namespace: plugins.append(namespace)
     watched = Watched(trt)
     watched.__spec__ = None
-    stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda _: None, synchronize=lambda: None)
+    stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda _: None)  # It has no way to make the host wait.
     monkeypatch.setitem(sys.modules, "tensorrt", watched)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: stream)
