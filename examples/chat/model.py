@@ -22,9 +22,10 @@ class Message(TypedDict):
 
 
 def load_model(checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     return {
         "tokenizer": AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False),
-        "lm": AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, trust_remote_code=False),
+        "lm": AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, trust_remote_code=False).to(device),
     }
 
 
@@ -51,6 +52,7 @@ def run(
         raise RefusedError(f"'max_tokens' must be from 1 to {CONTEXT - length}, which is what is left of the context")
     sampling = {"temperature": temperature, "top_p": top_p} if temperature > 1e-5 else {}
 
+    inputs = inputs.to(lm.device)
     reply, sent, stops_at = [], 0, []
     for token in generate(lm, **inputs, max_new_tokens=max_tokens, do_sample=bool(sampling), **sampling):
         reply.append(token)
