@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def observe(stand_ins: Sequence[ForwardStandIn], call: Callable[[], T]) -> T:
-    """`call` raises `UserCodeError` if it fails. That stands only if it fails without the stand-ins too."""
+    """Makes a call with the stand-ins installed. If it fails only with them, the fault is ours and not the user's."""
     try:
         with installed(stand_ins):
             return call()

@@ -30,7 +30,7 @@ class Evaluation:
         return self.score([call.answer for call in self.calls])
 
     def score(self, answers: Sequence[Arrays]) -> Accuracy:
-        """`answers` are in the order of `calls`."""
+        """Runs the gate's metric on answers, which are in the order of `calls`."""
         gate, name = self.gate, getattr(self.gate.metric, "__name__", "<unnamed>")
         expected, actual = [self._result(call.answer) for call in self.calls], list(map(self._result, answers))
         with user_code("in the metric of accuracy_gate"):

@@ -51,7 +51,10 @@ def why_rows_depend(
 def _stretched_output(
     answer: Callable[[Arrays], Arrays], pair: Sequence[Arrays], row: Arrays, together: Arrays
 ) -> str | None:
-    """`row` may be the longer of the two, so that only its neighbour would be padded."""
+    """Returns an output whose shape for the neighbour of `row` changes when the two share a call.
+
+    `row` may be the longer of the two, so that only its neighbour would be padded.
+    """
     if all(array.ndim < 2 for array in together.values()):
         return None
     alone = answer_alone(pair[pair[0] is row], answer)
@@ -63,7 +66,7 @@ def _stretched_output(
 
 
 def _varied(kinds: list[list[Arrays]]) -> list[list[Arrays]]:
-    """A few kinds of request; first those with other inputs or flags, then other sizes."""
+    """Picks a few kinds of request; first those with other inputs or flags, then other sizes."""
     by_form: dict[Hashable, list[Arrays]] = {}
     for rows in kinds:
         form = tuple(

@@ -21,7 +21,10 @@ def client_counts(_: object, __: object, text: str | None) -> tuple[int, ...] | 
 
 
 def fraction(_: object, __: object, text: str) -> float:
-    """10%, 10 and 0.1 are the same: a bare number is a fraction below 1, and a percentage from there."""
+    """Reads a percentage.
+
+    10%, 10 and 0.1 are the same: a bare number is a fraction below 1, and a percentage from there.
+    """
     try:
         number = float(text.removesuffix("%"))
     except ValueError:

@@ -111,7 +111,10 @@ def _tensors(fields: Sequence[Field], places: dict[str, Place]) -> dict[str, Ten
 
 
 def _result_places(structure: Node) -> Iterator[tuple[str, Place]]:
-    """An answer is always an object, so one value and the items of a tuple go by their names on the wire."""
+    """Yields each output's place in a JSON answer.
+
+    An answer is always an object, so one value and the items of a tuple go by their names on the wire.
+    """
     if structure[0] == "sequence":
         for index, child in enumerate(structure[2]):
             yield from _places(child, (f"output_{index}",))

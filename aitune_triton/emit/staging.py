@@ -27,7 +27,7 @@ def require_writable(folder: Path, option: str) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """The kernel lifts the lock when its holder dies."""
+    """Holds a lock on a folder. The kernel lifts the lock when its holder dies."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -54,7 +54,7 @@ def staging_in(parent: Path | None) -> Iterator[Path]:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """What builds left behind when they were killed."""
+    """Removes what builds left behind when they were killed."""
     for sign in parent.glob(f"{STAGING_PREFIX}*/{_SIGN}"):
         with contextlib.suppress(OSError), locked(sign.parent, wait=False):
             shutil.rmtree(sign.parent)

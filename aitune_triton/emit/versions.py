@@ -13,7 +13,7 @@ from .signature import signature_parameters
 
 
 def our_parts(out: Path, name: str) -> set[str]:
-    """By the first line of their configs, so that the leftovers of a killed build count too."""
+    """Finds an entry's parts, also by their configs' first line, so that the leftovers of a killed build count."""
 
     def is_ours(folder: Path) -> bool:
         config = folder / "config.pbtxt"

@@ -26,7 +26,10 @@ class Condition:
     """PyTorch assumed that a size is not 1, or not all of a buffer, most often only to choose strides."""
 
     def relaxed(self, seen: Sequence[Sizes]) -> str:
-        """A condition about layout is lifted at those sizes of these calls that break it, for a proof to confirm."""
+        """Returns the condition, lifted at the lone sizes of these calls that break it only by their memory layout.
+
+        A proof then has to confirm the graph at those sizes.
+        """
         lifted: set[tuple[Axis, int]] = set()
         axes = axes_in(self.text)
         for sizes in (sizes for sizes in seen if self.about_layout and not satisfies(sizes, [self.text])):
@@ -49,7 +52,10 @@ def axes_in(text: str) -> list[Axis]:
 
 
 def assumed_conditions(sizes: Mapping[Axis, Any]) -> list[Condition]:
-    """`sizes` are the trace's own values for the axes and numbers that were left open."""
+    """Returns what a trace assumed about its sizes.
+
+    `sizes` are the trace's own values for the axes and numbers that were left open.
+    """
     symbolic = {axis: size for axis, size in sizes.items() if isinstance(size, torch.SymInt)}
     conditions = [Condition(f"{spell_axis(axis)} == {size}") for axis, size in sizes.items() if axis not in symbolic]
     if not symbolic:

@@ -14,7 +14,10 @@ from ..runtime.graphs.guard import CHECKS_HOLD
 def cut(
     model: ir.Model, taps: Sequence[tuple[str, Sequence[str]]], outputs: Sequence[str]
 ) -> Iterator[tuple[str, ir.Model]]:
-    """The steps in order, each with its module's path. The last of `taps` gets what no other step makes."""
+    """Cuts a model into an ensemble's steps, and yields each in order with its module's path.
+
+    The last of `taps` gets what no other step makes.
+    """
     graph = model.graph
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     step_of: dict[ir.Value, int] = {}
@@ -46,7 +49,7 @@ def cut(
 
 
 def _place_checks(graph: ir.Graph, flags: ir.Value, step_of: dict[ir.Value, int]) -> None:
-    """A check goes into the step that computes what it reads. In the last step, it would compute all that again."""
+    """Assigns each check to the step that computes what it reads. The last step would compute all that again."""
     home: dict[ir.Value, int] = {}
     for tapped, step in step_of.items():
         left = [tapped]
@@ -64,7 +67,7 @@ def _place_checks(graph: ir.Graph, flags: ir.Value, step_of: dict[ir.Value, int]
 
 
 def _conjuncts(flags: ir.Value) -> Iterator[ir.Value]:
-    """Those that hold one flag a row."""
+    """Yields the checks that `flags` joins by `And` and that hold one flag a row."""
     left = [flags]
     while left:
         value = _source_of(left.pop())
@@ -81,7 +84,7 @@ def _source_of(value: ir.Value) -> ir.Value:
 
 
 def _extract(graph: ir.Graph, offered: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
-    """With only those of the offered inputs that it reads."""
+    """Extracts the part of a graph that makes `outputs`, with only those of the offered inputs that it reads."""
     part = ir.convenience.extract(graph, offered, outputs)
     for unread in [value for value in part.inputs if not value.uses() and not value.is_graph_output()]:
         part.inputs.remove(unread)

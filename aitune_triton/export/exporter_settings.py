@@ -47,7 +47,10 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _rare_garbage_collection() -> Iterator[None]:
-    """Tracing makes millions of small objects, and each full collection walks all of PyTorch's and the model's."""
+    """Makes garbage collection rare within the block.
+
+    Tracing makes millions of small objects, and each full collection walks all of PyTorch's and the model's.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, 50, 50)
     try:
@@ -74,7 +77,10 @@ def _quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _symbolic_len(module: torch.nn.Module) -> Iterator[None]:
-    """The built-in `len(tensor)` must return an int, which would fix the batch size."""
+    """Makes `len(tensor)` symbolic in the module's code.
+
+    The built-in `len(tensor)` must return an int, which would fix the batch size.
+    """
 
     def length(value: Any) -> Any:
         return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else builtins.len(value)

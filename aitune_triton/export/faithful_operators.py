@@ -18,7 +18,7 @@ def _faithful() -> frozenset[str]:
 
 
 def operators_in(program: Any) -> set[str]:
-    """Those that compute a tensor. One that writes in place counts as its plain form."""
+    """Returns the names of the operators that compute a tensor. One that writes in place counts as its plain form."""
     graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule)]
     nodes = [node for graph in graphs for node in graph.nodes if hasattr(node.target, "overloadpacket")]
     return {operator_name(node) for node in nodes if node.meta.get("val") is not None}

@@ -13,13 +13,16 @@ op: Any = opset18
 
 
 def grouped_product_translations(graph: Graph) -> dict[Any, Callable[..., Any]]:
-    """By name, as libraries register operators of their own for it."""
+    """Returns a translation for each `grouped_mm`. It goes by name, as libraries register their own."""
     nodes = [node for node in graph.nodes if node.op == "call_function" and "grouped_mm" in str(node.target)]
     return {node.target: _grouped_product for node in nodes}
 
 
 def _grouped_product(rows: Any, weights: Any, offs: Any) -> Any:
-    """The rows are sorted by expert, and `offs` says where each expert's rows end."""
+    """Multiplies each expert's rows by its weights.
+
+    The rows are sorted by expert, and `offs` says where each expert's rows end.
+    """
     first_axis = op.Constant(value_ints=[0])
     ends, start, products = op.Cast(offs, to=INT64.dtype), first_axis, []
     for expert in range(weights.shape[0]):

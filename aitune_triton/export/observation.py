@@ -132,7 +132,7 @@ class _Untraced(TorchFunctionMode):
 
 
 def _asker(frame: FrameType | None) -> FrameType | None:
-    """The code of the model on whose behalf this frame runs. None if it is PyTorch's or Python's own business."""
+    """Returns the frame of the model's code that this one works for, or None if it is PyTorch's or Python's own."""
     while frame is not None and not _is_model_code(file := frame.f_code.co_filename):
         is_torchs = Path(file).is_relative_to(TORCH_FOLDER) and not file.endswith("serialization.py")
         if is_torchs or Path(file).is_relative_to(PACKAGE_FOLDER) or _is_housekeeping(frame):
@@ -147,7 +147,7 @@ def _is_housekeeping(frame: FrameType) -> bool:
 
 @functools.cache
 def _is_model_code(file: str) -> bool:
-    """The user's, or a library's other than PyTorch and what it stands on."""
+    """Tells whether a file is the user's, or of a library other than PyTorch and what that stands on."""
     parts = set(Path(file).parts)
     is_standard = Path(file).is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in parts
     is_machinery = is_inside(Path(file), (TORCH_FOLDER, PACKAGE_FOLDER)) or bool(parts & {"sympy", "mpmath"})

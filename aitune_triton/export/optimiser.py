@@ -65,7 +65,10 @@ def optimise(model: ir.Model) -> None:
 
 
 def _protect_near_neutral_constants(graph: ir.Graph) -> None:
-    """A later conversion may run the rules that were left out. They match only constants of rank 0."""
+    """Gives rank 1 to the constants that an optimiser would mistake for 0 or 1.
+
+    A later conversion may run the rules that were left out. They match only constants of rank 0.
+    """
     for node in [node for node in graph if node.op_type in _NEUTRAL]:
         rank = len(node.outputs[0].shape or ())
         for place, value in enumerate(node.inputs):

@@ -22,7 +22,10 @@ _MAY_DRAW = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu")
 
 
 def write_program(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -> Source:
-    """It is not cut into steps, and takes a whole number that the code branches on as an `int`."""
+    """Saves a trace as a `torch.export` program.
+
+    It is not cut into steps, and takes a whole number that the code branches on as an `int`.
+    """
     file, checks = folder / "model.pt2", copy.copy(trace.checks)
     rewrite_fused_attention(trace.program.graph)
     trace.program.graph_module.recompile()

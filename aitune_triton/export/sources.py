@@ -28,11 +28,11 @@ class Source:
 
 
 def tap_names(trace: Trace) -> list[tuple[str, list[str]]]:
-    """For each call of a module to cut at: its path, and the outputs that hold what it made."""
+    """Lists each call of a module to cut at: its path, and the outputs that hold what it made."""
     return [(owner, [f"step.{step}.{n}" for n in range(count)]) for step, (owner, count) in enumerate(trace.taps)]
 
 
 def output_names(trace: Trace) -> list[str]:
-    """Of all that the program returns."""
+    """Returns the names of all that the program returns."""
     taps = [name for _, names in tap_names(trace) for name in names]
     return [*(name for name, _, _ in trace.outcome.outputs), *taps, CHECKS_HOLD]

@@ -20,14 +20,14 @@ def cache_folder() -> Path:
 
 
 def is_installed_code(path: str | Path) -> bool:
-    """Whether a file belongs to Python, a library or this package, rather than to the user."""
+    """Tells whether a file belongs to Python, a library or this package, rather than to the user."""
     # On text, as it is asked of every file that a build imports.
     folders = f"/{path}/"
     return "/site-packages/" in folders or "/dist-packages/" in folders or f"{path}/".startswith(_INSTALLED_HOMES)
 
 
 def users_modules() -> dict[str, ModuleType]:
-    """The imported modules that are the user's own, by name."""
+    """Returns the imported modules that are the user's own, by name."""
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     own = [
         name
@@ -50,6 +50,6 @@ def file_digest(path: Path) -> str:
 
 
 def import_root(module_name: str) -> Path:
-    """The folder on the path from which a module was imported."""
+    """Returns the folder on the path from which a module was imported."""
     file = Path(str(sys.modules[module_name].__file__))
     return file.parents[module_name.count(".") + (file.stem == "__init__")]

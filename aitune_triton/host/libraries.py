@@ -17,7 +17,7 @@ def library_versions(more: Iterable[str] = ()) -> dict[str, str]:
 
 
 def distributions_of(modules: Iterable[str]) -> dict[str, str]:
-    """Their names and versions."""
+    """Returns the names and versions of the distributions that provide these modules."""
     homes = _distributions_by_package()
     names = {name for module in modules for name in homes.get(module.partition(".")[0], ())}
     return {name: importlib.metadata.version(name) for name in sorted(names, key=str.lower)}

@@ -17,10 +17,10 @@ _LEAST_STREAMS = 8
 
 
 def measure_pace(entry: Entry, requests: Sequence[Arrays], clients: int) -> StreamPace | None:
-    """None if no stream had a response."""
+    """Times the first response of streams, and the gaps between the others. Returns None if none had a response."""
 
     def waits(request: Arrays) -> list[float]:
-        """The milliseconds before each response."""
+        """Returns the milliseconds before each response."""
         moments = [time.perf_counter(), *(time.perf_counter() for _ in entry.stream(request))]
         return [(later - earlier) * 1e3 for earlier, later in itertools.pairwise(moments)]
 

@@ -89,7 +89,7 @@ class RecordedCall:
         return sum(map(math.prod, self.shapes))
 
     def resized(self, sizes: Mapping[tuple[int, int], int], origin: str) -> "RecordedCall":
-        """A new call, whose tensors are cut or repeated to these sizes, by tensor and axis."""
+        """Returns a new call, whose tensors are cut or repeated to these sizes, by tensor and axis."""
         tensors = self.tensors()
         for (place, axis), size in sizes.items():
             if length := tensors[place].shape[axis]:
@@ -99,7 +99,7 @@ class RecordedCall:
         return replace(self.with_values(tensors, self.numbers, origin), entry_rows=rows)
 
     def with_values(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float], origin: str) -> "RecordedCall":
-        """A new call, stored beside this one."""
+        """Returns a call with these values, stored beside this one."""
         file = self.file.with_name(f"{uuid.uuid4().hex}.pt")
         torch.save(list(tensors), file)
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)

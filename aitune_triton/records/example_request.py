@@ -34,7 +34,7 @@ class ExampleRequest:
 
 
 def example_request(calls: Sequence[EntryCall], interface: Interface) -> ExampleRequest | None:
-    """None for a stream whose inputs JSON cannot carry: only gRPC can call that."""
+    """Picks a small request to show the user. Returns None for a stream whose inputs JSON cannot carry."""
     request = _small_sample(calls, interface)
     fields = [field for field in interface.inputs if field.name in request]
     is_plain = all(field.dtype != "float16" for field in interface.outputs)
@@ -77,7 +77,7 @@ def _small_sample(calls: Sequence[EntryCall], interface: Interface) -> Arrays:
 
 
 def _fits_generate(array: Array, field: Field, interface: Interface) -> bool:
-    """That endpoint takes no shapes: it gives all the values to the last open axis."""
+    """Tells whether Triton's `/generate` can carry an input. It gives all the values to the last open axis."""
     if field.kind in (Kind.BLOB, Kind.BYTES_ROWS) or field.dtype == "float16" or not array.size:
         return False
     open_axes = [axis for axis, size in enumerate(input_shape(field, interface)) if size < 0]

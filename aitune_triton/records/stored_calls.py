@@ -70,7 +70,7 @@ def read_calls(path: Path) -> list[EntryCall]:
 
 
 def raw_bytes(array: Array) -> bytes:
-    """A tensor's content as Triton takes it; each string has its length before it."""
+    """Returns a tensor's content as Triton takes it; each string has its length before it."""
     if array.dtype != object:
         return array.tobytes()
     return b"".join(len(row).to_bytes(4, "little") + row for row in array.flat)

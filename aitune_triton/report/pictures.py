@@ -67,7 +67,7 @@ def latency_chart(loads: Sequence[Load]) -> Chart | None:
 
 
 def trade_offs(attempts: Sequence[Attempt], accuracy: Accuracy | None) -> Iterator[TradeOff]:
-    """For each module with a lower precision that was timed: by the gate's metric, or else by the largest error."""
+    """Yields a plot of speed against accuracy for each module on which a lower precision was timed."""
     for module in dict.fromkeys(attempt.module for attempt in attempts):
         timed = [(a, a.speedup) for a in attempts if a.module == module and a.speedup is not None]
         measured = [(a, gain, a.score if accuracy else a.largest_error) for a, gain in timed]
@@ -104,7 +104,7 @@ def _ticks(largest: float, least: float = 0) -> list[float]:
 
 
 def served_graph(models: Sequence[ServedModel]) -> Graph:
-    """Each model comes after those that feed it."""
+    """Lays the models out as boxes and arrows, each after those that feed it."""
     places: dict[str, tuple[int, int]] = {}
     filled: collections.Counter[int] = collections.Counter()
     for model in models:

@@ -85,7 +85,7 @@ class OnnxModule(torch.nn.Module):
         return loaded.runner(feed)
 
     def release(self) -> None:
-        """Close the session and free its memory. The next call opens a new one."""
+        """Closes the session and frees its memory. The next call opens a new one."""
         self._loaded.runner = None
 
     def _apply(self, fn: Any, recurse: bool = True) -> "OnnxModule":

@@ -63,7 +63,7 @@ class Pipeline:
         return find_modules(self.model)
 
     def find_modules_again(self) -> None:
-        """A model may make modules on its first call."""
+        """Lists the model's modules anew, as it may have made some on its first call."""
         self.modules = find_modules(self.model)
 
     def function(self, step: str) -> Callable[..., Any]:
@@ -95,7 +95,7 @@ class Pipeline:
         return self.function("postprocess")(result) if "postprocess" in self.steps else result
 
     def results(self, result: Any) -> Generator[Any, None, None]:
-        """What `run` yields, or else the one thing that it returned."""
+        """Yields what `run` yields, or else the one thing that it returned."""
         if not is_stream(result):
             yield result
             return
@@ -115,7 +115,7 @@ class Pipeline:
         return is_stream(result)
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        """The response; of a stream, a list of them."""
+        """Runs all the steps. Returns the response, or for a stream a list of them."""
         responses: list[Any] = []
         return responses if self.respond(arguments, responses.append) else responses[0]
 

@@ -26,7 +26,7 @@ class Goal:
     calls_on_reserves = True
 
     def hop_seconds(self, pieces: int) -> float:
-        """What a call loses on its way to other processes and back."""
+        """Estimates what a call loses on its way to other processes and back."""
         return 1e-3
 
     def check_recording(self, recording: Recording) -> None:
@@ -35,7 +35,7 @@ class Goal:
     def check_trace(
         self, trace: Trace, group: CallGroup, taken: Sequence[RecordedCall], moving: Sequence[Family]
     ) -> None:
-        """`taken` are the calls that meet the trace's conditions."""
+        """Raises if a trace cannot serve this layout. `taken` are the calls that meet the trace's conditions."""
 
     def why_not_merged(self, calls: Sequence[RecordedCall]) -> str | None:
         return None
@@ -54,7 +54,10 @@ class EnsembleGoal(Goal):
         self._model_has_limit = bool(survey.own_limits)
 
     def needs(self, must_answer: bool, is_beyond: bool) -> bool:
-        """A user who asks for an ensemble accepts that it refuses sizes beyond the samples."""
+        """Tells whether a graph has to take a call.
+
+        A user who asks for an ensemble accepts that it refuses sizes beyond the samples.
+        """
         return must_answer or (is_beyond and self.is_optional)
 
     def hop_seconds(self, pieces: int) -> float:

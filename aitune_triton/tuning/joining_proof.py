@@ -183,7 +183,10 @@ class _Graph:
 def _through_a_twin(
     graph: _Graph, own: Joining | None, twins: Sequence[tuple[_Graph, Joining | None]]
 ) -> Joining | None:
-    """Libraries leave out a mask that is all ones, and only the graph that takes it can be padded."""
+    """Batches a graph's calls through its masked counterpart, where that allows more.
+
+    Libraries leave out a mask that is all ones, and only the graph that takes it can be padded.
+    """
     joining_twins = [(twin, joining) for twin, joining in twins if joining and graph.calls]
     for twin, joining in sorted(joining_twins, key=lambda pair: -len(pair[1].lengths)):
         is_better = own is None or len(joining.lengths) > len(own.lengths)
@@ -194,7 +197,7 @@ def _through_a_twin(
 
 
 def _masks_to_add(graph: _Graph, twin: _Graph) -> tuple[Mask, ...] | None:
-    """None, unless the twin's calls are this graph's but for more inputs, each as long as one of the others."""
+    """Returns the masks that turn this graph's calls into the twin's, or None if they differ in more."""
     mine, theirs = graph.tuned.contract, twin.tuned.contract
     limits = [{(c.tensor_names[index], limit) for index, limit in c.index_limits} for c in (mine, theirs)]
     numbers = [(c.number_names, c.constants) for c in (mine, theirs)]
@@ -216,14 +219,14 @@ def _masks_to_add(graph: _Graph, twin: _Graph) -> tuple[Mask, ...] | None:
 
 
 def _have_the_same_constants(mine: Contract, theirs: Contract) -> bool:
-    """Whether the two differ only by arguments that are tensors, which the second has and the first has not."""
+    """Tells whether the two differ only by arguments that are tensors, which the second has and the first has not."""
     own, other = dict(mine.signature[0]), dict(theirs.signature[0])
     is_part = own.keys() <= other.keys() and other.keys() - own.keys() <= set(theirs.tensor_names)
     return is_part and all(_without_places(node) == _without_places(other[name]) for name, node in own.items())
 
 
 def _without_places(node: Any) -> Any:
-    """One more tensor moves those after it."""
+    """Drops the numbers of the tensors from a signature, as one more tensor moves those after it."""
     if not isinstance(node, tuple):
         return node
     return ("tensor",) if node[:1] == ("tensor",) else tuple(map(_without_places, node))

@@ -15,7 +15,10 @@ _KEPT_STEPS = (1, 8, 32)
 
 
 def with_later_steps(group: CallGroup, replayer: Replayer, classes: ClassTable) -> CallGroup:
-    """The module is called again and again on the same arguments, for as long as it grows a tensor inside them."""
+    """Adds the calls of a loop's later steps.
+
+    The module is called again and again on the same arguments, for as long as it grows a tensor inside them.
+    """
     varying = varying_axes([call.shapes for call in group.calls])
     first = next((call for call in group.calls if call.must_answer), None)
     if first is None or group.bounds or any(axis for _, axis in varying):

@@ -25,7 +25,7 @@ MaskLength = tuple[int, int, int]
 
 
 def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable, max_requests: int) -> CallGroup | None:
-    """None if the recorded calls are such already, or if the module does not take any."""
+    """Makes up padded batches of a loop's calls. Returns None if the recorded ones are such, or none is taken."""
     loops = [group for group in recording.groups if any(call.weight > 1 for call in group.calls)]
     if not loops:
         return None
@@ -54,7 +54,7 @@ class _Maker:
         self._calls = sorted({call.shapes: call for call in wanted}.values(), key=lambda call: call.elements)
 
     def find_masks(self) -> dict[str, MaskLength]:
-        """The parameters that were left out, for which all ones change nothing and a zero does."""
+        """Finds the parameters that were left out, for which all ones change nothing and a zero does."""
         shapes, given = [call.shapes for call in self._group.calls], dict(self._group.signature[0])
         leaders = [family.leader for family in families([a for a in varying_axes(shapes) if a[1]], shapes)]
         lengths = [(*leader, longer_by) for leader, longer_by in itertools.product(leaders, (1, 0))]

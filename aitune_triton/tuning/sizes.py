@@ -24,7 +24,7 @@ def varying_axes(seen: Sequence[Sizes]) -> list[Axis]:
 
 
 def equal_axes(axes: Sequence[Axis], seen: Sequence[Sizes]) -> dict[Axis, Axis]:
-    """For each axis that always equalled an earlier one, the first such."""
+    """Maps each axis that always equalled an earlier one to the first such."""
     firsts: dict[tuple[Any, ...], Axis] = {}
     first_of = {axis: firsts.setdefault(_series(axis, seen), axis) for axis in axes}
     return {axis: first for axis, first in first_of.items() if axis != first}
@@ -55,7 +55,10 @@ class Family:
         return sizes
 
     def reach(self, takes: Callable[[Sizes], bool], base: Sizes) -> tuple[int, int | None]:
-        """How far below and above the calls' sizes it can go without a break. None: there is no limit in sight."""
+        """Returns how far below and above the calls' sizes a graph goes without a break.
+
+        None means no limit in sight.
+        """
         lowest = self.low
         while lowest > 1 and self.low - lowest < _MOST_COMBINATIONS and takes(self.at(lowest - 1, base)):
             lowest -= 1
@@ -85,7 +88,7 @@ def families(axes: Sequence[Axis], seen: Sequence[Sizes]) -> list[Family]:
 
 
 def conditions_with_gaps(texts: Sequence[str], moving: Sequence[Family], base: Sizes) -> list[str]:
-    """Those that cut sizes out of the ranges that the calls span."""
+    """Returns the conditions that cut sizes out of the ranges that the calls span."""
     return [text for text in texts if not all(map(compile_condition(text), _grid(text, moving, base)))]
 
 

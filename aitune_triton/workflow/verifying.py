@@ -59,7 +59,7 @@ def verify(
 
 
 def _answered_by_pytorch(repository: Path, manifest: Manifest, file: Path) -> list[EntryCall]:
-    """By the model and the code that the repository holds, with no graph in them."""
+    """Answers a file's requests with the repository's own model and code, and no graph in them."""
     requests, folder = read_requests(file, manifest.interface), repository / manifest.python_folders[0]
     from ..runtime.graphs.gpu_settings import working_on
     from ..runtime.worker.bundle import load_pipeline

@@ -11,7 +11,7 @@ _LEAST_BYTES = 4 << 20
 
 
 def is_worth_fusing(path: Path) -> bool:
-    """A transformer, and not so small that nothing could be gained."""
+    """Tells whether a graph is a transformer, and not so small that nothing could be gained."""
     if sum(file.stat().st_size for file in path.parent.iterdir()) < _LEAST_BYTES:
         return False
     operators = {node.op_type for node in all_nodes(read_structure(path).graph)}

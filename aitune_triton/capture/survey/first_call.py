@@ -37,7 +37,10 @@ def find_set_up(model: UserModel, answer: Answer, requests: Sequence[Arrays], co
     settings = {path for path in before_modules if isinstance(changes.get(path, fresh), _SETTINGS)}
 
     def can_be_undone(paths: set[str]) -> bool:
-        """A flag that says "this is set up" looks like a setting. Without it the set-up happens again, and shows."""
+        """Tells whether a later request is right without these changes.
+
+        A flag that says "this is set up" looks like a setting. Without it the set-up happens again, and shows.
+        """
         fresh.restore()
         answer(requests[0])
         fresh.restore(paths)

@@ -29,7 +29,7 @@ def random_state() -> bytes:
 
 
 def depends_on_seed(answer: SeededAnswer, requests: Sequence[Arrays], compare: Compare) -> bool:
-    """Some models draw numbers and then ignore them, so it is the answers that count."""
+    """Tells whether another seed gives another answer. Some models draw numbers and then ignore them."""
     seed_everything(SEED)
     untouched = random_state()
     for request in requests[:4]:

@@ -15,7 +15,7 @@ _LEADS_TO = "lead to "
 
 
 def require(good: torch.Tensor, what_else: str) -> None:
-    """For lowerings. `what_else` ends the sentence "the values of 'x' lead to ..."."""
+    """Adds a check to a lowering. `what_else` ends the sentence "the values of 'x' lead to ..."."""
     ASSERTION(good, _LEADS_TO + what_else)
 
 

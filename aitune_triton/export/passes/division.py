@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def _safe_divisor(divisor: torch.Tensor, given: Any) -> torch.Tensor:
-    """1 in place of 0, and of -1, by which the lowest integer cannot be divided."""
+    """Checks for zero, and puts 1 in place of 0 and of -1, by which the lowest integer cannot be divided."""
     if isinstance(given, int) and given not in (0, -1):
         return divisor
     require(divisor != 0, "an integer division by zero")

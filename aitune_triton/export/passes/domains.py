@@ -32,7 +32,7 @@ def _is_place_in(indices: torch.Tensor, sizes: Any) -> torch.Tensor:
 
 
 def _are_classes(scores: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
-    """The arguments after the target are the weight, the reduction and the class to ignore."""
+    """Tells whether each target is a class. `rest` is the weight, the reduction and the class to ignore."""
     ignored = rest[2] if len(rest) > 2 else _IGNORED_CLASS
     classes = scores.shape[1 if scores.ndim > 1 else 0]
     return not target.is_floating_point() and _is_place_in(target, [classes]) | (target == ignored)
@@ -44,7 +44,7 @@ def _are_bags(table: torch.Tensor, places: torch.Tensor, starts: torch.Tensor, *
 
 
 def _with_finite_result(operator: Any) -> Callable[..., Any]:
-    """PyTorch squares in float64, and takes the mean in the same pass."""
+    """Adds a check that a variance is finite. PyTorch squares in float64, and takes the mean in the same pass."""
 
     def check(*args: Any, **options: Any) -> Any:
         result = operator(*args, **options)

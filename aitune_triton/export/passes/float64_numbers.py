@@ -21,7 +21,7 @@ def _scalar_tensor(number: Any, dtype: int = -1, layout: Any = "", device: Any =
 
 
 def _filling(operator: Any) -> Callable[..., Any]:
-    """For operators whose last argument is the number that they fill a tensor with."""
+    """Returns the lowering of an operator whose last argument is the number that it fills a tensor with."""
 
     def lower(*args: Any, **options: Any) -> Any:
         *rest, number = args

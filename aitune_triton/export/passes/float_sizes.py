@@ -49,7 +49,7 @@ _BY_NAME = {function.__name__: translation for function, translation in _FUNCTIO
 
 
 def keep_float_sizes_exact(graph: Graph, _: ValueChecks) -> None:
-    """Each whole number that is made from floats becomes one node, which holds the formula."""
+    """Turns each whole number that is made from floats into one node, which holds the formula."""
     for node in graph.nodes:
         if isinstance(node.meta.get("val"), torch.SymInt) and any(map(_is_float, node.all_input_nodes)):
             node.args, node.target = (_formula(node),), whole_number
@@ -63,7 +63,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _formula(node: Node) -> Any:
-    """A function's name, then its operands: numbers, sizes, tensors of one value, or formulas."""
+    """Returns a node as a function's name and its operands: numbers, sizes, tensors of one value, or formulas."""
     if operator_name(node) in ("item", "_local_scalar_dense"):
         return node.args[0]
     if node.target not in _FUNCTIONS:
@@ -81,7 +81,7 @@ def _evaluate(term: Any) -> Any:
 
 
 def whole_number(formula: Any) -> Any:
-    """Both the node's target and its translation."""
+    """Evaluates a formula in ONNX. It is both the node's target and its translation."""
     return op.Cast(_evaluate(formula), to=ir.DataType.INT64)
 
 

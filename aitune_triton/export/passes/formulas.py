@@ -54,7 +54,7 @@ def _expm1(x: torch.Tensor) -> Any:
 
 
 def _clamp(x: torch.Tensor, min: Any = None, max: Any = None) -> Any:
-    """ONNX takes the largest float for a missing bound, so inf would become finite."""
+    """Lowers a clamp with one bound. ONNX takes the largest float for a missing bound, so inf would become finite."""
     if (min is None) == (max is None) or not x.is_floating_point():
         return NotImplemented
     return torch.maximum(*promoted(x, min)) if max is None else torch.minimum(*promoted(x, max))
@@ -79,7 +79,7 @@ def _signbit(x: torch.Tensor) -> Any:
 
 
 def _scatter_mean(x: torch.Tensor, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True) -> Any:
-    """The exporter keeps the last value instead."""
+    """Lowers a scatter that takes the mean. The exporter keeps the last value instead."""
     if reduce != "mean":
         return NotImplemented
     total = x.scatter_reduce(dim, index, source, "sum", include_self=include_self)
@@ -88,7 +88,7 @@ def _scatter_mean(x: torch.Tensor, dim: int, index: Any, source: Any, reduce: st
 
 
 def _vector_norm(x: torch.Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-    """The exporter ignores `keepdim` where no axis is given."""
+    """Lowers a norm over all axes. The exporter ignores `keepdim` where no axis is given."""
     if dim is not None or not keepdim:
         return NotImplemented
     return aten.linalg_vector_norm.default(x, ord, **options).reshape([1] * x.ndim)

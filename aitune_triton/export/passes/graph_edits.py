@@ -9,7 +9,7 @@ Call = Callable[..., Node]
 
 
 def caller(graph: Graph) -> Call:
-    """Each call adds a node, at the graph's present place of insertion."""
+    """Returns a function that adds a node at the graph's present place of insertion."""
 
     def call(operator: Any, *args: Any, **kwargs: Any) -> Node:
         return graph.call_function(operator, args, kwargs)
@@ -18,6 +18,6 @@ def caller(graph: Graph) -> Call:
 
 
 def operator_name(node: Node) -> str:
-    """Without its overload, and without the mark of writing in place."""
+    """Returns a node's operator, without its overload and without the mark of writing in place."""
     name = str(getattr(node.target, "__name__", "")).partition(".")[0]
     return name if name.endswith("__") else name.removesuffix("_")

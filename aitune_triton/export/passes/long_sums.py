@@ -47,7 +47,7 @@ def _group_norm(x: torch.Tensor, groups: int, weight: Any = None, bias: Any = No
 
 
 def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, _: Any, is_own: bool, *rest: Any) -> Any:
-    """The rest is the momentum, epsilon and a flag for cuDNN."""
+    """Lowers an instance norm to a group norm. `rest` is the momentum, epsilon and a flag for cuDNN."""
     return _group_norm(x, x.shape[1], weight, bias, rest[1]) if is_own and mean is None else NotImplemented
 
 

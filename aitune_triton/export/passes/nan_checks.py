@@ -69,7 +69,10 @@ def _is_float_tensor(node: Node) -> bool:
 
 
 def _holds_none(tensor: Node, kept_axes: int, call: Call, *, inf: bool, may_hold_inf: bool) -> Node:
-    """A sum is NaN if any term is, and it is the fastest way through a tensor."""
+    """Adds a flag that a tensor holds no NaN, or with `inf` no inf either.
+
+    A sum is NaN if any term is, and it is the fastest way through a tensor.
+    """
     axes = list(range(kept_axes, tensor.meta["val"].ndim))
     if inf:
         tensor = call(aten.sub.Tensor, tensor, tensor)

@@ -9,7 +9,7 @@ Lowerings = dict[Any, Callable[..., Any]]
 
 
 def promoted(*operands: Any) -> list[torch.Tensor]:
-    """Two operands, as tensors of the dtype in which PyTorch combines them."""
+    """Returns two operands as tensors of the dtype in which PyTorch combines them."""
     dtype = torch.result_type(*operands)
     device = next(operand.device for operand in operands if isinstance(operand, torch.Tensor))
     return [
@@ -25,5 +25,5 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 def has_minus_sign(x: torch.Tensor) -> torch.Tensor:
-    """True of -0.0 too."""
+    """Tells which elements are negative, -0.0 included."""
     return (x < 0) | (torch.ones_like(x) / x < 0)

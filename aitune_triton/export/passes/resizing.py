@@ -20,7 +20,7 @@ _CUBIC = -0.75
 
 
 def _axes(image: torch.Tensor, sizes: Any, scales: Any) -> list[tuple[int, Any, float | None]]:
-    """Each axis with its new size and its scale. The last comes first, as it is the slowest to gather along."""
+    """Lists each axis with its new size and its scale. The last comes first, as it is the slowest to gather along."""
     scales = scales or [None] * (image.ndim - 2)
     sizes = sizes or [torch.sym_int(old * scale) for old, scale in zip(image.shape[2:], scales, strict=True)]
     for new, scale in zip(sizes, scales, strict=True):
@@ -42,7 +42,10 @@ def _step(image: torch.Tensor, old: Any, new: Any, scale: float | None) -> torch
 
 
 def _repeats_evenly(old: Any, new: Any, scale: float | None) -> bool:
-    """A whole factor whose inverse does not round down. ONNX Runtime is right there, and fast."""
+    """Tells whether a resize is by a whole factor whose inverse does not round down.
+
+    ONNX Runtime is right there, and fast.
+    """
     factor = scale or (new / old if isinstance(old, int) and isinstance(new, int) else 0.5)
     return float(factor).is_integer() and float(np.float32(1 / factor)) * factor >= 1
 
@@ -62,7 +65,10 @@ def _nearest(image: torch.Tensor, sizes: Any, scales: Any, *, offset: float) -> 
 
 
 def _require_one_meaning(source: torch.Tensor, old: Any, new: Any) -> None:
-    """Where a size stays or doubles, some of PyTorch's kernels ignore the scale and others do not."""
+    """Adds a check that PyTorch's kernels agree on this resize.
+
+    Where a size stays or doubles, some of PyTorch's kernels ignore the scale and others do not.
+    """
     old, new = _number(old, source, torch.int64), _number(new, source, torch.int64)
     positions = torch.arange(source.shape[0], device=source.device)
     is_even = (source * new <= positions * old) & (positions * old < (source + 1) * new)
@@ -84,7 +90,7 @@ def _cubic_weights(t: torch.Tensor) -> dict[int, torch.Tensor]:
 
 
 def _interpolate(image: torch.Tensor, sizes: Any, align_corners: bool, scales: Any, *, weights: Any) -> Any:
-    """The usual linear cases are left to ONNX's own resize, which is faster."""
+    """Lowers a linear or cubic resize. The usual linear cases are left to ONNX's own resize, which is faster."""
     axes = _axes(image, sizes, scales)
     is_usual = all(float(scale).is_integer() or (scale == 0.5 and not align_corners) for scale in scales or ())
     if is_usual and weights is _linear_weights:

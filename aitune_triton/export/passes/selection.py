@@ -11,7 +11,7 @@ aten = torch.ops.aten
 
 
 def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
-    """The exporter multiplies by a mask and sums, which spreads inf and rounds large integers."""
+    """Gathers a diagonal. The exporter multiplies by a mask and sums, which spreads inf and rounds large integers."""
     x = x.movedim((dim1, dim2), (-2, -1))
     (rows, columns), row, column = x.shape[-2:], max(-offset, 0), max(offset, 0)
     length = torch.sym_max(torch.sym_min(rows - row, columns - column), 0)
@@ -20,17 +20,17 @@ def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) ->
 
 
 def _stable_sort(x: torch.Tensor, *, stable: Any, dim: int = -1, descending: bool = False) -> Any:
-    """ONNX breaks ties by position."""
+    """Lowers a stable sort to a plain one, as ONNX breaks ties by position."""
     return aten.sort.default(x, dim, descending)
 
 
 def _topk(x: torch.Tensor, k: int, *options: Any) -> Any:
-    """ONNX needs an axis."""
+    """Lowers `topk` of a tensor of rank 0, as ONNX needs an axis."""
     return NotImplemented if x.ndim or k != 1 else (x.clone(), x.new_zeros((), dtype=torch.int64))
 
 
 def _split(x: torch.Tensor, size: Any, dim: int = 0) -> Any:
-    """Into pieces whose size is open, as by `chunk`. How many there are is already a condition of the trace."""
+    """Lowers a split into pieces of an open size, as by `chunk`. Their number is already a condition of the trace."""
     if isinstance(size, int):
         return NotImplemented
     count = int((x.shape[dim] + size - 1) // size)
@@ -38,14 +38,14 @@ def _split(x: torch.Tensor, size: Any, dim: int = 0) -> Any:
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
-    """The exporter does not broadcast the source."""
+    """Lowers a copy that broadcasts its source, which the exporter does not."""
     if statically_known_true(sym_eq(target.shape, source.shape)):
         return NotImplemented
     return source.to(target.dtype).expand(target.shape).clone()
 
 
 def _where(condition: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> Any:
-    """ONNX Runtime cannot choose among booleans."""
+    """Lowers a choice between booleans, which ONNX Runtime cannot make."""
     if first.dtype == second.dtype == torch.bool:
         return (condition & first) | (~condition & second)
     return NotImplemented

@@ -15,7 +15,10 @@ aten = torch.ops.aten
 
 
 def skip_unread_positions(graph: Graph, taps: Collection[Node]) -> None:
-    """`taps` are the outputs that only mark where an ensemble is cut."""
+    """Moves a choice of positions in front of its linear layer.
+
+    `taps` are the outputs that only mark where an ensemble is cut.
+    """
     call = caller(graph)
     for layer in graph.find_nodes(op="call_function", target=aten.linear.default):
         while choice := _only_choice(layer, taps):
@@ -31,7 +34,7 @@ def skip_unread_positions(graph: Graph, taps: Collection[Node]) -> None:
 
 
 def _only_choice(layer: Node, taps: Collection[Node]) -> Node | None:
-    """Its one reader, if that takes fixed places along another axis than the rows' and the features'."""
+    """Returns a layer's one reader, if that takes fixed places along another axis than the rows' and the features'."""
     readers = [user for user in layer.users if not _only_marks(user, taps)]
     if len(readers) != 1 or readers[0].target not in (aten.select.int, aten.slice.Tensor) or readers[0].kwargs:
         return None

@@ -14,11 +14,12 @@ Sources = dict[Node, set[int]]
 
 
 def value_sources(graph: Graph, inputs: Sequence[Node]) -> Sources:
+    """Returns, for each node, the inputs on whose values it depends."""
     return _sources(graph, inputs, ignoring=_SIZE_ONLY)
 
 
 def all_sources(graph: Graph, inputs: Sequence[Node]) -> Sources:
-    """Through values or through sizes."""
+    """Returns, for each node, the inputs on whose values or sizes it depends."""
     return _sources(graph, inputs, ignoring=set())
 
 

@@ -20,7 +20,10 @@ FUSED_ATTENTION_KERNELS = (torch.ops.aten._transformer_encoder_layer_fwd, torch.
 
 
 def sizes_may_be_one() -> contextlib.AbstractContextManager[Any]:
-    """Without this, the exporter takes every dynamic size to be 2 or more, and keeps no note of it."""
+    """Lets dynamic sizes be 1.
+
+    Without this, the exporter takes every dynamic size to be 2 or more, and keeps no note of it.
+    """
     patch: contextlib.AbstractContextManager[Any] = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     return patch
 
@@ -38,12 +41,12 @@ def writes_in_place(operator: Any) -> bool:
 
 
 def own_symbol(size: torch.SymInt) -> Any:
-    """As it was made, before the trace found it equal to something else."""
+    """Returns a size's symbol as it was made, before the trace found it equal to something else."""
     return size.node._expr
 
 
 def assumptions(environment: Any) -> Iterator[tuple[Any, str, int]]:
-    """All that a trace took to be true, each with the file and line that asked, where those are known."""
+    """Yields all that a trace took to be true, each with the file and line that asked, where those are known."""
     for guard in environment.guards:
         frame = guard.sloc.framework_loc
         yield guard.expr, getattr(frame, "filename", ""), getattr(frame, "lineno", 0)

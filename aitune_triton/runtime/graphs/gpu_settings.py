@@ -38,7 +38,10 @@ def is_large(storage: torch.UntypedStorage) -> bool:
 
 
 def large_ones_on_host(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
-    """A `map_location` for a step that reads no weights. They stay mapped from the file, and so take no memory."""
+    """Keeps large weights off the GPU, as the `map_location` of a step that reads none.
+
+    They stay mapped from the file, and so take no memory.
+    """
     return storage if is_large(storage) else None
 
 

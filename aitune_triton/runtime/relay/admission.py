@@ -55,7 +55,7 @@ class Admission:
         return None
 
     def has_waited_too_long(self, accepted_at: float, now: float) -> bool:
-        """For a request that has no slot yet. Its client may have left unseen."""
+        """Tells whether a request that has no slot yet should be given up. Its client may have left unseen."""
         return self._max_queue is None and now > accepted_at + _MAX_QUEUED_SECONDS
 
     def enter(self, size: int, now: float) -> None:

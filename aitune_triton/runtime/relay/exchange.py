@@ -116,7 +116,10 @@ def _from_array(name: str, array: Array) -> Any:
 
 
 def _retyped(tensor: Any, code: int) -> Any:
-    """The same memory under another type. Only DLPack carries bfloat16, and this process has no PyTorch to read it."""
+    """Returns the same memory under another type.
+
+    The same memory under another type. Only DLPack carries bfloat16, and this process has no PyTorch to read it.
+    """
     capsule = tensor.to_dlpack()
     ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _CODE_OFFSET).value = code
     return pb_utils.Tensor.from_dlpack(tensor.name(), capsule)

@@ -209,7 +209,10 @@ class Relay:
             self._last_sign = now
 
     def _first_late_request(self, now: float) -> OpenRequest | None:
-        """The requests of a sequence wait for each other, and leaving one out would change what follows."""
+        """Returns the first queued request if it has waited too long.
+
+        One of a sequence never has: those wait for each other, and leaving one out would change what follows.
+        """
         first = self._open.queued[0] if self._open.queued else None
         if first and first.request.step is None and self._admission.has_waited_too_long(first.accepted_at, now):
             return first

@@ -59,7 +59,7 @@ class Tickets:
         return before - len(self._issued_at)
 
     def _take_back(self, number: int, now: float) -> None:
-        """Triton's queues keep their order, so the earlier tickets are through too, or lost."""
+        """Frees a ticket and all earlier ones. Triton's queues keep their order, so those are through too, or lost."""
         if number in self._issued_at:
             self._longest_trip = max(now - self._issued_at[number], 0.9 * self._longest_trip)
         self._last_return = now

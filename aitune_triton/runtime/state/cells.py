@@ -356,7 +356,10 @@ class ScriptCell(Cell):
 
 
 def _as_tuple(value: Any) -> Any:
-    """TorchScript hands out a new list or dict each time that one is read."""
+    """Freezes nested lists and dicts for comparing.
+
+    TorchScript hands out a new list or dict each time that one is read.
+    """
     if isinstance(value, dict):
         value = list(value.items())
     return tuple(map(_as_tuple, value)) if isinstance(value, list | tuple) else value

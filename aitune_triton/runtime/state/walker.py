@@ -252,7 +252,7 @@ class _Opener:
         self._place.members.append(("__class__", cls))
 
     def _open_module(self, module: torch.nn.Module) -> None:
-        """Children, weights and buffers get the paths under which users know them."""
+        """Adds a module's children, weights and buffers, under the paths by which users know them."""
         members = self._place.members
         members[:] = [(name, member) for name, member in members if name not in _MODULE_TABLES]
         for table in (vars(module).get(name, {}) for name in _MODULE_TABLES):

@@ -35,7 +35,10 @@ class Binder:
         return arguments | dict(sorted(extra.items()))
 
     def canonical(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Numeric defaults are filled in, as they may become graph inputs; other defaults are left out."""
+        """Names a call's arguments, in the same way however they were passed.
+
+        Numeric defaults are filled in, as they may become graph inputs; other defaults are left out.
+        """
         if (form := (len(args), *kwargs)) not in self._forms:
             self._forms[form] = self._places(len(args), kwargs)
         values, arguments = (*args, *kwargs.values()), {}
@@ -46,7 +49,7 @@ class Binder:
         return arguments
 
     def _places(self, count: int, keywords: Iterable[str]) -> list[tuple[str, Any, Any]]:
-        """For calls of one form: each argument's name, its place among the values given, and its default."""
+        """Lists, for calls of one form, each argument's name, its place among the values given, and its default."""
         places = self.bind(range(count), {name: place for place, name in enumerate(keywords, count)})
         if self._rest in places:
             places[str(self._rest)] = slice(len(self._by_position), count)

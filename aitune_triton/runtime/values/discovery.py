@@ -39,7 +39,7 @@ class FoundModule:
 
 
 def members(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """What an object holds, each with its path. No property is read."""
+    """Yields what an object holds, each with its path. No property is read."""
     if isinstance(value, _ATOMS + _BORDERS):
         return
     try:
@@ -79,7 +79,7 @@ def data_globals(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object that the roots hold, once, under its shortest path."""
+    """Yields each object that the roots hold, once, under its shortest path."""
     seen: dict[int, Any] = {}
     pending = collections.deque(roots.items())
     while pending:

@@ -29,12 +29,12 @@ FROM_ONNX = {dtype.onnx: name for name, dtype in DTYPES.items()}
 
 @functools.cache
 def dtype_name(dtype: object) -> str:
-    """The name of a torch or NumPy dtype."""
+    """Returns the name of a torch or NumPy dtype."""
     name = str(dtype).removeprefix("torch.")
     return "bytes" if name == "object" else name
 
 
 def own_precision(module: Any) -> str:
-    """The lowest precision among a module's weights."""
+    """Returns the lowest precision among a module's weights."""
     dtypes = {dtype_name(parameter.dtype) for parameter in module.parameters()}
     return "bf16" if "bfloat16" in dtypes else "fp16" if "float16" in dtypes else "fp32"

@@ -12,7 +12,7 @@ def is_frame(value: Any) -> bool:
 
 
 def columns_of(frame: Any) -> Iterator[tuple[Any, Any, str]]:
-    """Each column's name, its content (an array, a list of texts, or None if it is neither) and its dtype."""
+    """Yields each column's name, its content (an array, a list of texts, or None if it is neither) and its dtype."""
     for name, column in frame.items():
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
             yield name, column.to_numpy(), str(column.dtype)

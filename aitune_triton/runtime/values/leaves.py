@@ -44,7 +44,7 @@ class UnsupportedValueError(TypeError):
 
 
 def split(value: Any, name: str, classes: ClassTable, is_result: bool = False) -> tuple[Node, dict[str, Any]]:
-    """The structure of a value, and its leaves by name. A whole result has the name ""."""
+    """Returns the structure of a value, and its leaves by name. A whole result has the name ""."""
     leaves: dict[str, Any] = {}
 
     def visit(item: Any, path: str, depth: int) -> Node:
@@ -167,7 +167,7 @@ def _is_json_like(value: Any, depth: int = 0) -> bool:
 
 
 def to_array(value: Any, kind: Kind | None, name: str) -> Array:
-    """A copy of the leaf: later calls may reuse the memory behind it."""
+    """Returns a leaf as a new array, since later calls may reuse the memory behind it."""
     if kind == Kind.JSON_ROWS:
         return _byte_rows(json.dumps(row, default=np.generic.item) for row in value)
     if kind in ROW_KINDS:
@@ -188,7 +188,7 @@ def _byte_rows(rows: Iterable[str | bytes]) -> Array:
 
 
 def from_array(array: Array, field: Field) -> Any:
-    """A copy, as the user's code may change it in place."""
+    """Returns an input as the value that the user's code takes. It is a copy, which that may change in place."""
     if field.kind == Kind.TENSOR:
         return torch.from_numpy(array.copy()).to(field.device)
     if field.kind == Kind.ARRAY:
@@ -212,7 +212,7 @@ def _from_json(text: str, name: str) -> Any:
 
 
 def rebuild(structures: Sequence[Node], leaves: Mapping[str, Any], classes: ClassTable) -> Any:
-    """The value whose leaves are exactly these, or ABSENT."""
+    """Returns the value whose leaves are exactly these, or ABSENT."""
     for structure in structures:
         if leaves.keys() == set(leaf_names(structure)):
             return ABSENT if structure == ABSENT else join(structure, leaves, classes)

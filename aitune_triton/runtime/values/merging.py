@@ -13,7 +13,10 @@ Answer = Callable[[Arrays], Arrays]
 
 
 def merge_key(request: Arrays) -> Hashable:
-    """Requests merge when they agree in all but their rows. A rank-0 array is a value of the whole request."""
+    """Returns what requests must share to be merged: all but their rows.
+
+    A rank-0 array is a value of the whole request.
+    """
     return tuple(
         (name, array.dtype, array.shape[1:], array.ndim or repr(array.item()))
         for name, array in sorted(request.items())
@@ -21,7 +24,7 @@ def merge_key(request: Arrays) -> Hashable:
 
 
 def merge(requests: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Takes arrays and tensors alike."""
+    """Concatenates the rows of several requests, whether arrays or tensors."""
     if len(requests) == 1:
         return dict(requests[0])
     return {
@@ -63,7 +66,7 @@ def equal_groups(requests: Sequence[Arrays]) -> list[list[int]]:
 def answer_groups(
     groups: Iterable[Sequence[int]], together: Callable[[Sequence[int]], Sequence[T]], alone: Callable[[int], T]
 ) -> dict[int, T | Exception]:
-    """By index, each request's own answer or error."""
+    """Answers each group in one call, or its members alone if that fails. Returns each answer or error by index."""
     answers: dict[int, T | Exception] = {}
     for group in groups:
         merged = answer_alone(group, together) if len(group) > 1 else None
@@ -76,7 +79,7 @@ def answer_groups(
 
 
 def answer_together(requests: Sequence[Arrays], answer: Answer) -> list[Arrays | Exception]:
-    """For a function whose rows are independent."""
+    """Answers requests in as few calls as their shapes allow. `answer` must treat rows independently."""
 
     def together(group: Sequence[int]) -> list[Arrays]:
         members = [requests[index] for index in group]

@@ -36,12 +36,12 @@ def read_json(path: Path, cls: type[T]) -> T:
 
 
 def stored_as(name: str) -> dict[str, str]:
-    """Metadata for a field that has another name in files."""
+    """Returns metadata for a field that has another name in files."""
     return {"stored_as": name}
 
 
 def stored_names(cls: Any) -> dict[str, str]:
-    """By field, its name in files."""
+    """Returns the name that each field of a dataclass has in files."""
     return {field.name: field.metadata.get("stored_as", field.name) for field in dataclasses.fields(cls)}
 
 

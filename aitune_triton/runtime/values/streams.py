@@ -9,7 +9,7 @@ from .wire import Arrays
 
 
 def joined(responses: Iterable[Arrays]) -> Arrays:
-    """Output `x` of the third response is `2/x`."""
+    """Joins the responses of a stream into one answer, in which output `x` of the third is `2/x`."""
     return {f"{number}/{name}": array for number, arrays in enumerate(responses) for name, array in arrays.items()}
 
 

@@ -68,7 +68,7 @@ class Flattener:
         self._seen: dict[int, Node] = {}
 
     def adopt(self, other: "Flattener") -> None:
-        """Go on from another's tensors and objects, so that they keep their numbers."""
+        """Goes on from another flattener's tensors and objects, so that they keep their numbers."""
         self.tensors += other.tensors
         self.objects += other.objects
         self.object_paths += other.object_paths
@@ -212,7 +212,7 @@ class Builder:
         raise ValueError(f"unknown node {node[0]!r}")
 
     def fill(self, value: Any, content: Node) -> None:
-        """Replace what an object holds, past any methods of its own that would refuse or react."""
+        """Replaces what an object holds, past any methods of its own that would refuse or react."""
         items, attributes = content
         if isinstance(value, list):
             list.__setitem__(value, slice(None), [self.build(item) for item in items])

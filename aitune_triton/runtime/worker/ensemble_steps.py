@@ -90,7 +90,10 @@ class Preprocess(_Step):
         return call
 
     def _answer_in_pieces(self, call: FlatCall, rows: int) -> Arrays:
-        """An ensemble has no loop. So this step calls the graphs, and their outputs go past them beside one row."""
+        """Answers a request of more rows than the graphs take.
+
+        An ensemble has no loop. So this step calls the graphs, and their outputs go past them beside one row.
+        """
         feeds: list[Tensors] = []
 
         def run(tensors: Any) -> Any:

@@ -67,7 +67,7 @@ class Sequences:
                 self._drop(step.id, "ended")
 
     def drop_idle_ones(self, now: float) -> None:
-        """Triton frees the place of a sequence that stays silent, and does not say so."""
+        """Forgets the sequences that have been silent too long. Triton frees their places, and does not say so."""
         with self._lock:
             times = {name: sequence.answered_at or now for name, sequence in self._live.items()}
             for name in (name for name, answered_at in times.items() if now > answered_at + SEQUENCE_IDLE_SECONDS):

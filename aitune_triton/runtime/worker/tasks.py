@@ -64,7 +64,7 @@ class RequestTask(Task):
 
     @property
     def is_quiet(self) -> bool:
-        """None of its threads runs, or is about to."""
+        """Tells whether none of its threads runs, or is about to."""
         return not (self.busy_threads or self.waking_threads or any(call.is_done for call in self.calls))
 
     @property

@@ -86,7 +86,7 @@ def _import_from_package(path: Path, root: Path) -> ModuleType:
 
 
 def load_arguments(load_model: Callable[..., Any], texts: Mapping[str, str]) -> dict[str, Any]:
-    """Each text as the type of its parameter's annotation or default. Raises TypeError or ValueError."""
+    """Converts each text as the type of its parameter's annotation or default. Raises TypeError or ValueError."""
     signature = inspect.signature(load_model)
     signature.bind(**texts)
     return {name: _converted(text, signature.parameters.get(name)) for name, text in texts.items()}

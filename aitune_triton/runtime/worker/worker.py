@@ -80,7 +80,10 @@ def _listen(connection: socket.socket, link: TritonLink, runtime: "Runtime") -> 
 
 
 def _give_memory_back() -> None:
-    """The C library keeps what a large request has freed, for as long as the process lives."""
+    """Returns freed memory to the system.
+
+    The C library keeps what a large request has freed, for as long as the process lives.
+    """
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
@@ -92,7 +95,7 @@ def _end_with_the_relay(lifeline: int) -> None:
 
 
 def _exit_on_our_own_errors(arguments: threading.ExceptHookArgs) -> None:
-    """An error in one of our threads would leave a turn that is never passed on. The relay starts a new worker."""
+    """Ends the worker if one of our threads fails. Its turn would never be passed on; the relay starts a new worker."""
     threading.__excepthook__(arguments)
     if arguments.thread is not None and arguments.thread.name == OUR_THREAD:
         os._exit(1)
