@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +20,13 @@ logger = logging.getLogger(__name__)
 class _Timer(ForwardStandIn):
     """Not a hook: some modules leave their fast path when they see one."""
 
-    def __init__(self, found: FoundModule, running: list["_Timer"], edges: dict[tuple[str | None, str], None]) -> None:
+    def __init__(
+        self,
+        found: FoundModule,
+        running: list["_Timer"],
+        edges: dict[tuple[str | None, str], None],
+        clock: Callable[[], float],
+    ) -> None:
         super().__init__(found.module)
         self.found = found
         self.count = 0
@@ -30,6 +35,7 @@ class _Timer(ForwardStandIn):
         self.output_types: dict[str, None] = {}
         self._running = running
         self._edges = edges
+        self._clock = clock
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(timer is self for timer in self._running):
@@ -37,12 +43,12 @@ class _Timer(ForwardStandIn):
         self._edges[self._running[-1].found.path if self._running else None, self.found.path] = None
         self._running.append(self)
         wait_for_gpu()
-        start = time.perf_counter()
+        start = self._clock()
         try:
             result = self.original(*args, **kwargs)
             wait_for_gpu()
         finally:
-            self.seconds += time.perf_counter() - start
+            self.seconds += self._clock() - start
             self.count += 1
             self._running.pop()
         self.input_types |= {type(value).__name__: None for value in (*args, *kwargs.values())}
@@ -51,16 +57,20 @@ class _Timer(ForwardStandIn):
 
 
 def inspect_modules(
-    model: Any, calls: Sequence[Callable[[], object]], warmups: Sequence[Callable[[], object]], depths: range
+    model: Any,
+    calls: Sequence[Callable[[], object]],
+    warmups: Sequence[Callable[[], object]],
+    depths: range,
+    clock: Callable[[], float],
 ) -> Inspection:
     found = find_modules(model)
     running: list[_Timer] = []
     edges: dict[tuple[str | None, str], None] = {}
-    timers = {path: _Timer(module, running, edges) for path, module in found.items() if module.depth in depths}
+    timers = {path: _Timer(module, running, edges, clock) for path, module in found.items() if module.depth in depths}
     with torch.no_grad():
         for call in warmups:
             call()
-        total = sum(observe(list(timers.values()), functools.partial(_seconds_of, call)) for call in calls)
+        total = sum(observe(list(timers.values()), functools.partial(_seconds_of, call, clock)) for call in calls)
     order = list(dict.fromkeys(path for _, path in edges))
     logger.debug("order of execution: %s", order)
     infos: dict[str, ModuleInfo] = {}
@@ -75,11 +85,11 @@ def inspect_modules(
     return Inspection(tuple(infos[path] for path in order), total, callees)
 
 
-def _seconds_of(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _seconds_of(call: Callable[[], object], clock: Callable[[], float]) -> float:
+    start = clock()
     call()
     wait_for_gpu()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def _describe(timer: _Timer, parent: ModuleInfo | None, total: float) -> ModuleInfo:

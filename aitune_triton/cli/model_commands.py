@@ -1,7 +1,9 @@
 """The commands that take a model."""
 
 import contextlib
+import importlib
 import json
+import logging
 import os
 import shlex
 import sys
@@ -15,6 +17,7 @@ from ..backends.precisions import PRECISIONS
 from ..backends.table import BACKENDS
 from ..errors import BadInputError
 from ..host.devices import hide_gpus
+from ..host.machine import threads_that_sleep
 from ..records.options import PYTORCH, BuildOptions, Layout, Programs, Strategy, TuneOptions
 from .parameters import (
     DEFAULTS,
@@ -32,7 +35,10 @@ from .parameters import (
     tritonserver_option,
     trust_option,
 )
+from .progress import timed_progress
 from .reporting import reported
+
+logger = logging.getLogger(__name__)
 
 
 @click.command()
@@ -143,7 +149,7 @@ def _stdout_to_stderr() -> Iterator[None]:
     type=float,
     default=BuildOptions.search_time,
     metavar="SECONDS",
-    help="For trying server settings; 0 skips it.",
+    help="For trying other server settings than the usual ones.",
 )
 @click.option(
     "--time-limit",
@@ -155,7 +161,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 @click.option(
     "--max-queue", type=int, default=BuildOptions.max_queue, help="Requests that may wait, however long; 0: any."
 )
-@click.option("--instances", type=int, help="Of each model.  [default: searched]")
+@click.option("--instances", type=int, help="Of each model.  [default: 1]")
 @click.option("--model-version", type=int, help="Add or replace this version, and keep the others.")
 @click.option("--no-perf", is_flag=True, help="Skip perf_analyzer and the searches. Served answers are still checked.")
 @click.option("--no-cache", is_flag=True, help="Neither reuse nor keep tuned graphs.")
@@ -203,19 +209,23 @@ def build(
         max_queue,
         instances,
     )
-    from ..report.files import REPORT_FILES
-    from ..report.terminal import print_build
-    from ..workflow.building import Build
-    from ..workflow.loading import loaded, require_file
+    with timed_progress():
+        logger.info("Loading PyTorch and the model")
+        with threads_that_sleep():
+            importlib.import_module("torch")
+        from ..report.files import REPORT_FILES
+        from ..report.terminal import print_build
+        from ..workflow.building import Build
+        from ..workflow.loading import loaded, require_file
 
-    if isinstance(given, Path):
-        require_file(given)
-    if options.tuning.device == "cpu":
-        hide_gpus()  # Or a load_model() that takes a GPU where it finds one would tie the repository to it.
-    job = Build(options, BACKENDS)
-    ignored = [out, *(options.report_dir / file for file in REPORT_FILES)]
-    with loaded(given, inputs, ignored, load_arguments) as user_model:
-        report = job.run(user_model)
+        if isinstance(given, Path):
+            require_file(given)
+        if options.tuning.device == "cpu":
+            hide_gpus()  # Or a load_model() that takes a GPU where it finds one would tie the repository to it.
+        job = Build(options, BACKENDS)
+        ignored = [out, *(options.report_dir / file for file in REPORT_FILES)]
+        with loaded(given, inputs, ignored, load_arguments) as user_model:
+            report = job.run(user_model)
     print_build(report, job.report_file)
     if name is None and options.name == "model":
         click.echo("The entry is named 'model'. --name gives it a name of its own.")

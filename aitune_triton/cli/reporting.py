@@ -1,4 +1,4 @@
-"""Progress, errors and exit codes, the same for every command."""
+"""Errors and exit codes, the same for every command."""
 
 import functools
 import gc
@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from ..errors import AituneError, MissingError, storage_fault, summarize
+from .progress import show_messages
 
 
 class _Terminated(KeyboardInterrupt):
@@ -21,22 +22,11 @@ def _terminate(*_: object) -> None:
     raise _Terminated
 
 
-class _WarnsOnce(logging.Logger):
-    """A library that warns at each call would bury the progress: a build makes hundreds."""
-
-    def handle(self, record: logging.LogRecord) -> None:
-        seen: set[str] = vars(self).setdefault("seen", set())
-        if record.levelno != logging.WARNING or record.getMessage() not in seen:
-            super().handle(record)
-        if record.levelno == logging.WARNING:
-            seen.add(record.getMessage())
-
-
 def reported(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--debug", is_flag=True, help="Log each step, and show our own tracebacks.")
     @functools.wraps(command)
     def run(debug: bool, **arguments: Any) -> None:
-        _show_progress(debug)
+        show_messages(debug)
         gc.set_threshold(50_000)  # At Python's default, a tenth of a build goes into looking over imported code.
         signal.signal(signal.SIGTERM, _terminate)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits "ignore".
@@ -60,16 +50,3 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
             sys.exit(code)
 
     return run
-
-
-def _show_progress(debug: bool) -> None:
-    from rich.console import Console
-    from rich.logging import RichHandler
-
-    logging.setLoggerClass(_WarnsOnce)
-    console = Console(stderr=True)
-    handler = RichHandler(console=console, show_path=False, show_level=debug, log_time_format="%X")
-    logger = logging.getLogger("aitune_triton")
-    logger.handlers = [handler if console.is_terminal else logging.StreamHandler()]
-    logger.setLevel(logging.DEBUG if debug else logging.INFO)
-    logger.propagate = False

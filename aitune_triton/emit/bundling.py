@@ -29,7 +29,9 @@ class Bundle:
     source_file: str | None
     model_is_saved: bool
     python: str | None
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What the server needs beyond the repository."""
 
 
 def write_bundle(folder: Path, model: UserModel) -> Bundle:
@@ -40,9 +42,9 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
     shutil.copyfile(PACKAGE_FOLDER / "runtime" / "relay" / "triton_model.py", folder / "model.py")
     if model.source is None:
         _save_live_object(folder, model)
-        return Bundle(None, True, _python_needed(folder), ())
+        return Bundle(None, True, _python_needed(folder))
     source = model.source()
-    notes = list(source.notes)
+    notes, warnings = list(source.notes), list[str]()
     files, hub_folders = source.files, set(source.hub_folders)
     if source.set_up:
         problem: str | None = f"load_model() {source.set_up}, which a saved model would lack"
@@ -51,7 +53,9 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
         problem = problem and f"The model cannot be saved ({problem})"
     if source.variables_read:
         effect = "The server reads them again: give it the same values" if problem else "The build froze their values"
-        notes.append(f"load_model() reads the environment variables {', '.join(source.variables_read)}. {effect}.")
+        (warnings if problem else notes).append(
+            f"load_model() reads the environment variables {', '.join(source.variables_read)}. {effect}."
+        )
     if problem:
         notes.append(f"{problem}, so the server calls load_model() when it starts.")
         _save_weights(folder, model, source)
@@ -65,11 +69,11 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
     for hub_folder in hub_folders:
         # Its links are followed, so the blobs behind them are not needed again.
         shutil.copytree(hub_folder, folder / HUB_FOLDER / hub_folder.name, ignore=shutil.ignore_patterns("blobs"))
-    notes += [
+    warnings += [
         f"The code reads {path}, outside its own folder. The server needs that file too."
         for path in source.outside_files
     ]
-    return Bundle(source.main_file, problem is None, _python_needed(folder), tuple(notes))
+    return Bundle(source.main_file, problem is None, _python_needed(folder), tuple(notes), tuple(warnings))
 
 
 def bundle_runner(folder: Path, runner: str) -> None:

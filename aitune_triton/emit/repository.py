@@ -65,7 +65,7 @@ class Emitter:
         self._target = target
         self._is_mostly_tuned = is_mostly_tuned
         model.pipeline.reset()
-        self._bundle = write_bundle(scratch / "bundle", model)
+        self.bundle = write_bundle(scratch / "bundle", model)
         (scratch / "bundle" / FIRST_CALL_FILE).write_bytes(encode(survey.calls[0].request))
         self._backends = [b for b in target.every_backend if any(file.backend == b.name for file in tuning.files)]
         for backend in (backend for backend in self._backends if backend.runs_in_glue):
@@ -73,7 +73,6 @@ class Emitter:
         self._graph_folders: dict[tuple[str, ...], Path] = {}
         has_gpu_steps = tuning.layout == Layout.ENSEMBLE and tuning.device != "cpu" and not survey.set_up
         self._steps_without_weights = steps_without_weights(model.pipeline, survey) if has_gpu_steps else set()
-        self.notes = self._bundle.notes
 
     def write_models(self, folder: Path, naming: Naming, settings: ServingSettings) -> list[TritonModel]:
         """Only what Triton reads."""
@@ -111,7 +110,7 @@ class Emitter:
         if example and not example.is_inline:
             (entry_folder / EXAMPLE_FILE).write_bytes(example.body)
         python_folders = tuple(_version_folder(model, naming) for model in models if model.serving)
-        source_file = f"{python_folders[0]}/{SOURCE_FOLDER}/{self._bundle.source_file}"
+        source_file = f"{python_folders[0]}/{SOURCE_FOLDER}/{self.bundle.source_file}"
         # The entry's warm-up data is that of its current version.
         files = sorted(p for p in folder.rglob("*") if p.is_file() and p.parent != folder / naming.name / "warmup")
         manifest = Manifest(
@@ -138,7 +137,7 @@ class Emitter:
         return Emitted(manifest, self._describe(models))
 
     def _serving(self, settings: ServingSettings) -> Serving:
-        bundle = self._bundle
+        bundle = self.bundle
         needs_threads = bool(settings.in_process) and any(backend.runs_on_torch_threads for backend in self._backends)
         has_set_up = self._survey.set_up is not None
         set_up = self._survey.set_up or SetUp()

@@ -3,13 +3,21 @@
 import contextlib
 import ctypes
 import gc
+import hashlib
 import os
 import platform
 import re
 import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .devices import gpu_count, gpu_name
+
+_WAIT_POLICY = "OMP_WAIT_POLICY"
+_PROBE_SECONDS = 0.3
+_QUIET_SHARE = 0.7
 
 
 def hardware() -> dict[str, str]:
@@ -27,6 +35,35 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextlib.contextmanager
+def threads_that_sleep() -> Iterator[None]:
+    """Makes idle threads sleep: PyTorch's if it is imported meanwhile, and those of the sessions that are opened.
+
+    By default they spin. Beside other work, that makes a model tens of times slower. No server is to inherit this.
+    """
+    is_set = _WAIT_POLICY in os.environ
+    os.environ.setdefault(_WAIT_POLICY, "PASSIVE")
+    try:
+        yield
+    finally:
+        if not is_set:
+            os.environ.pop(_WAIT_POLICY, None)
+
+
+def is_busy() -> bool:
+    """Tells whether other programs keep this one from its cores, by trying to use them all for a moment."""
+    cores, block = usable_cores(), bytes(8 << 20)
+    end, used = time.monotonic() + _PROBE_SECONDS, time.process_time()
+
+    def work(_: int) -> None:
+        while time.monotonic() < end:
+            hashlib.sha256(block)  # It lets go of the interpreter's lock.
+
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(work, range(cores)))
+    return time.process_time() - used < _QUIET_SHARE * cores * _PROBE_SECONDS
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -3,9 +3,10 @@
 import base64
 import csv
 import hashlib
+import itertools
 import json
-import math
 import secrets
+import statistics
 import subprocess
 import tempfile
 import time
@@ -24,10 +25,16 @@ from ..server.entry import Entry
 from ..server.lifetime import watched
 from ..server.programs import perf_analyzer
 
-_MOST_INPUTS = 64
-_LEAST_WINDOW_SECONDS = 0.8
+USUAL_WINDOW_SECONDS = 0.8
+SHORT_WINDOW_SECONDS = 0.35
+
+_MAX_INPUTS = 64
 _WINDOWS = 3
-_GLANCE_SECONDS = 0.8
+_TURNS_IN_A_WINDOW = 3
+_SLOW_SECONDS = 0.3
+_COUNTED_TURNS, _MIN_COUNTED_REQUESTS = 2, 4
+_WARM_UP_SECONDS = 0.5
+_TIMELINE_FILE = "timeline.json"
 _UNSTABLE, _EMPTY_WINDOW = 2, 3
 
 
@@ -47,15 +54,20 @@ class _WindowTooShortError(CheckFailedError):
 
 
 def usual_requests(calls: Sequence[EntryCall], batches: bool) -> list[Arrays]:
-    """The samples; row by row if the entry batches."""
+    """Returns the samples, row by row if the entry batches."""
     requests = [call.request for call in calls if call.is_sample]
     if batches:
         requests = [take_rows(r, slice(row, row + 1)) for r in requests for row in range(count_rows(r))]
-    return ([r for r in requests if all(array.size for array in r.values())] or requests)[:_MOST_INPUTS]
+    return ([r for r in requests if all(array.size for array in r.values())] or requests)[:_MAX_INPUTS]
+
+
+def counted_requests(clients: int) -> int:
+    """Returns how many requests one reading of a slow entry sends."""
+    return max(_COUNTED_TURNS * clients, _MIN_COUNTED_REQUESTS)
 
 
 class Meter:
-    """Measures one entry on one set of requests."""
+    """Measures one entry on one set of requests. Making one warms the entry up."""
 
     def __init__(self, entry: Entry, requests: Sequence[Arrays], program: Path | None = None) -> None:
         self.entry = entry
@@ -64,32 +76,37 @@ class Meter:
         self._data = _input_data(requests, entry.interface)
         self.inputs_digest = hashlib.sha256(self._data.encode()).hexdigest()[:16]
         self._latencies: dict[int, float] = {}
-        self.latency = math.inf
+        self.latency = self._warm_up()
         """The seconds that one request took alone."""
-        with entry.connect() as client:
-            for request in [*requests, *requests][:2]:
-                start = time.monotonic()
-                try:
-                    entry.send(client, request)
-                except InferenceServerException as error:
-                    raise CheckFailedError(f"{entry.name} is broken: {error.message()}") from None
-                calls = len(responses_in(request, entry.interface.has_sequences))
-                self.latency = min(self.latency, (time.monotonic() - start) / calls)
 
-    def read(self, clients: int, least_window: float = _LEAST_WINDOW_SECONDS) -> Reading:
-        """Over time windows, each long enough for several rounds of requests."""
-        window = max(least_window, 3 * self._latency_with(clients))
+    def is_slow_with(self, clients: int) -> bool:
+        """Tells whether windows that hold enough requests would take many seconds."""
+        return self._latency_with(clients) > _SLOW_SECONDS and not self.entry.interface.has_sequences
+
+    def read(self, clients: int, window: float = USUAL_WINDOW_SECONDS, counts: bool = False) -> Reading:
+        """Measures over time windows, each long enough for several turns; with `counts`, a fixed number of requests."""
+        if counts:
+            return self._counted(clients)
+        window = max(window, _TURNS_IN_A_WINDOW * self._latency_with(clients))
         try:
             return self._in_windows(clients, window)
         except _WindowTooShortError:
             return self._in_windows(clients, 4 * window)
 
-    def glance(self, clients: int) -> Reading:
-        """Quicker, over a fixed number of requests. perf_analyzer then rounds the time, so go by the mean latency."""
-        latency = self._latency_with(clients)
-        turns = max(2, round(_GLANCE_SECONDS / latency))
-        row = self._run(clients, ["--request-count", str(turns * clients)], turns * latency)
-        return _reading(row, clients / self._latencies[clients])
+    def _warm_up(self) -> float:
+        """Returns the latency after the first request, which pays for reading the weights and for lazy set-up."""
+        entry, times = self.entry, list[float]()
+        with entry.connect() as client:
+            for request in itertools.cycle(self.requests):
+                start = time.monotonic()
+                try:
+                    entry.send(client, request)
+                except InferenceServerException as error:
+                    raise CheckFailedError(f"{entry.name} is broken: {error.message()}") from None
+                times.append((time.monotonic() - start) / len(responses_in(request, entry.interface.has_sequences)))
+                if sum(times[1:]) > _WARM_UP_SECONDS or len(times) > 3 * len(self.requests):
+                    break
+        return statistics.median(times[1:])
 
     def _latency_with(self, clients: int) -> float:
         return self._latencies.get(clients, self.latency * (clients + 1) / 2)
@@ -100,6 +117,20 @@ class Meter:
         row = self._run(clients, flags, window * _WINDOWS)
         return _reading(row, float(row["Inferences/Second"]))
 
+    def _counted(self, clients: int) -> Reading:
+        """Takes the time from the requests' own timestamps, as perf_analyzer rounds its own to whole seconds."""
+        count = counted_requests(clients)
+        with tempfile.TemporaryDirectory() as folder:
+            timeline = Path(folder) / _TIMELINE_FILE
+            flags = ["--request-count", str(count), "--profile-export-file", str(timeline)]
+            row = self._run(clients, flags, count * self.latency)
+            # It holds the inputs too, as they are.
+            (experiment,) = json.loads(timeline.read_text(errors="replace"), strict=False)["experiments"]
+        requests = experiment["requests"]
+        start = min(request["timestamp"] for request in requests)
+        end = max(moment for request in requests for moment in request["response_timestamps"])
+        return _reading(row, len(requests) / (end - start) * 1e9)
+
     def _run(self, clients: int, flags: list[str], expected_seconds: float) -> dict[str, str]:
         entry = self.entry
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
@@ -109,9 +140,8 @@ class Meter:
             arguments = ["-m", entry.name, "-x", str(entry.version), "-i", "grpc", "-u", entry.url, *flags]
             arguments += ["--input-data", "inputs.json", "--concurrency-range", str(clients)]
             arguments += ["--async", "--streaming"] if entry.interface.streams else []
-            if (
-                entry.interface.has_sequences
-            ):  # One client for each live sequence, under ids that no earlier run left open.
+            if entry.interface.has_sequences:
+                # One client for each live sequence, under ids that no earlier run left open.
                 arguments += ["--sync", "--sequence-id-range", str(secrets.randbits(30) + 1)]
             arguments += ["--verbose-csv", "-f", str(table)]
             with watched(perf_analyzer(self._program, scratch), arguments, scratch, log) as process:

@@ -1,4 +1,4 @@
-"""The settings that a build starts from, and the changes to them that are worth a trial."""
+"""The settings that a build chooses by rule, and the changes to them that are worth a trial."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ Move = Callable[[ServingSettings], ServingSettings | None]
 _WORTH_A_HOP_SECONDS = 0.02
 _MOSTLY_TUNED = 0.8
 _OUT_OF_PYTORCHS_REACH = 1.2
-_MOST_GPU_INSTANCES = 4
+_MAX_GPU_INSTANCES = 4
 _SLOTS, _SLOTS_OF_A_LOOP, _MAX_SLOTS_FOR_BATCHES = 16, 64, 128
 
 
@@ -41,18 +41,43 @@ class Choices:
     fixed: ServingSettings | None = None
     """Those of another version, with which the entry's config is shared."""
     batch_requests: bool = False
+    is_measured: bool = False
+    """The figures of the report hold for this machine's cores, so the settings name their number."""
 
     def first(self) -> ServingSettings:
-        """Without a hop to another process, which only a measurement can show to pay. So it never varies by chance."""
-        settings = replace(self.fixed or ServingSettings(Layout.GLUE), uses_graphs=bool(self.tuning.modules))
-        interleaves = self.survey.why_not_interleaved is None
-        settings = replace(settings, interleaves=interleaves, slots=self._slots(), batch_requests=self.batch_requests)
-        settings = self._placed(settings, tuple(module.path for module in self._movable()))
-        is_glue = self.options.layout == Layout.AUTO and any(map(self.target.prefers_a_glue, self.tuning.files))
-        return replace(settings, layout=Layout.GLUE) if is_glue else settings
+        """Returns the usual settings: one instance with all threads, and a glue's graphs in its own process."""
+        settings = replace(
+            self.fixed or ServingSettings(Layout.GLUE),
+            uses_graphs=bool(self.tuning.modules),
+            interleaves=self.survey.why_not_interleaved is None,
+            slots=self._slots(),
+            batch_requests=self.batch_requests,
+        )
+        if self.is_measured:
+            settings = replace(settings, threads=settings.threads or self.cores)
+        if self.tuning.layout == Layout.ENSEMBLE and not self.why_not_an_ensemble:
+            return replace(settings, layout=Layout.ENSEMBLE, in_process=())
+        return self._as_glue(settings)
+
+    @property
+    def why_not_an_ensemble(self) -> str | None:
+        """Says why a model that is proven as an ensemble is served as a glue, whatever their speed."""
+        if self.options.layout == Layout.AUTO and any(map(self.target.prefers_a_glue, self.tuning.files)):
+            return "an ensemble could not pass over code that was compiled for another machine"
+        return None
+
+    @property
+    def rival_layout(self) -> ServingSettings | None:
+        """Is the glue that may be faster than the usual ensemble, as it saves the way through several processes."""
+        first, options = self.first(), self.options
+        is_open = options.layout == Layout.AUTO and options.strategy != Strategy.FIRST and not self.fixed
+        return self._as_glue(first) if first.layout == Layout.ENSEMBLE and is_open and self._movable() else None
+
+    def _as_glue(self, settings: ServingSettings) -> ServingSettings:
+        return replace(settings, layout=Layout.GLUE, in_process=tuple(module.path for module in self._movable()))
 
     def _slots(self) -> int:
-        """Enough for two batches, and for twice the load that was asked for. Loops are slow, and gain from company."""
+        """Returns enough for two batches, and for twice the load that was asked for. Loops gain from company."""
         has_a_loop = self.survey.interface.has_many_responses or any(
             module.runs_in_a_loop for module in self.tuning.modules
         )
@@ -62,6 +87,10 @@ class Choices:
     def eager(self, settings: ServingSettings) -> ServingSettings:
         return replace(settings, layout=Layout.GLUE, uses_graphs=False, in_process=())
 
+    def baseline(self) -> ServingSettings:
+        """Returns what a gain is measured against: PyTorch in the Python backend, request by request."""
+        return ServingSettings(Layout.GLUE, uses_graphs=False, threads=self.cores, slots=self._slots(), max_queue=0)
+
     @property
     def could_batch_requests(self) -> bool:
         """The user has not set `batch_requests`, though its claim holds."""
@@ -69,7 +98,7 @@ class Choices:
 
     @property
     def pytorch_could_win(self) -> bool:
-        """Not where every graph was well ahead of it in one process."""
+        """PyTorch is allowed, and not every graph was well ahead of it in one process."""
         is_ahead = all((module.speedup or 0) > _OUT_OF_PYTORCHS_REACH for module in self.tuning.modules)
         return self.options.allows_pytorch and not is_ahead
 
@@ -78,10 +107,10 @@ class Choices:
         if self.options.strategy == Strategy.FIRST:
             return
         on_cpu, clients = self.tuning.device == "cpu", max(self.options.concurrency)
-        most = 1 if self.fixed else min(clients, self.cores if on_cpu else _MOST_GPU_INSTANCES)
+        most = 1 if self.fixed else min(clients, self.cores if on_cpu else _MAX_GPU_INSTANCES)
+        yield functools.partial(self._other_placement, latency)
         for doubling in range(1, most.bit_length()):
             yield functools.partial(self._more_instances, 2**doubling)
-        yield functools.partial(self._other_placement, latency)
         if self.fixed:
             return
         if clients > 1:
@@ -99,7 +128,7 @@ class Choices:
 
     def _other_placement(self, latency: float, best: ServingSettings) -> ServingSettings | None:
         if best.layout == Layout.ENSEMBLE and self.options.layout == Layout.AUTO:
-            return replace(best, layout=Layout.GLUE)  # It can pad calls of unlike lengths into one batch.
+            return self._as_glue(best)
         if latency < _WORTH_A_HOP_SECONDS:
             return None
         staying = [module for module in self._movable() if _holds_state(module) or module.graphs[0].files[0].needs]
@@ -115,5 +144,5 @@ class Choices:
 
 
 def _holds_state(module: TunedModule) -> bool:
-    """Such as a KV cache, which would cross to another process and back at every token."""
+    """Tells whether it rewrites an object such as a KV cache, which would cross processes at every token."""
     return any(graph.contract.outcome.rewritten_objects for graph in module.graphs)

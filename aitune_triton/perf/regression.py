@@ -1,13 +1,11 @@
 """The gate: holds measured loads to a baseline and to absolute limits."""
 
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+from ..checks.speed import Ratio
 from ..records.options import GateOptions
 from ..records.report import Check, Load
-
-_STANDARD_ERRORS = 2.5
 
 
 def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOptions) -> tuple[Check, ...]:
@@ -30,18 +28,17 @@ def check_pairs(pairs: Sequence[tuple[Load, Load]], max_regression: float) -> It
     """Compares our loads with the rival's, over the rounds of every measurement so far."""
     for clients in dict.fromkeys(ours.concurrency for ours, _ in pairs):
         for name, unit, sign in (("throughput", "/s", -1), ("p95", " ms", 1)):
-            # Rounds that ran side by side share most of their noise, which their ratio cancels.
             rounds = [
                 figures
                 for pair in pairs
                 if pair[0].concurrency == clients
                 for figures in zip(*(getattr(load, f"{name}_rounds") for load in pair), strict=True)
             ]
-            losses = [sign * math.log(ours / theirs) for ours, theirs in rounds]
-            now, before = map(statistics.median, zip(*rounds, strict=True))
-            error = statistics.stdev(losses) / math.sqrt(len(losses)) if len(losses) > 1 else 0
-            worse, noise = (sign * math.expm1(sign * x) for x in (statistics.median(losses), _STANDARD_ERRORS * error))
-            figures = f"{now:.2f}{unit} against {before:.2f}{unit} over {len(losses)} rounds"
+            ours, theirs = zip(*rounds, strict=True)
+            ratio = Ratio.of(ours, theirs)
+            worse, noise = sign * (ratio.median - 1), sign * (ratio.noise**sign - 1)
+            now, before = statistics.median(ours), statistics.median(theirs)
+            figures = f"{now:.2f}{unit} against {before:.2f}{unit} over {len(rounds)} rounds"
             yield _judge(f"{name} at concurrency {clients}", figures, worse, noise, max_regression)
 
 

@@ -1,46 +1,52 @@
 """Measures one or more entries in alternating rounds, so that each figure comes with its noise."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple
 
+from ..checks.speed import MIN_ROUNDS, in_rounds
 from ..records.report import Load, TimeSpent
-from .meter import Meter, Reading
+from .meter import USUAL_WINDOW_SECONDS, Meter, Reading
 from .stream_pace import measure_pace
 
-ROUNDS = 3
 _STABLE_RANGE = 0.15
-
-
-@dataclass
-class _Series:
-    """The rounds of one entry at one load."""
-
-    readings: list[Reading] = field(default_factory=list)
-    time_spent: tuple[TimeSpent, ...] = ()
+_Round = tuple[Reading, tuple[TimeSpent, ...]]
 
 
 def measure(
-    meters: Sequence[Meter], loads: Sequence[int], seconds: float, advance: Callable[[], None] = lambda: None
+    meters: Sequence[Meter],
+    loads: Sequence[int],
+    seconds: float,
+    advance: Callable[[], None] = lambda: None,
+    window: float = USUAL_WINDOW_SECONDS,
 ) -> list[tuple[Load, ...]]:
-    """For each meter, its loads. No round after the first starts unless it can end in time."""
-    series = {(meter, clients): _Series() for meter in meters for clients in loads}
+    """Returns each meter's loads. No round after the first starts unless it can end within `seconds`."""
+
+    def read(meter: Meter, clients: int, counts: bool) -> _Round:
+        result = _read_with_time_spent(meter, clients, window, counts)
+        advance()
+        return result
+
+    contestants: dict[tuple[Meter, int], Callable[[], _Round]] = {}
+    for clients in loads:
+        counts = any(meter.is_slow_with(clients) for meter in meters)  # So that all get the same requests.
+        contestants |= {(meter, clients): functools.partial(read, meter, clients, counts) for meter in meters}
     start = time.monotonic()
-    for done in range(ROUNDS):
-        if done and (time.monotonic() - start) * (done + 1) / done > seconds:
+    for done, series in enumerate(in_rounds(contestants, warm_up=False), 1):  # noqa: B007
+        if done == MIN_ROUNDS or (time.monotonic() - start) * (done + 1) / done > seconds:
             break
-        for clients in loads:
-            for meter in meters[:: -1 if done % 2 else 1]:
-                _read_into(series[meter, clients], meter, clients)
-                advance()
-    return [tuple(_summary(meter, clients, series[meter, clients]) for clients in loads) for meter in meters]
+    return [
+        tuple(_summary(meter, clients, series[meter, clients], with_pace=meter is meters[0]) for clients in loads)
+        for meter in meters
+    ]
 
 
-def _read_into(series: _Series, meter: Meter, clients: int) -> None:
+def _read_with_time_spent(meter: Meter, clients: int, window: float, counts: bool) -> _Round:
     with meter.entry.connect() as client:
         before = meter.entry.statistics(client)
-        series.readings.append(meter.read(clients))
+        reading = meter.read(clients, window, counts)
         after = meter.entry.statistics(client)
 
     def gained(model: str, unit: str, *phases: str) -> int:
@@ -48,7 +54,7 @@ def _read_into(series: _Series, meter: Meter, clients: int) -> None:
         return int(sum(totals[1]) - sum(totals[0]))
 
     scale = 1e6 * max(gained(meter.entry.name, "count", "success"), 1)
-    series.time_spent = tuple(
+    return reading, tuple(
         TimeSpent(
             model,
             gained(model, "ns", "queue") / scale,
@@ -59,15 +65,17 @@ def _read_into(series: _Series, meter: Meter, clients: int) -> None:
     )
 
 
-def _summary(meter: Meter, clients: int, series: _Series) -> Load:
-    middle = Reading(*map(statistics.median, zip(*map(astuple, series.readings), strict=True)))
-    throughputs = tuple(reading.throughput for reading in series.readings)
+def _summary(meter: Meter, clients: int, rounds: Sequence[_Round], with_pace: bool) -> Load:
+    readings = [reading for reading, _ in rounds]
+    middle = Reading(*map(statistics.median, zip(*map(astuple, readings), strict=True)))
+    throughputs = tuple(reading.throughput for reading in readings)
+    has_pace = with_pace and meter.entry.interface.streams
     return Load(
         concurrency=clients,
         **vars(middle),
         stable=len(throughputs) > 1 and max(throughputs) - min(throughputs) <= _STABLE_RANGE * middle.throughput,
         throughput_rounds=throughputs,
-        p95_rounds=tuple(reading.p95_ms for reading in series.readings),
-        time_spent=series.time_spent,
-        stream=measure_pace(meter.entry, meter.requests, clients) if meter.entry.interface.streams else None,
+        p95_rounds=tuple(reading.p95_ms for reading in readings),
+        time_spent=rounds[-1][1],
+        stream=measure_pace(meter.entry, meter.requests, clients) if has_pace else None,
     )

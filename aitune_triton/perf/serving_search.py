@@ -1,36 +1,36 @@
 """Tries settings on a live server, each against the best so far, by what a client measures."""
 
 import contextlib
+import functools
 import itertools
 import logging
+import math
 import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tritonclient.utils import InferenceServerException
-
+from ..checks.speed import MIN_ROUNDS, Ratio, in_rounds
 from ..errors import CheckFailedError
 from ..records.capture import Survey
 from ..records.options import BuildOptions, Layout, Strategy
-from ..records.report import Trial
+from ..records.report import Trial, describe_ratio
 from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall
 from ..server.entry import Entry
 from ..server.lifetime import running_server
-from .meter import Meter, Reading, usual_requests
+from .loading import EXPLICIT_LOADING, loading, unload
+from .meter import SHORT_WINDOW_SECONDS, Meter, Reading, usual_requests
 from .placement import Choices
 
 logger = logging.getLogger(__name__)
 
-# After each round, the ratios beyond which no further round is needed.
-_DECISIVE = ((0.97, 1.25), (1.02, 1.12), (1.04, 1.04))
-_CLEAR_WIN = _DECISIVE[-1][1]
+_WORTHWHILE_GAIN = 1.04
+_MAX_ROUNDS = 5
 _CHECKED_CALLS = 3
-_MOST_LOSSES_IN_A_ROW = 2
+_MAX_LOSSES_IN_A_ROW = 2
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,18 @@ class Found:
 
     settings: ServingSettings
     trials: tuple[Trial, ...] = ()
-    gain_over_eager: dict[str, float] | None = None
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class _Duel:
-    """A challenger's speed, alone and over that of the best so far."""
+class _Comparison:
+    """A challenger's speed over that of the best so far."""
 
-    ratio: float
+    score: Ratio
+    """Over all loads, by `--strategy`."""
     throughput: dict[str, float]
-    ratio_by_load: dict[str, float]
+    """The challenger's own, by number of clients."""
+    at_highest_load: Ratio
 
 
 @dataclass(frozen=True)
@@ -72,99 +73,111 @@ class ServingSearch:
         self._loads = options.tuning.concurrency
         self._names = (f"trial{number}" for number in itertools.count(1))
         self._trials: list[Trial] = []
+        self._trial_seconds = 0.0
 
     def run(self, choices: Choices) -> Found:
-        first = choices.first()
+        """Tries one change after the other, until `--search-time` is over."""
+        with self._serving(choices, self._options.search_time):
+            return self._search(self._best, choices)
+
+    def compare(self, choices: Choices, rival: ServingSettings) -> Found:
+        """Keeps the usual settings, unless these are clearly faster."""
+        with self._serving(choices, math.inf):
+            self._challenge(rival, may_win=True)
+            return Found(self._best, tuple(self._trials))
+
+    @contextlib.contextmanager
+    def _serving(self, choices: Choices, seconds: float) -> Iterator[None]:
+        """Starts a server with the usual settings as the best so far."""
         self._folder.mkdir()
-        self._deadline = time.monotonic() + self._options.search_time
-        flags = ["--model-control-mode=explicit"]
-        with running_server(
-            self._folder, self._options.programs.tritonserver, flags, table=choices.target.backends
-        ) as server:
-            self._url = server.url
-            found = self._search(replace(first, threads=first.threads or choices.cores), choices)
+        self._deadline = time.monotonic() + seconds
+        program, table = self._options.programs.tritonserver, choices.target.every_backend
+        with running_server(self._folder, program, [EXPLICIT_LOADING], table=table) as server:
+            self._url, self._best = server.url, choices.first()
+            self._meter = self._load(self._best)
+            self._trials.append(Trial(self._best.describe(), "the starting point", {}, None))
+            yield
         shutil.rmtree(self._folder)
-        return found
 
     def _search(self, first: ServingSettings, choices: Choices) -> Found:
-        start = time.monotonic()
-        self._best, self._meter = first, self._load(first)
-        throughput = {str(clients): self._meter.glance(clients).throughput for clients in self._loads}
-        self._trials.append(Trial(first.describe(), "the starting point", throughput, None))
-        trial_seconds, notes = 1.5 * (time.monotonic() - start), []
         losses = 0
         for move in choices.moves(self._meter.latency):
-            if (settings := move(self._best)) in (None, self._best):
+            settings = move(self._best)
+            if settings is None or settings == self._best:
                 continue
-            assert settings is not None
-            if losses == _MOST_LOSSES_IN_A_ROW:
-                self._trials.append(
-                    Trial(settings.describe(), "not run: the likelier changes gained nothing", {}, None)
-                )
-            elif time.monotonic() + 2.5 * trial_seconds > self._deadline:  # PyTorch's own trials are still to come.
-                self._trials.append(Trial(settings.describe(), "not run: no time left", {}, None))
-            else:
-                start = time.monotonic()
-                self._challenge(settings, may_win=True)
-                trial_seconds, losses = time.monotonic() - start, 0 if self._best == settings else losses + 1
+            if losses == _MAX_LOSSES_IN_A_ROW:
+                self._skip(settings, "the likelier changes gained nothing")
+                continue
+            self._challenge(settings, may_win=True)
+            losses = 0 if self._best == settings else losses + 1
         eager = choices.eager(self._best if choices.fixed else first)
-        one_by_one = replace(choices.eager(first), instances=1, interleaves=False, batch_requests=False)
         if eager != self._best and choices.pytorch_could_win:
             self._challenge(eager, may_win=True)
-        duel = None
-        if time.monotonic() + trial_seconds / 2 < self._deadline:
-            duel = self._challenge(one_by_one, may_win=False)
-        else:
-            notes.append("The gain over eager PyTorch was not measured within --search-time.")
-        if choices.could_batch_requests and time.monotonic() + trial_seconds / 2 < self._deadline:
-            notes += self._what_batch_requests_would_gain()
-        gain = duel and {clients: 1 / ratio for clients, ratio in duel.ratio_by_load.items()}
-        return Found(self._best, tuple(self._trials), gain or None, tuple(notes))
+        notes = self._what_batch_requests_would_gain() if choices.could_batch_requests else []
+        return Found(self._best, tuple(self._trials), tuple(notes))
 
     def _what_batch_requests_would_gain(self) -> list[str]:
         merging = replace(self._best, layout=Layout.GLUE, batch_requests=True)
-        if (duel := self._challenge(merging, may_win=False)) is None:
+        if (comparison := self._challenge(merging, may_win=False)) is None:
             return []
-        clients = str(max(self._loads))
+        gain = describe_ratio(comparison.at_highest_load.median, comparison.at_highest_load.range)
         return [
-            f"With batch_requests = True, {clients} clients would get {duel.ratio_by_load[clients]:.2f} times the "
-            "throughput. Set it only if your Python treats rows independently, as it did for the samples and probes."
+            f"With batch_requests = True, {max(self._loads)} clients would get {gain} times the throughput. "
+            "Set it only if your Python treats rows independently, as it did for the samples and probes."
         ]
 
-    def _challenge(self, settings: ServingSettings, may_win: bool) -> _Duel | None:
+    def _skip(self, settings: ServingSettings, reason: str) -> None:
+        self._trials.append(Trial(settings.describe(), f"not run: {reason}", {}, None))
+
+    def _challenge(self, settings: ServingSettings, may_win: bool) -> _Comparison | None:
+        start = time.monotonic()
+        if start + self._trial_seconds > self._deadline:
+            self._skip(settings, "no time left")
+            return None
         try:
             meter = self._load(settings)
         except CheckFailedError as error:
             self._trials.append(Trial(settings.describe(), f"failed: {error}", {}, None))
             return None
-        duel = self._duel(meter)
-        wins = may_win and duel.ratio > _CLEAR_WIN
-        outcome = "the new best" if wins else "not clearly faster" if may_win else "for comparison"
-        self._trials.append(Trial(settings.describe(), outcome, duel.throughput, duel.ratio))
-        logger.info("  %.2f times the best so far: %s", duel.ratio, outcome)
+        comparison = self._compare(meter)
+        score = comparison.score
+        wins = may_win and score.is_a_gain(_WORTHWHILE_GAIN)
+        outcome = "for comparison"
+        if may_win:
+            outcome = "the new best" if wins else "not clearly faster"
+        self._trials.append(Trial(settings.describe(), outcome, comparison.throughput, score.median, score.range))
+        logger.info("  %s times the best so far: %s", describe_ratio(score.median, score.range), outcome)
         if wins:
             self._best, self._meter, meter = settings, meter, self._meter
-        self._unload(meter.entry)
-        return duel
+        unload(meter.entry)
+        self._trial_seconds = time.monotonic() - start
+        return comparison
 
-    def _duel(self, challenger: Meter) -> _Duel:
-        rounds: list[dict[Meter, list[Reading]]] = []
-        for number, (low, high) in enumerate(_DECISIVE):
-            rounds.append({challenger: [], self._meter: []})
-            for clients in self._loads:
-                for meter in (challenger, self._meter)[:: -1 if number % 2 else 1]:
-                    rounds[-1][meter].append(meter.glance(clients))
-            ratio = statistics.median(self._score(r[challenger]) / self._score(r[self._meter]) for r in rounds)
-            if not low < ratio < high or time.monotonic() > self._deadline:
+    def _compare(self, challenger: Meter) -> _Comparison:
+        best = self._meter
+        counts = {clients: best.is_slow_with(clients) or challenger.is_slow_with(clients) for clients in self._loads}
+        contestants = {
+            (meter, clients): functools.partial(meter.read, clients, SHORT_WINDOW_SECONDS, counts[clients])
+            for clients in self._loads
+            for meter in (challenger, best)
+        }
+
+        def scores(meter: Meter) -> list[float]:
+            return list(map(self._score, zip(*(readings[meter, clients] for clients in self._loads), strict=True)))
+
+        def throughputs(meter: Meter, clients: int) -> list[float]:
+            return [reading.throughput for reading in readings[meter, clients]]
+
+        for done, readings in enumerate(in_rounds(contestants, warm_up=False), 1):  # noqa: B007
+            score = Ratio.of(scores(challenger), scores(best))
+            is_late = done >= MIN_ROUNDS and time.monotonic() > self._deadline
+            if score.is_settled(_WORTHWHILE_GAIN) or done == _MAX_ROUNDS or is_late:
                 break
-        places = {str(clients): place for place, clients in enumerate(self._loads)}
-        return _Duel(
-            ratio,
-            {n: statistics.median(r[challenger][i].throughput for r in rounds) for n, i in places.items()},
-            {
-                n: statistics.median(r[challenger][i].throughput / r[self._meter][i].throughput for r in rounds)
-                for n, i in places.items()
-            },
+        highest = max(self._loads)
+        return _Comparison(
+            score,
+            {str(clients): statistics.median(throughputs(challenger, clients)) for clients in self._loads},
+            Ratio.of(throughputs(challenger, highest), throughputs(best, highest)),
         )
 
     def _score(self, readings: Sequence[Reading]) -> float:
@@ -182,23 +195,8 @@ class ServingSearch:
         survey = self._survey
         models = self._stages.write_models(self._folder, next(self._names), settings)
         entry = Entry(self._url, models[0], 1, survey.interface, models)
-        with self._unloaded_on_failure(entry), entry.connect() as client, ThreadPoolExecutor() as pool:
-            list(pool.map(client.load_model, models[:1] if settings.layout == Layout.ENSEMBLE else models))
+        with loading(entry, is_ensemble=settings.layout == Layout.ENSEMBLE):
             samples = [call for call in survey.calls if call.is_sample][:_CHECKED_CALLS]
             self._stages.require_right(entry, samples)
             requests = usual_requests(survey.calls, survey.interface.max_batch_size > 0)
             return Meter(entry, requests, self._options.programs.perf_analyzer)
-
-    @contextlib.contextmanager
-    def _unloaded_on_failure(self, entry: Entry) -> Iterator[None]:
-        try:
-            yield
-        except (InferenceServerException, CheckFailedError) as error:
-            self._unload(entry)
-            raise CheckFailedError(f"Triton did not serve it: {error}") from None
-
-    def _unload(self, entry: Entry) -> None:
-        with entry.connect() as client:
-            for model in entry.models:
-                with contextlib.suppress(InferenceServerException):
-                    client.unload_model(model)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def display_path(path: str) -> str:
-    return path or "(root)"
+    return path or "the model"
 
 
 @dataclass(frozen=True)

@@ -120,12 +120,12 @@ class BuildOptions:
     perf: bool = True
     cache: bool = True
     programs: Programs = Programs()
-    search_time: float = 150
+    search_time: float = 0
     model_version: int | None = None
     time_limit: float = 600
     max_queue: int | None = None
     instances: int | None = None
-    """None: the serving search decides."""
+    """None: one, unless the serving search finds that more are faster."""
 
     def __post_init__(self) -> None:
         _require(

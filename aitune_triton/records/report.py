@@ -83,9 +83,10 @@ class Trial:
     description: str
     outcome: str
     throughput: dict[str, float]
-    """By number of clients."""
+    """By number of clients. Only `ratio` compares two trials, as they ran at different times."""
     ratio: float | None
     """Its speed over that of the best settings before it, in alternating rounds."""
+    ratio_range: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ class Report:
     """Of the requests that perf_analyzer sent."""
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
-    """What makes these figures less sure, or less comparable with the baseline's."""
+    """What the user may have to act on. Of `perf`: what makes its figures less sure, or less comparable."""
     graph_sizes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By module path, the sizes that each of its graphs takes."""
     own_limits: tuple[str, ...] = ()
@@ -175,3 +176,12 @@ class Report:
     """What `--set` gave."""
     earlier_performance: tuple[Load, ...] = ()
     """Of the baseline, or of the repository that this one was measured against."""
+    gain_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By number of clients: the least and the greatest `gain_over_eager` of a round."""
+    why_no_gain: str | None = None
+    """Why the gain was not measured, at some loads or at all."""
+
+
+def describe_ratio(median: float, extremes: tuple[float, float] | None) -> str:
+    """Writes a ratio of speeds with its range. Earlier releases stored none, and their figures are not shown."""
+    return f"{median:.2f} ({extremes[0]:.2f} to {extremes[1]:.2f})" if extremes else ""

@@ -32,16 +32,10 @@ class ServingSettings:
     """The user's code is called once for several requests."""
 
     def describe(self) -> str:
-        where = "graphs in its process" if self.in_process else "graphs as Triton models"
-        parts = [
-            self.layout
-            if self.layout == Layout.ENSEMBLE
-            else f"glue with {where}"
-            if self.uses_graphs
-            else "eager PyTorch",
-            f"{self.instances} instance{'s' * (self.instances > 1)}"
-            + (f" of {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""),
-        ]
+        instances = "1 instance" if self.instances == 1 else f"{self.instances} instances"
+        if self.threads:
+            instances += " of 1 thread" if self.threads == 1 else f" of {self.threads} threads"
+        parts = [self._describe_layout(), instances]
         if self.batch_requests:
             parts.append("batch_requests")
         if self.queue_delay_us:
@@ -49,3 +43,10 @@ class ServingSettings:
         if self.most_merged:
             parts.append("request by request" if self.most_merged == 1 else f"up to {self.most_merged} rows merged")
         return ", ".join(parts)
+
+    def _describe_layout(self) -> str:
+        if self.layout == Layout.ENSEMBLE:
+            return "an ensemble"
+        if not self.uses_graphs:
+            return "your code in eager PyTorch"
+        return "your code with graphs in its process" if self.in_process else "your code with graphs as Triton models"

@@ -29,9 +29,11 @@ class Attempt:
     reason: str = ""
     largest_error: float | None = None
     speedup: float | None = None
-    """Over PyTorch, in this process."""
+    """Over PyTorch, in this process; on a CPU, by the time of one core."""
     score: float | None = None
     """The metric of `accuracy_gate`, with only this module tuned. In full precision, PyTorch's own."""
+    speedup_range: tuple[float, float] | None = None
+    """The least and the greatest `speedup` of a round."""
 
 
 @dataclass(frozen=True)

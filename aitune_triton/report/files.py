@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from ..errors import BadInputError
-from ..records.report import Report
+from ..records.inspection import display_path
+from ..records.report import Report, describe_ratio
 from ..runtime.values.storage import FormatError, read_json, to_json
 from ..templating import render
 from . import findings
@@ -69,7 +70,8 @@ def _is_ours(path: Path) -> bool:
 
 def write_reports(report: Report, file: Path, junit: Path | None = None) -> None:
     """`file` is the JSON one. The others go beside it."""
-    markdown = render("report.md.j2", report=report, findings=findings)
+    words = {"findings": findings, "ratio": describe_ratio, "module_name": display_path}
+    markdown = render("report.md.j2", report=report, **words)
     pictures = {
         "chart": latency_chart(report.performance),
         "graph": served_graph(report.models),
@@ -77,7 +79,7 @@ def write_reports(report: Report, file: Path, junit: Path | None = None) -> None
     }
     _replace(file, to_json(report))
     _replace(file.with_suffix(".md"), f"{_SIGN}\n{markdown}")
-    _replace(file.with_suffix(".html"), render("report.html.j2", report=report, findings=findings, **pictures))
+    _replace(file.with_suffix(".html"), render("report.html.j2", report=report, **words, **pictures))
     if junit:
         _replace(junit, render("junit.xml.j2", report=report))
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):

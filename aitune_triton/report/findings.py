@@ -3,17 +3,43 @@
 from collections.abc import Iterator, Sequence
 
 from ..records.inspection import display_path
-from ..records.report import Load, Report, Validation
+from ..records.options import Layout
+from ..records.report import Load, Report, Validation, describe_ratio
 from ..records.tuning import Status
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def speed(report: Report) -> str:
-    if not report.gain_over_eager:
-        return "The speed over eager PyTorch was not measured."
-    gains = [f"{gain:.2f} times with {n} client{'s' * (n != '1')}" for n, gain in report.gain_over_eager.items()]
-    return f"Throughput over eager PyTorch: {', '.join(gains)}."
+    """States the gain over eager PyTorch, at the loads where it has a range."""
+    gains = [
+        f"{describe_ratio(report.gain_over_eager[count], extremes)} times with {clients(count)}"
+        for count, extremes in report.gain_ranges.items()
+    ]
+    reason = f": {report.why_no_gain}" if report.why_no_gain else ""
+    if not gains:
+        return f"The speed over eager PyTorch was not measured{reason}."
+    return f"Throughput over eager PyTorch: {', '.join(gains)}." + (
+        f" Not at the other loads{reason}." if reason else ""
+    )
+
+
+def clients(count: int | str) -> str:
+    return "1 client" if int(count) == 1 else f"{count} clients"
+
+
+def throughput(load: Load) -> str:
+    """Writes a load's requests a second, with the range of its rounds."""
+    rounds = load.throughput_rounds
+    spread = f"{min(rounds):.1f} to {max(rounds):.1f}" if len(rounds) > 1 else "one round"
+    return f"{load.throughput:.1f} ({spread})"
+
+
+def layout(report: Report) -> str:
+    """Says how the entry is served, and why."""
+    if report.layout == Layout.ENSEMBLE:
+        return f"Served as {report.settings.describe()}: {report.layout_reason}."
+    return f"Served as {report.settings.describe()}. It is not an ensemble: {report.layout_reason}."
 
 
 def validation(result: Validation) -> str:
@@ -53,8 +79,8 @@ def left_in_pytorch(report: Report) -> Iterator[str]:
     for path, reason in report.left_in_pytorch.items():
         by_reason.setdefault(reason, []).append(display_path(path))
     for reason, paths in by_reason.items():
-        more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-        yield f"{', '.join(paths[:_MOST_NAMED])}{more} {'is' if len(paths) == 1 else 'are'} not tuned whole: {reason}"
+        more = f" and {len(paths) - _MAX_NAMED} more" if len(paths) > _MAX_NAMED else ""
+        yield f"{', '.join(paths[:_MAX_NAMED])}{more} {'is' if len(paths) == 1 else 'are'} not tuned whole: {reason}"
 
 
 def notes(report: Report) -> list[str]:
@@ -62,15 +88,18 @@ def notes(report: Report) -> list[str]:
     merging = [f"The entry has no dynamic_batching: {reason}."] if reason else []
     given = ", ".join(f"{name}={value}" for name, value in report.load_arguments.items())
     loading = [f"load_model() was given {given}."] if given else []
-    # `speed` says whether the gain was measured.
+    # Reports of format 2 have a note on the gain, of which `speed` speaks.
     rest = [note for note in report.notes if not note.startswith("The gain over eager")]
-    return list(dict.fromkeys([*report.warnings, *merging, *loading, *_baselines(report), *rest]))
+    return list(dict.fromkeys([*merging, *loading, *_baselines(report), *rest]))
 
 
 def _baselines(report: Report) -> Iterator[str]:
     chosen = {attempt.module: attempt for attempt in report.attempts if attempt.status == Status.CHOSEN}
-    for other in (attempt for attempt in report.attempts if attempt.status == Status.FOR_COMPARISON):
+    for other in (
+        attempt for attempt in report.attempts if attempt.status == Status.FOR_COMPARISON and attempt.speedup_range
+    ):
         ours = chosen.get(other.module)
-        beside = f", and {ours.candidate} {ours.speedup:.2f} times" if ours and ours.speedup else ""
-        gain = f"{other.speedup:.2f} times as fast as PyTorch in fp32{beside}"
+        gain = f"{describe_ratio(other.speedup or 0, other.speedup_range)} times as fast as PyTorch in fp32"
+        if ours and ours.speedup:
+            gain += f", and {ours.candidate} {describe_ratio(ours.speedup, ours.speedup_range)} times"
         yield f"In one process, {other.candidate} runs {display_path(other.module)} {gain}."

@@ -39,7 +39,12 @@ class NoCache:
     def __init__(self) -> None:
         self.reused: list[str] = []
         """What came from the cache, in words."""
-        self.notes: list[str] = []
+        self._problem: str | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        reused = f"From the cache: {', '.join(self.reused)}. --no-cache does them again." if self.reused else None
+        return list(filter(None, (reused, self._problem)))
 
     def survey(self, samples: object, run: Callable[[], Survey]) -> Survey:
         return run()
@@ -54,6 +59,13 @@ class NoCache:
 
     def measured(self, what: str, evidence: object, measure: Callable[[], T]) -> T:
         return measure()
+
+    def measurement(self, evidence: object) -> Any:
+        """Returns what `keep_measurement` was given, or None."""
+        return None
+
+    def keep_measurement(self, evidence: object, measured: object) -> None:
+        pass
 
 
 class BuildCache(NoCache):
@@ -92,14 +104,25 @@ class BuildCache(NoCache):
         tuning = tune()
         stored = _with_files(tuning, functools.partial(_as_stored, tuning))
         if any(map(may_pass, (*(attempt.reason for attempt in tuning.attempts), *tuning.notes))):
-            self.notes.append("An attempt ran out of memory or time, so the graphs were not cached.")
+            self._problem = "An attempt ran out of memory or time, so the graphs were not cached."
         else:
             self._write(entry, (self._survey_key, stored), functools.partial(_copy_files, tuning, stored))
         self._graphs_key = repr(stored.attempts)
         return tuning
 
     def measured(self, what: str, evidence: object, measure: Callable[[], T]) -> T:
-        return self._remembered(what, fingerprint((what, self._survey_key, self._graphs_key, evidence)), measure)
+        return self._remembered(what, self._key_of_speed(evidence), measure)
+
+    def measurement(self, evidence: object) -> Any:
+        if found := self._read(self._root / self._key_of_speed(evidence), None):
+            self.reused.append("the measurement")
+        return found[0] if found else None
+
+    def keep_measurement(self, evidence: object, measured: object) -> None:
+        self._write(self._root / self._key_of_speed(evidence), measured, lambda _: None)
+
+    def _key_of_speed(self, evidence: object) -> str:
+        return fingerprint((self._survey_key, self._graphs_key, evidence))
 
     @functools.cached_property
     def _network_key(self) -> str:
@@ -159,7 +182,7 @@ class BuildCache(NoCache):
                 draft.rename(entry)
                 self._prune(entry)
         except OSError as error:
-            self.notes = [f"Not all of this build was cached: {error}."]
+            self._problem = f"Not all of this build was cached: {error}."
 
     def _prune(self, newest: Path) -> None:
         size = 0

@@ -26,12 +26,13 @@ def half_baseline(
         with torch.autocast(kind, torch.float16):
             return replayer.at_full_speed(arguments)
 
-    full = TimedCandidate([replayer.at_full_speed] * len(graphs), rows)
-    timed = {PYTORCH: full, _NAME: replace(full, functions=[in_half] * len(graphs))}
+    full = TimedCandidate(lambda: [replayer.at_full_speed] * len(graphs), rows)
+    timed = {PYTORCH: full, _NAME: replace(full, open_functions=lambda: [in_half] * len(graphs))}
     try:
         with torch.autocast(kind, enabled=False):  # The casts of weights are kept until the outermost block ends.
             costs = race(timed, graphs, replayer, device)
     except RuntimeError as error:  # Such as an operator that autocast forbids, or a fill value that overflows.
         return Attempt(path, _NAME, Status.NOT_RUN, summarize(error))
     reason = "under autocast; its answers are not checked"
-    return Attempt(path, _NAME, Status.FOR_COMPARISON, reason, speedup=speedup(costs[_NAME], costs[PYTORCH]))
+    gain = speedup(costs[_NAME], costs[PYTORCH])
+    return Attempt(path, _NAME, Status.FOR_COMPARISON, reason, speedup=gain.median, speedup_range=gain.range)

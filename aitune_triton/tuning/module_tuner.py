@@ -12,6 +12,7 @@ from ..export.sources import Source
 from ..records.capture import Recording
 from ..records.inspection import display_path
 from ..records.options import PYTORCH, Strategy
+from ..records.report import describe_ratio
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
 from ..runtime.graphs.guard import Guard
@@ -24,7 +25,7 @@ from .half_baseline import half_baseline
 from .joining_proof import with_joinings
 from .proof import Proof, compile_and_prove
 from .race import TimedCandidate, busiest_call, race, rank, speedup
-from .replay import Replayer, open_routes
+from .replay import Function, Replayer, open_routes
 from .state_choice import StateChooser
 from .whole_answers import Verdict
 
@@ -82,6 +83,7 @@ class ModuleTuner:
             self._goal.check_recording(self._recording)
             graphs = chooser.choose()
         except AttemptFailedError as error:
+            logger.info("  It cannot be one graph: %s", error)
             failed = Attempt(path, "export", Status.FAILED, str(error))
             return ModuleResult((), [failed], str(error), has_a_trace=chooser.has_a_trace)
         usual = [graph for graph in graphs if graph.is_usual]
@@ -163,7 +165,7 @@ class ModuleTuner:
                 raise NotRunError(refusal)
             logger.info("Checking %s as %s", display_path(self._recording.path), candidate.name)
             try:
-                self._proofs[key] = compile_and_prove(
+                self._proofs[key] = proof = compile_and_prove(
                     self._as_far_as_exact(graph, candidate),
                     candidate,
                     context.target,
@@ -171,7 +173,9 @@ class ModuleTuner:
                     self._tolerance(candidate),
                     context.scratch,
                 )
+                logger.info("  It agrees with PyTorch (largest error %.2g)", proof.largest_error)
             except AttemptFailedError as error:
+                logger.info("  No: %s", error)
                 self._proofs[key] = type(error)(str(error))  # Without its traceback, which holds sessions open.
                 if not candidate.conversion:
                     context.refusals.note(candidate.backend.name, self._recording, error)
@@ -235,12 +239,9 @@ class ModuleTuner:
         target, costs = self._context.target, {}
         races_pytorch = target.races_pytorch and self._goal.is_optional
         if races_pytorch or len(proven) > 1:
-            logger.info("Racing the candidates for %s", display_path(self._recording.path))
-            timed = {
-                PYTORCH: TimedCandidate(
-                    [self._replayer.at_full_speed] * len(graphs), self._rows(self._context.batch_requests)
-                )
-            }
+            logger.info("Timing %s in PyTorch and in each candidate", display_path(self._recording.path))
+            in_pytorch = [self._replayer.at_full_speed] * len(graphs)
+            timed = {PYTORCH: TimedCandidate(lambda: in_pytorch, self._rows(self._context.batch_requests))}
             timed |= {tuned.candidate: self._timed(tuned) for tuned in proven.values()}
             costs = race(timed, graphs, self._replayer, target.device)
         right = [candidate.name for candidate in proven if self._attempts[candidate].status is Status.PASSED]
@@ -251,11 +252,17 @@ class ModuleTuner:
         by_name = {}
         for candidate, tuned in proven.items():
             name = candidate.name
-            by_name[name] = replace(tuned, speedup=speedup(costs[name], costs[PYTORCH]) if costs else None)
-            self._amend(candidate, largest_error=tuned.largest_error, speedup=by_name[name].speedup)
+            self._amend(candidate, largest_error=tuned.largest_error)
+            by_name[name] = self._with_speed(candidate, tuned, costs) if costs else tuned
             if name in right and name != order[0]:
                 self._amend(candidate, reason=f"not clearly faster than {order[0]}")
         return [by_name[name] for name in (order[: order.index(PYTORCH)] if PYTORCH in order else order)]
+
+    def _with_speed(self, candidate: Candidate, tuned: TunedModule, costs: Mapping[str, list[float]]) -> TunedModule:
+        gain = speedup(costs[candidate.name], costs[PYTORCH])
+        logger.info("  %s: %s times PyTorch's speed", candidate.name, describe_ratio(gain.median, gain.range))
+        self._amend(candidate, speedup=gain.median, speedup_range=gain.range)
+        return replace(tuned, speedup=gain.median)
 
     def _rows(self, merges: bool) -> list[int]:
         options = self._context.options
@@ -264,13 +271,15 @@ class ModuleTuner:
 
     def _timed(self, tuned: TunedModule) -> TimedCandidate:
         context, files = self._context, tuned.graphs[0].files
-        functions = [
-            self._replayer.through(Guard(contract), run) for contract, run in open_routes(tuned, context.target)
-        ]
+
+        def open_functions() -> list[Function]:
+            routes = open_routes(tuned, context.target)
+            return [self._replayer.through(Guard(contract), run) for contract, run in routes]
+
         may_skip_hop = context.target.may_run_in_glue(files[0], context.options)
         overhead = self._goal.hop_seconds(len(files)) if context.is_served and not may_skip_hop else 0
         is_batched = any(graph.files[0].max_batch_size for graph in tuned.graphs)
-        return TimedCandidate(functions, self._rows(is_batched or context.batch_requests), overhead)
+        return TimedCandidate(open_functions, self._rows(is_batched or context.batch_requests), overhead)
 
 
 def _could_help(candidate: Candidate, graphs: Sequence[ExportedGraph]) -> bool:

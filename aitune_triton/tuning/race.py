@@ -1,31 +1,34 @@
-"""Times candidates in alternating rounds, and counts a win only when it is clear of the noise."""
+"""Times candidates in this process, so that a busy machine ranks them as a quiet one does.
 
+On a CPU the clock is the CPU time of one thread. On a GPU it is the GPU's own.
+"""
+
+import contextlib
+import functools
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..checks.speed import MIN_ROUNDS, Clock, Ratio, cpu_seconds, in_rounds, on_one_core
 from ..host.devices import cuda_seconds
 from ..records.capture import RecordedCall
 from .exported_graph import ExportedGraph
 from .replay import Function, Replayer
 
-_MOST_ROUNDS = 21
-# A race needs both the rounds and the seconds of one of these.
-_ENOUGH = ((5, 4), (3, 15))
-_WORTH_SETTLING, _MOST_SECONDS = 1.1, 90
-_BLOCK_SECONDS = 0.02
-_CLEAR_MARGIN, _CLEAR_SHARE = 1.03, 0.75
+# While rounds are cheap, a race takes a few more than it must, as so few can agree by chance.
+_CHEAP_ROUNDS, _CHEAP_SECONDS = 5, 2
+_MAX_ROUNDS, _MAX_SECONDS = 21, 15
+_BLOCK_SECONDS, _MAX_BLOCK_CALLS = 0.02, 10
 
 
 @dataclass(frozen=True)
 class TimedCandidate:
     """A candidate, or PyTorch, as the race runs it."""
 
-    functions: Sequence[Function]
-    """One for each graph."""
+    open_functions: Callable[[], Sequence[Function]]
+    """Gives one for each graph. The race calls it, as a runner gets its threads when it is opened."""
     rows: Sequence[int]
     """For each load, the rows of requests that it can answer with one call."""
     overhead: float = 0
@@ -35,91 +38,88 @@ class TimedCandidate:
 def race(
     candidates: Mapping[str, TimedCandidate], graphs: Sequence[ExportedGraph], replayer: Replayer, device: str
 ) -> dict[str, list[float]]:
-    """For each candidate and round, the seconds that a row of a request costs."""
-    clock = _cpu_seconds if device == "cpu" else cuda_seconds
-    costs: dict[str, list[float]] = {name: [] for name in candidates}
-    start = time.monotonic()
-    for number in range(-1, _MOST_ROUNDS):
-        if _is_over(costs, number, time.monotonic() - start):
-            break
-        for name in list(candidates)[:: 1 if number % 2 else -1]:
-            candidate, by_rows = candidates[name], {}
-            for rows in set(candidate.rows):
-                by_rows[rows] = 0.0
-                for graph, function in zip(graphs, candidate.functions, strict=True):
-                    call = _usual_call(graph.calls, rows)
-                    seconds = _best_of_block(function, lambda e=graph, c=call: replayer.arguments(e.group, c), clock)  # type: ignore[misc]
-                    by_rows[rows] += (seconds + candidate.overhead) / max(call.entry_rows, 1) * _weight(graph)
-            if number >= 0:  # The first round warms up.
-                costs[name].append(statistics.geometric_mean(by_rows[rows] for rows in candidate.rows))
-    return costs
+    """Returns, for each candidate and round, the seconds that a row of a request costs."""
+    timer = _Timer(graphs, replayer, cpu_seconds if device == "cpu" else cuda_seconds)
+    with on_one_core() if device == "cpu" else contextlib.nullcontext():
+        contestants = {
+            name: functools.partial(timer.cost, candidate, candidate.open_functions())
+            for name, candidate in candidates.items()
+        }
+        return next(costs for costs in in_rounds(contestants) if _is_over(costs, timer.seconds))
 
 
-def _is_over(costs: Mapping[str, Sequence[float]], rounds: int, seconds: float) -> bool:
-    if not any(rounds >= enough and seconds > long_enough for enough, long_enough in _ENOUGH):
+def _is_over(costs: Mapping[str, Sequence[float]], seconds: float) -> bool:
+    rounds = min(map(len, costs.values()))
+    if rounds < (_CHEAP_ROUNDS if seconds < _CHEAP_SECONDS else MIN_ROUNDS):
         return False
-    # On a busy machine, one or two disturbed rounds of a few would hide a gain that more of them show.
-    pairs = itertools.permutations(costs.values(), 2)
-    is_open = any(
-        speedup(ours, theirs) > _WORTH_SETTLING and not is_clearly_faster(ours, theirs) for ours, theirs in pairs
-    )
-    return not is_open or seconds > _MOST_SECONDS
+    if rounds >= _MAX_ROUNDS or seconds > _MAX_SECONDS:
+        return True
+    return all(speedup(later, earlier).is_settled() for earlier, later in itertools.combinations(costs.values(), 2))
 
 
-def busiest_call(graphs: Sequence[ExportedGraph]) -> tuple[int, RecordedCall]:
-    """The place of the graph that is called most, and its usual call for one row."""
-    place = max(range(len(graphs)), key=lambda index: _weight(graphs[index]))
-    return place, _usual_call(graphs[place].calls, 1)
-
-
-def speedup(costs: Sequence[float], over: Sequence[float]) -> float:
-    return statistics.median(theirs / ours for ours, theirs in zip(costs, over, strict=True))
-
-
-def is_clearly_faster(costs: Sequence[float], than: Sequence[float]) -> bool:
-    wins = sum(ours < theirs for ours, theirs in zip(costs, than, strict=True))
-    return speedup(costs, than) > _CLEAR_MARGIN and wins >= _CLEAR_SHARE * len(costs)
+def speedup(costs: Sequence[float], over: Sequence[float]) -> Ratio:
+    return Ratio.of(over, costs)
 
 
 def rank(costs: Mapping[str, Sequence[float]]) -> list[str]:
-    """The best first. A candidate passes an earlier one only by being clearly faster."""
+    """Returns the names, the best first. A candidate passes an earlier one only by being clearly faster."""
     left, ranked = list(costs), []
     while left:
         best = left[0]
         for name in left[1:]:
-            if is_clearly_faster(costs[name], costs[best]):
+            if speedup(costs[name], costs[best]).is_a_gain():
                 best = name
         left.remove(best)
         ranked.append(best)
     return ranked
 
 
-def _weight(graph: ExportedGraph) -> float:
-    return sum(call.weight for call in graph.calls if call.typical) or 0.01
+def busiest_call(graphs: Sequence[ExportedGraph]) -> tuple[int, RecordedCall]:
+    """Returns the place of the graph that is called most, and its usual call for one row."""
+    place = max(range(len(graphs)), key=lambda index: _weight(graphs[index]))
+    return place, _usual_call(graphs[place].calls, 1)
+
+
+class _Timer:
+    """Times the usual calls of a module's graphs, and adds up what that took."""
+
+    def __init__(self, graphs: Sequence[ExportedGraph], replayer: Replayer, clock: Clock) -> None:
+        self._graphs = graphs
+        self._replayer = replayer
+        self._clock = clock
+        weights = list(map(_weight, graphs))
+        self._shares = [weight / sum(weights) if any(weights) else 1 / len(weights) for weight in weights]
+        self.seconds = 0.0
+
+    def cost(self, candidate: TimedCandidate, functions: Sequence[Function]) -> float:
+        """Returns the seconds for one row of a mean call, over all loads."""
+        by_rows = dict.fromkeys(candidate.rows, 0.0)
+        for graph, function, share in zip(self._graphs, functions, self._shares, strict=True):
+            if not share:
+                continue
+            for rows in by_rows:
+                call = _usual_call(graph.calls, rows)
+                seconds = self._best_of_block(function, functools.partial(self._replayer.arguments, graph.group, call))
+                by_rows[rows] += (seconds + candidate.overhead) / max(call.entry_rows, 1) * share
+        return statistics.geometric_mean(by_rows[rows] for rows in candidate.rows)
+
+    def _best_of_block(self, function: Function, arguments: Callable[[], Any]) -> float:
+        # The first calls find the caches full of the candidate before.
+        times: list[float] = []
+        while sum(times) < _BLOCK_SECONDS and len(times) < _MAX_BLOCK_CALLS:
+            times.append(self._clock(functools.partial(function, arguments())))
+        self.seconds += sum(times)
+        return min(times)
+
+
+def _weight(graph: ExportedGraph) -> int:
+    return sum(call.weight for call in graph.calls if call.typical)
 
 
 def _usual_call(calls: Sequence[RecordedCall], rows: int) -> RecordedCall:
     def distance(call: RecordedCall) -> tuple[bool, int]:
         return not call.typical, abs(call.entry_rows - rows)
 
-    nearest = sorted(
-        (call for call in calls if distance(call) == min(map(distance, calls))), key=lambda call: call.elements
-    )
+    least = min(map(distance, calls))
+    nearest = sorted((call for call in calls if distance(call) == least), key=lambda call: call.elements)
     return nearest[len(nearest) // 2]
-
-
-def _cpu_seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def _best_of_block(
-    function: Function, arguments: Callable[[], Any], clock: Callable[[Callable[[], object]], float]
-) -> float:
-    # The first calls pay for the threads of the candidate before, which spin on for a while.
-    times: list[float] = []
-    while sum(times) < _BLOCK_SECONDS and len(times) < 10:
-        fresh = arguments()
-        times.append(clock(lambda fresh=fresh: function(fresh)))  # type: ignore[misc]
-    return min(times)

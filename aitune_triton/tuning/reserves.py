@@ -1,10 +1,10 @@
 """Tries the backends that are slow to compile, on a module that the others left, and only where they could win."""
 
-import time
+import functools
 from dataclasses import replace
 
+from ..checks.speed import cpu_seconds, on_one_core, wall_seconds
 from ..errors import require_sound_storage
-from ..host.devices import wait_for_gpu
 from ..records.capture import Recording
 from ..records.tuning import Attempt, Status
 from .context import TuningContext
@@ -42,10 +42,6 @@ def _usual_seconds(recording: Recording, context: TuningContext) -> float:
     replayer = Replayer(recording.module, context.classes, sees_arguments=False)
     calls = [(group, call) for group in recording.groups for call in group.calls]
     group, call = max(calls, key=lambda pair: (pair[1].typical, pair[1].weight))
-    times = []
-    for _ in range(5):
-        arguments, start = replayer.arguments(group, call), time.perf_counter()
-        replayer.at_full_speed(arguments)
-        wait_for_gpu()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    clock = cpu_seconds if context.target.device == "cpu" else wall_seconds
+    with on_one_core():
+        return min(clock(functools.partial(replayer.at_full_speed, replayer.arguments(group, call))) for _ in range(5))

@@ -5,7 +5,8 @@ import functools
 import itertools
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,12 @@ def inspect_samples(model: UserModel, iterations: int, warmups: int, depths: ran
 
 
 def inspect_calls(
-    model: UserModel, calls: Sequence[dict[str, Any]], iterations: int, warmups: int, depths: range
+    model: UserModel,
+    calls: Sequence[dict[str, Any]],
+    iterations: int,
+    warmups: int,
+    depths: range,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> Inspection:
     def run(number: int) -> None:
         with user_code(f"on sample {number % len(calls) + 1}"):
@@ -97,7 +103,7 @@ def inspect_calls(
     timed, untimed = ([functools.partial(run, number) for number in range(count)] for count in (iterations, warmups))
     before = Snapshot(model.pipeline.model, model.namespaces)
     try:
-        return inspect_modules(model.pipeline.model, timed, untimed, depths)
+        return inspect_modules(model.pipeline.model, timed, untimed, depths, clock)
     finally:
         if not before.had_lazy_parameters:
             before.restore()

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from ..backends.base import versions_with
 from ..backends.table import BACKENDS
+from ..checks.speed import MIN_ROUNDS
 from ..emit.staging import require_writable
 from ..errors import BadInputError, CheckFailedError
 from ..host.machine import hardware
 from ..perf.meter import Meter, usual_requests
 from ..perf.regression import check_loads, check_pairs, most_favourable, percentage
-from ..perf.rounds import ROUNDS, measure
+from ..perf.rounds import measure
 from ..records.manifest import CALLS_FILE, REPORT_FILE, read_stored
 from ..records.options import PerfOptions, TuneOptions
 from ..records.report import Check, Load, Report
@@ -70,7 +71,7 @@ class Measurement:
         fetch_perf_analyzer(options.programs.perf_analyzer)
 
     def run(self) -> Report:
-        """A failure is in the report, which is written whatever happens to the server."""
+        """Measures, and writes the report whatever happens to the server. A failure is in that report."""
         try:
             with contextlib.ExitStack() as stack:
                 self._measure(list(self._meters(stack)))
@@ -116,7 +117,7 @@ class Measurement:
         for attempt in range(_ATTEMPTS):
             if attempt:
                 logger.info("A check did not pass; measuring again")
-            with self._progress_bar(ROUNDS * len(self._loads) * len(meters)) as advance:
+            with self._progress_bar(MIN_ROUNDS * len(self._loads) * len(meters)) as advance:
                 loads, *rival = measure(meters, self._loads, self._options.max_time, advance)
             pairs += zip(loads, rival[0], strict=True) if rival else ()
             for check in check_loads(loads, self._baseline.performance if self._baseline else (), gate):

@@ -1,9 +1,8 @@
 """The first half of a build: from a loaded model to proven graphs."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from ..capture.recording.recorder import record_modules
 from ..capture.survey.surveyor import survey_model
 from ..checks.evaluation import Evaluation
 from ..emit.signature import require_fitting_api, require_known_api
-from ..host.machine import release_memory
+from ..host.machine import release_memory, threads_that_sleep
 from ..records.capture import Recording, Survey, UserModel
 from ..records.inspection import Inspection
 from ..records.options import BuildOptions
@@ -36,24 +35,11 @@ from ..tuning.layout_choice import SurveyedModel, gives_pytorchs_answers, tune_f
 from .advice import early_advice
 from .half_checkpoints import computing_in_fp32
 from .loading import inspect_calls
+from .stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
 
 _INSPECTED_CALLS = 4
-
-
-class Stopwatch:
-    """Announces each stage, and keeps its time for the report."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-
-    @contextlib.contextmanager
-    def stage(self, name: str, doing: str) -> Iterator[None]:
-        logger.info(doing)
-        start = time.monotonic()
-        yield
-        self.seconds[name] = time.monotonic() - start
 
 
 @dataclass(frozen=True)
@@ -64,11 +50,15 @@ class Tuned:
     inspection: Inspection
     tuning: Tuning
     cache: NoCache
-    evaluation: Evaluation | None = None
+    evaluation: Evaluation | None
+    advice: tuple[str, ...]
+    """The warnings that were given at the start."""
+    seconds_in_pytorch: float
+    """About what one sample takes on a quiet machine."""
 
 
 def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
-    with working_on(target.device):
+    with working_on(target.device), threads_that_sleep():
         return _tune(model, options, target, scratch, stopwatch)
 
 
@@ -77,10 +67,13 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
     scratch.mkdir()
     model, precision_notes = computing_in_fp32(model, target)
     cache = BuildCache(model, options.tuning) if options.cache else NoCache()
-    for advice in (all_advice := [*precision_notes, *early_advice(model.pipeline, target)]):
-        logger.warning(advice)
+    for note in precision_notes:
+        logger.info(note)
+    for warning in (advice := tuple(early_advice(model.pipeline, target))):
+        logger.warning(warning)
     with stopwatch.stage("record", "Running the samples, and probing around them"), guarding_probes():
-        survey, declared = survey_model(model, options.tuning, cache, options.perf)
+        survey, declared = survey_model(model, options.tuning, cache, options.perf, options.searches)
+    logger.info("  PyTorch answered %s requests", len(survey.calls))
     interface = survey.interface
     require_fitting_api(interface)
     with stopwatch.stage("inspect", "Timing the modules"):
@@ -88,7 +81,10 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         samples = responses_in(max(samples, key=len)) if interface.has_sequences else samples
         calls = [model.pipeline.arguments(request, interface) for request in samples]
         depths = range(options.tuning.max_depth + 1)
-        inspection = inspect_calls(model, calls, max(len(calls), _INSPECTED_CALLS), 0, depths)
+        iterations = max(len(calls), _INSPECTED_CALLS)
+        # By this thread's own time, the same modules are heavy on a busy machine.
+        clock = time.thread_time if target.device == "cpu" else time.perf_counter
+        inspection = inspect_calls(model, calls, iterations, 0, depths, clock)
     evaluation = None
     if model.accuracy_gate:
         calibrates = target.precisions != (FULL_PRECISION,)
@@ -143,7 +139,8 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
             still_holds,
         )
     release_memory()
-    return Tuned(survey, inspection, replace(tuning, notes=(*all_advice, *tuning.notes)), cache, evaluation)
+    tuning = replace(tuning, notes=(*precision_notes, *tuning.notes))
+    return Tuned(survey, inspection, tuning, cache, evaluation, advice, inspection.total_execution_time / iterations)
 
 
 def _declared_obstacle(declared: Declared) -> str | None:

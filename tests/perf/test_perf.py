@@ -72,14 +72,48 @@ def test_against_measures_both_and_absolute_gates_apply(doubler, copy_of_doubler
     assert {"throughput at concurrency 1", "p99 at concurrency 1", "best throughput"} <= names
 
 
+def with_a_graph_that_wins_narrowly():
+    """A tiny model's race is a matter of chance."""
+    from aitune_triton.tuning import module_tuner
+
+    module_tuner.race = lambda candidates, *_: {name: [1.1 if name == "torch" else 1.0] * 3 for name in candidates}
+
+
 def test_the_search_tries_settings_and_pytorch_itself(tmp_path):
-    build(tmp_path, linear(), "--device=cpu", "--concurrency=1", "--search-time=600", base=()).ok()
+    flags = ["--device=cpu", "--layout=glue", "--concurrency=1", "--search-time=600"]
+    build(tmp_path, linear(), *flags, base=(), prepare=[with_a_graph_that_wins_narrowly]).ok()
     report = read_report(tmp_path)
     assert len(report["trials"]) >= 2
     assert any("eager PyTorch" in trial["description"] for trial in report["trials"])
-    assert report["gain_over_eager"]["1"] > 0
+    assert all(trial["ratio_range"] for trial in report["trials"][1:] if trial["ratio"])
     assert report["performance"][0]["time_spent"]
     assert "TensorRT was not tried" in " ".join(report["notes"])
+
+
+def on_a_quiet_machine():
+    from aitune_triton.perf import gain
+    from aitune_triton.workflow import live_run
+
+    gain.is_busy = live_run.is_busy = lambda: False
+
+
+def test_a_default_build_compares_two_layouts_and_states_its_gain_from_paired_rounds(tmp_path):
+    prepare = [on_a_quiet_machine, with_a_graph_that_wins_narrowly]
+    said = build(tmp_path, linear(), "--device=cpu", "--concurrency=1", base=(), prepare=prepare).ok()
+    report = read_report(tmp_path)
+    ensemble, glue = report["trials"]
+    assert ensemble["description"].startswith("an ensemble")
+    assert report["layout"] == ("glue" if glue["outcome"] == "the new best" else "ensemble")
+    gain, (least, most) = report["gain_over_eager"]["1"], report["gain_ranges"]["1"]
+    assert 0 < least <= gain <= most
+    assert f"{gain:.2f} ({least:.2f} to {most:.2f}) times with 1 client" in said.out
+    assert not list((tmp_path / "repo").glob("*pytorch"))
+
+
+def test_a_build_without_perf_claims_no_speed(doubler):
+    report = read_report(doubler.parent)
+    assert (report["gain_over_eager"], report["performance"], report["trials"]) == ({}, [], [])
+    assert "was not measured: --no-perf" in (doubler.parent / "report.md").read_text()
 
 
 def test_a_latency_budget_that_nothing_meets(tmp_path):

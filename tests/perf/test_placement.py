@@ -7,22 +7,27 @@ from aitune_triton.records.options import Layout, TuneOptions
 from aitune_triton.records.settings import ServingSettings
 
 
-def choices_for(concurrency=(1, 8), **interface):
+def choices_for(concurrency=(1, 8), layout=Layout.GLUE, asked=Layout.AUTO, **interface):
     interface = SimpleNamespace(**{"has_many_responses": False, "max_batch_size": 8} | interface)
     survey = SimpleNamespace(interface=interface, why_not_interleaved=None)
-    tuning = SimpleNamespace(device="cpu", modules=(), files=(), layout=Layout.GLUE)
-    return Choices(
-        tuning,
-        TuneOptions(concurrency=concurrency),
-        SimpleNamespace(prefers_a_glue=None, may_run_in_glue=None),
-        4,
-        survey,
-    )
+    graph = SimpleNamespace(files=[SimpleNamespace(backend="onnxruntime")])
+    module = SimpleNamespace(path="encoder", graphs=[graph], runs_in_a_loop=False)
+    tuning = SimpleNamespace(device="cpu", modules=[module], files=graph.files, layout=layout)
+    target = SimpleNamespace(prefers_a_glue=lambda _: False, may_run_in_glue=lambda *_: True)
+    return Choices(tuning, TuneOptions(concurrency=concurrency, layout=asked), target, 4, survey)
+
+
+def test_a_proven_ensemble_is_the_default_and_a_glue_only_its_rival():
+    choices = choices_for(layout=Layout.ENSEMBLE)
+    assert (choices.first().layout, choices.first().in_process) == (Layout.ENSEMBLE, ())
+    assert (choices.rival_layout.layout, choices.rival_layout.in_process) == (Layout.GLUE, ("encoder",))
+    assert choices_for(layout=Layout.ENSEMBLE, asked=Layout.ENSEMBLE).rival_layout is None
+    assert (choices_for().first().in_process, choices_for().rival_layout) == (("encoder",), None)
 
 
 def test_more_instances_share_the_cores():
-    first_move = next(choices_for().moves(0.05))
-    assert first_move(ServingSettings(Layout.GLUE, threads=4)) == ServingSettings(Layout.GLUE, instances=2, threads=2)
+    _, doubling, *_ = choices_for().moves(0.05)
+    assert doubling(ServingSettings(Layout.GLUE, threads=4)) == ServingSettings(Layout.GLUE, instances=2, threads=2)
 
 
 @pytest.mark.parametrize(

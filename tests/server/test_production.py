@@ -62,7 +62,7 @@ def http_connection(served):
 
 
 def test_a_newer_release_gets_a_warning_and_its_image(folder):
-    assert any("27.01 is newer than any known" in note for note in read_report(folder)["notes"])
+    assert any("27.01 is newer than any known" in note for note in read_report(folder)["warnings"])
     assert "tritonserver:27.01-py3" in (folder / "deploy" / "Dockerfile").read_text()
 
 

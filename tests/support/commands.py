@@ -40,9 +40,10 @@ class Outcome:
 
 
 def keep_graphs_in_the_glue():
-    """As a default build does where they win the race, which those of a tiny model never do."""
+    """As a default build does where they win the race and beat the ensemble, as those of a tiny model never do."""
     from aitune_triton.perf.placement import Choices
 
+    Choices.why_not_an_ensemble = "a test wants its graphs in the glue"
     Choices._movable = lambda choices: list(choices.tuning.modules)
 
 

@@ -13,7 +13,8 @@ from aitune_triton.runtime.graphs.stand_in import installed
 from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.runtime.values.discovery import find_modules
 from aitune_triton.tuning.replay import open_routes
-from aitune_triton.workflow.tuning_driver import Stopwatch, tune_model
+from aitune_triton.workflow.stopwatch import Stopwatch
+from aitune_triton.workflow.tuning_driver import tune_model
 
 ONNX = (OnnxRuntime(),)
 

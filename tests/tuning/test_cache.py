@@ -28,7 +28,7 @@ def test_a_new_postprocess_or_a_damaged_entry(tmp_path):
     with (tmp_path / "repo" / "model" / "config.pbtxt").open("a") as config:
         config.write("# an operator was here\n")
     assert not exports(2)
-    assert "model/config.pbtxt had been edited, and was overwritten." in read_report(tmp_path)["notes"]
+    assert "model/config.pbtxt had been edited, and was overwritten." in read_report(tmp_path)["warnings"][0]
     for graph in (cache_folder() / "tuning").rglob("model.onnx"):
         graph.write_bytes(graph.read_bytes()[:50])
     assert exports(2)

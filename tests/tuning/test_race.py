@@ -11,7 +11,7 @@ PYTORCH = [1.4] * 5
     ids=["a clear win", "a tie", "a gain in noise", "out of time"],
 )
 def test_a_race_goes_on_while_noise_hides_a_gain(graph, seconds, is_over):
-    assert _is_over({"torch": PYTORCH, "graph": graph}, 5, seconds) == is_over
+    assert _is_over({"torch": PYTORCH, "graph": graph}, seconds) == is_over
 
 
 def test_only_a_clear_win_passes_an_earlier_candidate():

@@ -1,22 +1,18 @@
-"""Finds the batch axis by trying other sizes, and the largest batch that is worth its wait."""
+"""Finds the batch axis by trying other sizes."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 from ...checks.comparison import Compare
 from ...checks.row_independence import why_rows_depend
-from ...host.devices import wait_for_gpu
 from ...runtime.values.merging import answer_alone
 from ...runtime.values.wire import Arrays
 from .probes import Axes, move_together, one_of_each_form, resize
 
 Answer = Callable[[Arrays], Arrays]
-_LARGEST_SEARCHED = 256
-_WORTHWHILE_GAIN = 1.2
 
 
 def find_batch_axes(answer: Answer, samples: Sequence[Arrays], compare: Compare) -> Axes:
-    """The first axes that can be resized and whose rows are independent; else the first that can be resized."""
+    """Returns the first axes that can be resized and have independent rows; else the first that can be resized."""
     resizable: list[Axes] = []
     for axes in dict.fromkeys(_candidates(samples)):
         if any(set(axes) < set(more) for more in resizable):
@@ -65,26 +61,3 @@ def _rows_are_independent(
     return (
         why_rows_depend(rows_first, [{n: request[n].swapaxes(0, a) for n, a in input_axes.items()}], 3, compare) is None
     )
-
-
-def largest_useful_batch(answer: Answer, base: Arrays, axes: Axes, start: int, budget_ms: float | None) -> int:
-    """Doubles the batch while that clearly raises the rows answered in a second."""
-
-    def seconds(rows: int) -> float:
-        request = resize(base, dict.fromkeys(axes, rows))
-        times: list[float] = []
-        while len(times) < 3 and sum(times) < 2:
-            begin = time.perf_counter()
-            if isinstance(answer_alone(request, answer), Exception):  # Out of memory, most often.
-                return float("inf")
-            wait_for_gpu()
-            times.append(time.perf_counter() - begin)
-        return min(times)
-
-    rows, taken = start, seconds(start)
-    while rows * 2 <= _LARGEST_SEARCHED and taken < 1:
-        doubled = seconds(rows * 2)
-        if doubled * _WORTHWHILE_GAIN > taken * 2 or (budget_ms is not None and doubled * 1e3 > budget_ms):
-            break
-        rows, taken = rows * 2, doubled
-    return rows

@@ -15,7 +15,7 @@ from .growth import Direction
 
 Axis = tuple[str, int]
 Axes = tuple[Axis, ...]
-_MOST_FORMS = 6
+_MAX_FORMS = 6
 _MAX_FLAGS = 8
 _BYTES_OF_A_TOKEN = 4
 
@@ -67,7 +67,7 @@ def one_of_each_form(requests: Sequence[Arrays]) -> list[Arrays]:
         forms.setdefault(
             tuple((n, a.item() if a.dtype == bool and not a.ndim else None) for n, a in request.items()), request
         )
-    return list(forms.values())[:_MOST_FORMS]
+    return list(forms.values())[:_MAX_FORMS]
 
 
 def other_flags(interface: Interface, samples: Sequence[Arrays]) -> list[Arrays]:
@@ -84,34 +84,27 @@ def other_flags(interface: Interface, samples: Sequence[Arrays]) -> list[Arrays]
 
 
 class ProbeMaker:
-    """Varies the samples in one respect at a time.
+    """Varies the samples in one respect at a time."""
 
-    Every later stage runs each probe again. So if the model `is_slow`, only the probes of batch sizes have many rows.
-    """
-
-    def __init__(
-        self, interface: Interface, samples: Sequence[Arrays], batch_axes: Axes, max_batch_size: int, is_slow: bool
-    ) -> None:
+    def __init__(self, interface: Interface, samples: Sequence[Arrays], batch_axes: Axes, max_batch_size: int) -> None:
         self._interface = interface
         self._samples = samples
         self._batch_axes = batch_axes
         self._max_batch_size = max_batch_size
-        self._is_slow = is_slow
-        self._few_rows, self._many_rows = (1, min(2, max_batch_size)) if is_slow else (2, max_batch_size)
         self._ranges = self._find_ranges()
 
     def probes(self) -> Iterator[Probe]:
         forms = one_of_each_form(self._samples)
         for base in forms:
             yield from self._batch_sizes(base)
-            yield from self._sizes(self._with_rows(base, self._few_rows))
+            yield from self._sizes(self._with_rows(base, 2))
             yield from self._declared_bounds(base)
         fullest = self._with_rows(max(forms, key=len), 2)
         for field in self._interface.inputs:
             base = self._with_rows(next((form for form in forms if field.name in form), fullest), 2)
             if field.name in base:
                 yield from self._other_values(base, field)
-        yield from _edge_values(self._with_rows(fullest, self._few_rows))
+        yield from _edge_values(fullest)
 
     def directions(self) -> Iterator[Direction]:
         """Each dynamic axis and each text, in the fullest request that has it."""
@@ -157,28 +150,26 @@ class ProbeMaker:
         alike = [r for r in self._samples if self._batch_axes and _same_but_for_rows(r, base, self._batch_axes)]
         axis_of = dict(self._batch_axes)
         pool = base | {n: np.concatenate([r[n] for r in [base, *alike]], axis_of[n]) for n in base if n in axis_of}
-        in_between = () if self._is_slow else (5,)
-        for rows in (1, 2, *in_between, self._max_batch_size) if self._batch_axes else ():
+        for rows in (1, 2, 5, self._max_batch_size) if self._batch_axes else ():
             yield Probe(self._with_rows(pool, rows), f"batch size {min(rows, self._max_batch_size)}", typical=True)
         if self._batch_axes:  # Libraries take another path where no row is padded.
             yield Probe(self._with_rows(self._with_rows(base, 1), 2), "two rows of the same size")
-        if self._batch_axes and not self._is_slow:
             yield from (Probe(self._with_rows(r, 1), "one row of a sample", typical=True) for r in self._samples[:4])
 
     def _sizes(self, base: Arrays) -> Iterator[Probe]:
         for end, word in enumerate(("smallest", "largest")):
             sized = resize(base, {axis: limits[end] for axes, limits in self._ranges.items() for axis in axes})
-            for rows in (1, self._many_rows) if self._ranges else ():
+            for rows in (1, self._max_batch_size) if self._ranges else ():
                 yield Probe(self._with_rows(sized, rows), f"the {word} sizes at batch size {rows}")
         for axes, (low, high) in self._ranges.items():
             name, index = axes[0]
             for size in (low, (low + high) // 2, (low + high) // 2 + 1, high):
                 yield Probe(resize(base, dict.fromkeys(axes, size)), f"size {size} on axis {index} of {name!r}")
-            for size, rows in ((size, rows) for size in (1, 2, 3) if size < low for rows in {1, self._few_rows}):
+            for size, rows in ((size, rows) for size in (1, 2, 3) if size < low for rows in (1, 2)):
                 origin = f"size {size} on axis {index} of {name!r} at batch size {rows}"
                 yield Probe(self._at_size(base, axes, size, rows), origin, must_answer=False, is_beyond=True)
             # Code that treats odd and even sizes apart needs a second graph, with a range as wide as the first.
-            for size, rows in ((low + 1, self._many_rows), (high - 1, 1)) if high - low > 3 else ():
+            for size, rows in ((low + 1, self._max_batch_size), (high - 1, 1)) if high - low > 3 else ():
                 sized = self._with_rows(resize(base, dict.fromkeys(axes, size)), rows)
                 yield Probe(sized, f"size {size} on axis {index} of {name!r} at batch size {rows}")
             # Axes may have been equal in the samples by chance.

@@ -1,11 +1,9 @@
 """Works out the entry model's interface, and collects the calls that everything later is checked with."""
 
-import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from ...checks.row_independence import why_rows_depend
 from ...errors import BadInputError
 from ...records.capture import Survey, UserModel
 from ...records.options import TuneOptions
@@ -14,25 +12,24 @@ from ...runtime.declared_shapes import BatchDim
 from ...runtime.specs import Field, Interface
 from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.limits import USUAL_ACCEPTED_ROWS
-from ...runtime.values.merging import merge_key
 from ...runtime.values.refusal import RefusedError
-from ...runtime.values.streams import responses_in
-from ...runtime.values.wire import Arrays, check_bounds, count_rows
+from ...runtime.values.wire import Arrays, check_bounds
 from ..loading.declared import Declared, read_declared, resolve_bounds
 from ..loading.samples import Samples, read_samples
 from .answering import Answerer
-from .batch_axis import find_batch_axes, largest_useful_batch
+from .batch_axis import find_batch_axes
 from .batch_claim import why_claim_is_false
+from .batch_size import largest_useful_batch
 from .declared_inputs import option_probes, without_free_lists
 from .first_call import enter_usual_state, find_set_up
 from .growth import grow
 from .interleaving import why_not_interleaved
 from .probes import Axes, Probe, ProbeMaker, one_of_each_form, other_flags, resize, sizes_of
+from .rows import why_merging_changes_answers, why_no_batch
 from .sequences import survey_sequences
 from .statelessness import depends_on_seed, require_stateless
 
 LEAST_DEFAULT_BATCH = 8
-_SLOW_SECONDS_A_ROW = 0.15
 BatchSearch = Callable[[Sequence[Arrays], Callable[[], int]], int]
 
 
@@ -44,10 +41,13 @@ class Memory(Protocol):
     def batch_size(self, requests: object, search: Callable[[], int]) -> int: ...
 
 
-def survey_model(model: UserModel, options: TuneOptions, memory: Memory, measures: bool) -> tuple[Survey, Declared]:
+def survey_model(
+    model: UserModel, options: TuneOptions, memory: Memory, measures: bool, searches: bool = False
+) -> tuple[Survey, Declared]:
     """Surveys a newly loaded model, and leaves it in the state in which the server starts each request.
 
-    With `measures`, the largest batch is searched for, and so is whether `batch_requests` would be true.
+    With `measures`, the largest batch is searched for. With `searches`, the claim of `batch_requests` is checked even
+    if the user has not made it.
     """
     if model.pipeline.has_sequences:
         survey, declared = survey_sequences(model)
@@ -60,7 +60,8 @@ def survey_model(model: UserModel, options: TuneOptions, memory: Memory, measure
         fresh = Snapshot(model.pipeline.model, model.namespaces)
     surveyor = _Surveyor(model, samples, declared, options)
     search = memory.batch_size if measures else None
-    survey = memory.survey((surveyor.answered_samples(fresh), measures), lambda: surveyor.survey(fresh, search))
+    samples_today = surveyor.answered_samples(fresh)
+    survey = memory.survey((samples_today, measures, searches), lambda: surveyor.survey(fresh, search, searches))
     enter_usual_state(model, surveyor.answer, survey.calls[0].request, survey.set_up)
     return survey, declared
 
@@ -91,8 +92,8 @@ class _Surveyor:
         fresh.restore()
         return pairs
 
-    def survey(self, fresh: Snapshot, search: BatchSearch | None) -> Survey:
-        """Leaves the model as `fresh` has it."""
+    def survey(self, fresh: Snapshot, search: BatchSearch | None, checks_claim: bool) -> Survey:
+        """Runs the checks and the probes, and leaves the model as `fresh` has it."""
         model, requests = self._model, self._requests
         flags = other_flags(self._interface, requests)
         require_stateless(
@@ -108,11 +109,12 @@ class _Surveyor:
         kept: dict[str, Any] = {}
         calls = self._answerer.collect(probes, lambda: kept.update(dict.fromkeys(usual.changes())))
         self._notes += self._answerer.notes
-        why_no_batch = self._why_no_batch(axes, calls)
-        self._complete_interface(axes, 0 if why_no_batch else max_rows)
-        why_not_merged = self._why_not_merged(seeded, why_no_batch, calls, max_rows)
+        answerer = self._answerer
+        no_batch = why_no_batch(self._interface.inputs, answerer.outputs, axes, calls, bool(answerer.streams))
+        self._complete_interface(axes, 0 if no_batch else max_rows)
+        why_not_merged = self._why_not_merged(seeded, no_batch, calls, max_rows)
         why_claim_fails: str | None = why_not_merged or "it was not checked"
-        if not why_not_merged and (model.batch_requests or search):
+        if not why_not_merged and (model.batch_requests or checks_claim):
             why_claim_fails = why_claim_is_false(self.answer, probes, self._compare)
         if model.batch_requests and why_claim_fails:
             raise BadInputError(
@@ -130,7 +132,7 @@ class _Surveyor:
         return replace(survey, allows_batch_requests=not why_claim_fails, written_objects=tuple(sorted(written)))
 
     def _why_not_merged(
-        self, seeded: bool, why_no_batch: str | None, calls: Sequence[EntryCall], max_rows: int
+        self, seeded: bool, no_batch: str | None, calls: Sequence[EntryCall], max_rows: int
     ) -> str | None:
         if seeded:
             self._notes.append("The model draws random numbers. A request may set the parameter 'seed'.")
@@ -138,7 +140,8 @@ class _Surveyor:
             return "run() yields"
         if seeded:
             return "it draws random numbers, and each request has its own seed"
-        return why_no_batch or self._why_rows_depend([call for call in calls if not call.is_beyond], max_rows)
+        usual = [call for call in calls if not call.is_beyond]
+        return no_batch or why_merging_changes_answers(self.answer, usual, max_rows, self._compare)
 
     def _has_a_row_limit(self, axes: Axes) -> bool:
         is_declared = any((bound.input, bound.axis) in axes for bound in self._interface.bounds)
@@ -191,57 +194,16 @@ class _Surveyor:
         for sample in self._samples.kept:
             too_long = {axis: max_rows for axis in axes if (sizes_of(axis, [sample.request])[0] or 0) > max_rows}
             yield Probe(resize(sample.request, too_long), f"sample {sample.number}", typical=True, must_run=True)
-        maker = ProbeMaker(self._interface, self._requests, axes, max_rows, self._is_slow(axes))
+        maker = ProbeMaker(self._interface, self._requests, axes, max_rows)
         yield from maker.probes()
         streams = bool(self._answerer.streams)
         yield from option_probes(self._interface, self._requests, self.answer, self._compare, streams)
         directions = list(maker.directions())
         for direction, growth in zip(directions, grow(directions, self._answerer.answer_if_taken), strict=True):
             self._own_limits += [growth.limit] if growth.limit else []
+            self._notes += [growth.note] if growth.note else []
             for size, request in growth.requests:
                 yield Probe(request, f"{direction.description} at {size}", must_answer=False, is_beyond=True)
-
-    def _is_slow(self, axes: Axes) -> bool:
-        """By its own time on a core, which other work on the machine does not lengthen."""
-        request, start = resize(self._requests[0], dict.fromkeys(axes, 1)), time.thread_time()
-        self._answerer.answer_if_taken(request)
-        return time.thread_time() - start > _SLOW_SECONDS_A_ROW
-
-    def _why_no_batch(self, axes: Axes, calls: Sequence[EntryCall]) -> str | None:
-        if not axes:
-            return "no axis of the inputs can be resized as a batch"
-        for field in self._interface.inputs:
-            if field.shape and (field.name, 0) not in axes:
-                return f"axis 0 of input {field.name!r} is not the batch axis"
-        for call in calls:
-            if not count_rows(call.request):
-                return f"{call.origin} has no rows, which Triton refuses in a model that batches"
-            responses = responses_in(call.answer, bool(self._answerer.streams))
-            for name, array in (pair for response in responses for pair in response.items()):
-                if array.shape[:1] != (count_rows(call.request),) or array.ndim != len(
-                    self._answerer.outputs[name].shape
-                ):
-                    return f"output {name!r} does not have one row for each row of the request"
-        return None
-
-    def _why_rows_depend(self, calls: Sequence[EntryCall], max_rows: int) -> str | None:
-        if max_rows == 1:
-            return "the largest batch is one row"
-        if reason := why_rows_depend(self.answer, [call.request for call in calls], max_rows, self._compare):
-            return reason
-        if name := _output_sized_by_values(calls):
-            return f"the shape of output {name!r} depends on the values of the rows"
-        return None
-
-
-def _output_sized_by_values(calls: Sequence[EntryCall]) -> str | None:
-    """Merged, each row would get the size of its largest neighbour."""
-    shapes: dict[tuple[Hashable, str], tuple[int, ...]] = {}
-    for call in calls:
-        for name, array in call.answer.items():
-            if shapes.setdefault((merge_key(call.request), name), array.shape[1:]) != array.shape[1:]:
-                return name
-    return None
 
 
 def _shapes(request: Arrays) -> dict[str, tuple[int, ...]]:

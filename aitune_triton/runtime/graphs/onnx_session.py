@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,8 @@ def open_session(path: Path, gpu: int | None = None, threads: int = 0, options: 
     options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Failures arrive as exceptions.
+    if os.environ.get("OMP_WAIT_POLICY") == "PASSIVE":  # One switch for PyTorch's threads and these.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if gpu is None:
         return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     if not has_cuda_provider():
