@@ -1,7 +1,6 @@
 """Presents a live object to the stages as a loaded `model.py` would be, and leaves it as it was found."""
 
 import contextlib
-import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ from ..runtime.full_precision import keeping_precision
 from ..runtime.graphs.stand_in import ForwardStandIn
 from ..runtime.pipeline import WithoutModel
 from ..runtime.values.discovery import find_modules
+from ..runtime.values.signatures import signature_of
 
 Function = Callable[..., Any]
 
@@ -39,4 +39,4 @@ def as_user_model(obj: Any, dataset: Iterable[Any], steps: Mapping[str, Function
 
 def as_step(function: Function) -> Function:
     """Makes a function a step of a pipeline. It is given the object if its first parameter is named `model`."""
-    return function if next(iter(inspect.signature(function).parameters), None) == "model" else WithoutModel(function)
+    return function if next(iter(signature_of(function).parameters), None) == "model" else WithoutModel(function)

@@ -3,7 +3,6 @@
 While it is traced it works out the call's `Outcome`: where each graph output goes in the result or the arguments.
 """
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from ..runtime.graphs.stand_in import ForwardStandIn, installed
 from ..runtime.specs import Node, Outcome
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
+from ..runtime.values.signatures import signature_of
 from ..runtime.values.tree import Flattener, NotFlattenableError
 from ..runtime.values.unread import describe
 from .conditions import Axis
@@ -105,7 +105,7 @@ class FlatModule(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.model = module
-        binder = Binder(inspect.signature(module.forward))
+        binder = Binder(signature_of(module.forward))
 
         def call(inputs: Sequence[Any]) -> list[torch.Tensor]:
             tensors, numbers = _unpack(signature, variables, inputs)

@@ -1,6 +1,5 @@
 """An `OnnxModule` needs no export: its file only gets the names and ranks that every graph here has."""
 
-import inspect
 from pathlib import Path
 
 import onnx
@@ -14,6 +13,7 @@ from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
+from ..runtime.values.signatures import signature_of
 from .observation import Observation
 from .sources import Piece, Source
 from .trace import Trace, reads_of
@@ -34,7 +34,7 @@ def adopt_file(
     if not all(tensor.numel() for tensor in tensors):
         raise AttemptFailedError("it is given an empty tensor")
     arguments = rebuild_call(group.signature, tensors, example.numbers, classes)
-    binder = Binder(inspect.signature(module.forward))
+    binder = Binder(signature_of(module.forward))
     feed, result = binder.call(module._bind, arguments), binder.call(module.forward, arguments)
     model = _within(onnx.load(module._file()), release)
     model = onnx.compose.add_prefix(model, "file/", rename_functions=False, inplace=True)

@@ -1,7 +1,6 @@
 """Traces a module with `torch.export`, which refuses to guess at a branch on values."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from ..runtime.state.frozen import ENVIRONMENT_PREFIX, ReadState
 from ..runtime.state.walker import names_in
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
+from ..runtime.values.signatures import signature_of
 from ..runtime.values.unread import ArgumentReadError, leaving_unread
 from .conditions import Condition, assumed_conditions
 from .exporter_settings import exporting
@@ -128,7 +128,7 @@ def _run_eagerly(
     """`watcher` is a context manager."""
     group.enter_state()
     arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
-    binder = Binder(inspect.signature(module.forward))
+    binder = Binder(signature_of(module.forward))
     try:
         with torch.no_grad(), leaving_unread(arguments), watcher:
             binder.call(module.forward, arguments)

@@ -18,6 +18,7 @@ from .values.discovery import FoundModule, find_modules
 from .values.leaves import result_arrays, to_arguments
 from .values.limits import MOST_RESPONSES
 from .values.refusal import RefusedError
+from .values.signatures import signature_of
 from .values.streams import joined, responses_in
 from .values.wire import Arrays
 
@@ -75,7 +76,7 @@ class Pipeline:
         function = self.function(step)
         if isinstance(function, torch.nn.Module) and type(function).__call__ is torch.nn.Module.__call__:
             function = function.forward
-        return inspect.signature(function)
+        return signature_of(function)
 
     def arguments(self, request: Arrays, interface: Interface) -> dict[str, Any]:
         return to_arguments(request, interface.inputs, interface.parameters, self.classes)

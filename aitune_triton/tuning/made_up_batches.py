@@ -3,7 +3,6 @@
 One request alone often has one row and no mask, so its own calls lead to no graph that others could share.
 """
 
-import inspect
 import itertools
 import logging
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ import torch
 from ..records.capture import CallGroup, RecordedCall, Recording
 from ..runtime.values.calls import Binder, flatten_call, rebuild_call
 from ..runtime.values.class_names import ClassTable
+from ..runtime.values.signatures import signature_of
 from .replay import Replayer
 from .sizes import families, varying_axes
 
@@ -44,7 +44,7 @@ class _Maker:
     """Works from the recorded calls of one group."""
 
     def __init__(self, module: torch.nn.Module, group: CallGroup, replayer: Replayer, classes: ClassTable) -> None:
-        self._signature = inspect.signature(module.forward)
+        self._signature = signature_of(module.forward)
         self._group = group
         self._replayer = replayer
         self._classes = classes

@@ -1,7 +1,6 @@
 """Makes a recorded call again, in PyTorch or through a graph, and compares all that the caller could see."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +19,7 @@ from ..runtime.graphs.proxy import Route
 from ..runtime.specs import Node
 from ..runtime.values.calls import Binder, flatten_call, rebuild_call
 from ..runtime.values.class_names import ClassTable
+from ..runtime.values.signatures import signature_of
 from ..runtime.values.tree import Flattener
 from ..runtime.values.wire import Array, Arrays
 
@@ -54,7 +54,7 @@ class Replayer:
 
     def __init__(self, module: torch.nn.Module, classes: ClassTable, sees_arguments: bool) -> None:
         self._module = module
-        self._binder = Binder(inspect.signature(module.forward))
+        self._binder = Binder(signature_of(module.forward))
         self._classes = classes
         self._sees_arguments = sees_arguments
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...runtime.specs import Node
 from ...runtime.values.json_types import ANY
+from ...runtime.values.signatures import own_annotations
 
 _LIST_CLASSES = (
     list,
@@ -36,7 +37,7 @@ def member_hints(cls: type) -> dict[str, Any]:
     hints = {}
     for base in reversed(cls.__mro__):
         namespace = getattr(sys.modules.get(base.__module__), "__dict__", {})
-        for name, annotation in vars(base).get("__annotations__", {}).items():
+        for name, annotation in own_annotations(base).items():
             hints[name] = resolve(annotation, namespace)
     return hints
 
@@ -87,7 +88,8 @@ def _json_type_of_one(hint: Any, depth: int) -> Node | None:
     if _is_typed_dict(hint):
         members = member_hints(hint).items()
         # Python counts a key as required if its `NotRequired` is written as text.
-        required = {key for key in hint.__required_keys__ if "NotRequired" not in str(hint.__annotations__[key])}
+        written = own_annotations(hint)
+        required = {key for key in hint.__required_keys__ if "NotRequired" not in str(written[key])}
         return ("record", tuple((key, json_type(member, depth) or ANY, key in required) for key, member in members))
     for form, classes in (("array", _LIST_CLASSES), ("object", _DICT_CLASSES)):
         if (member := _last_argument(hint, classes)) is not None:

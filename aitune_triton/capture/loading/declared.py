@@ -9,6 +9,7 @@ from ...errors import BadInputError
 from ...runtime.declared_shapes import BatchDim, DynamicDim
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Bound
+from ...runtime.values.signatures import signature_of
 
 Axes = dict[int, DynamicDim]
 Shapes = Mapping[str, Sequence[int]]
@@ -33,7 +34,7 @@ class Declared:
 
 def read_declared(dynamic_shapes: Any, pipeline: Pipeline, input_names: Sequence[str]) -> Declared:
     declared = Declared({}, {})
-    signatures = {path: inspect.signature(found.module.forward) for path, found in pipeline.modules.items()}
+    signatures = {path: signature_of(found.module.forward) for path, found in pipeline.modules.items()}
     for name, axes in _flatten({} if dynamic_shapes is None else dynamic_shapes, ""):
         if name in input_names:
             declared.entry[name] = axes

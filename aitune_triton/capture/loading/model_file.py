@@ -1,6 +1,5 @@
 """Loads `model.py`."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from ...records.stored_calls import SEED
 from ...runtime.accuracy_gate import AccuracyGate
 from ...runtime.pipeline import START_SEQUENCE, STEPS, Pipeline, seed_everything
 from ...runtime.values.discovery import find_modules
+from ...runtime.values.signatures import signature_of
 from ...runtime.worker.user_source import PackageNameError, import_source, load_arguments, steps_of
 from .source_tracker import SourceTracker
 
@@ -35,7 +35,7 @@ def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]
     try:
         arguments = load_arguments(module.load_model, given)
     except (TypeError, ValueError) as error:
-        names = ", ".join(inspect.signature(module.load_model).parameters)
+        names = ", ".join(signature_of(module.load_model).parameters)
         raise BadInputError(f"--set does not fit load_model({names}): {error}.") from None
     with tracker.loading(), user_code("in load_model()"):
         model = module.load_model(**arguments)

@@ -1,7 +1,6 @@
 """Holds a module's recorded calls to its declared sizes, and adds calls at the bounds."""
 
 import contextlib
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from ...runtime.specs import Bound
 from ...runtime.values.calls import Binder, rebuild_call
 from ...runtime.values.class_names import ClassTable
 from ...runtime.values.refusal import RefusedError
+from ...runtime.values.signatures import signature_of
 from ...runtime.values.wire import check_bounds
 from ..loading.declared import Declared, resolve_bounds, sizes_at_bounds
 
@@ -63,7 +63,7 @@ def _run(recording: Recording, group: CallGroup, call: RecordedCall, classes: Cl
     group.enter_state()
     with torch.no_grad(), user_code(f"in module {display_path(recording.path)!r} on {call.origin}"):
         arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
-        Binder(inspect.signature(recording.module.forward)).call(recording.module.forward, arguments)
+        Binder(signature_of(recording.module.forward)).call(recording.module.forward, arguments)
 
 
 def _fits(

@@ -12,6 +12,7 @@ import torch
 
 from ..values.calls import Binder
 from ..values.discovery import Opaque
+from ..values.signatures import signature_of
 
 
 class ForwardStandIn(Opaque):
@@ -24,7 +25,7 @@ class ForwardStandIn(Opaque):
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
         self.original: Callable[..., Any] = module.forward
-        self.binder = Binder(inspect.signature(self.original))
+        self.binder = Binder(signature_of(self.original))
         self.was_own_attribute = "forward" in vars(module)
         self.__wrapped__, self.__doc__ = self.original, self.original.__doc__
         self.__module__ = getattr(self.original, "__module__", None) or self.__module__

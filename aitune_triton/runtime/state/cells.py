@@ -194,8 +194,14 @@ def plain_type_of(table: Mapping[Any, Any]) -> Any:
     return next(cls for cls in (collections.OrderedDict, dict, types.MappingProxyType) if isinstance(table, cls))
 
 
-# The interpreter adds these by itself, when a warning is given or an object is copied.
-_PYTHONS_OWN_KEYS = ("__warningregistry__", "__slotnames__", "__annotations__")
+# The interpreter adds these by itself, when a warning is given, an object is copied or annotations are read.
+_PYTHONS_OWN_KEYS = (
+    "__warningregistry__",
+    "__slotnames__",
+    "__annotations__",
+    "__annotations_cache__",
+    "__annotate_func__",
+)
 
 
 class ClassCell(TableCell):

@@ -50,6 +50,8 @@ _CACHED_FUNCTION = type(functools.cache(abs))
 _CONTAINERS = (dict, types.MappingProxyType, list, tuple, set, frozenset, collections.deque)
 # Other threads, processes or event loops use their objects too, so putting their attributes back would break them.
 _CONCURRENCY = ("threading", "queue", "_queue", "concurrent", "multiprocessing", "asyncio", "socket", "subprocess")
+# Python 3.14 makes these to evaluate annotations. A class's has the class's own table in its closure.
+_ANNOTATION_FUNCTIONS = ("__annotate__", "__annotate_func__")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _SMALL_BYTES = 1 << 20
 _MAX_COPIED_ITEMS = 1 << 24
@@ -309,7 +311,7 @@ def _entries(table: Mapping[str, Any], names: Collection[str] | None) -> Iterato
         while issubclass(type(value), ForwardStandIn) and value.was_own_attribute:
             value = value.original
         is_pythons = str(name).startswith("__") and str(name).endswith("__") and type(value) is not types.FunctionType
-        if not is_pythons and not issubclass(type(value), ForwardStandIn):
+        if not is_pythons and name not in _ANNOTATION_FUNCTIONS and not issubclass(type(value), ForwardStandIn):
             yield name, value
 
 

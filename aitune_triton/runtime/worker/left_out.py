@@ -53,7 +53,7 @@ def digest_of(place: Path) -> str:
 
 def is_listed_by_user(frame: FrameType | None) -> bool:
     """Tells whether the user's code is what lists a folder in this frame. Python's imports list folders too."""
-    while frame is not None and frame.f_globals.get("__name__") in _LISTING_HELPERS:
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LISTING_HELPERS:
         frame = frame.f_back
     return frame is not None and is_users(frame.f_code.co_filename)
 

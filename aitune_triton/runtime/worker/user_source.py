@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ..pipeline import START_SEQUENCE, STEPS
+from ..values.signatures import signature_of
 from .users_caches import unbound_users_caches
 
 # Saved objects name their classes' module. Not "model": Triton's Python backend uses that name.
@@ -86,8 +87,8 @@ def _import_from_package(path: Path, root: Path) -> ModuleType:
 
 
 def load_arguments(load_model: Callable[..., Any], texts: Mapping[str, str]) -> dict[str, Any]:
-    """Converts each text as the type of its parameter's annotation or default. Raises TypeError or ValueError."""
-    signature = inspect.signature(load_model)
+    """Converts each text to the type of its parameter's annotation or default. Raises TypeError or ValueError."""
+    signature = signature_of(load_model)
     signature.bind(**texts)
     return {name: _converted(text, signature.parameters.get(name)) for name, text in texts.items()}
 
