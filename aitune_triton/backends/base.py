@@ -84,6 +84,8 @@ class Backend(abc.ABC):
     gains_from_ensemble = False
     """An ensemble suits its graphs, although they load only on some machines, where a glue could pass over them."""
     runs_on_torch_threads = False
+    served_graph = "aitune_triton.backends.served_runner:ServedRunner"
+    """As `module:name`, the class that answers arrays for one of its Triton models on the embedded server."""
     is_reserve = False
     """Unless it is asked for, it is tried only on what the others leave in PyTorch."""
     only_when_named = False

@@ -10,9 +10,8 @@ import triton_python_backend_utils as pb_utils
 from torch.utils.dlpack import from_dlpack
 
 from ..runtime.relay.exchange import respond
-from ..runtime.values.merging import answer_alone, answer_together
 from .base import Backend
-from .native_rules import renamed
+from .served_runner import ServedRunner
 
 
 def model_class_for(backend: Backend) -> type:
@@ -23,33 +22,16 @@ def model_class_for(backend: Backend) -> type:
 
         def initialize(self, args: dict[str, str]) -> None:
             """Opens the graph, and refuses a config that the native backend would refuse."""
-            config = json.loads(args["model_config"])
-            path = Path(pb_utils.get_model_dir()) / (config.get("default_model_filename") or backend.file_name)
-            device = f"cuda:{args['model_instance_device_id']}" if args["model_instance_kind"] == "GPU" else "cpu"
-            runner: Any = backend.open_runner(path, device)
-            self._runner = runner
-            profiles = len(getattr(runner, "profiles", ()))
-            self._names = backend.config_names(runner.inputs, runner.outputs)
-            inputs, outputs = renamed(runner.inputs, self._names), renamed(runner.outputs, self._names)
-            backend.rules.require_loadable(config, inputs, outputs, profiles)
-            self._inputs = {listed.name: port for listed, port in zip(inputs, runner.inputs, strict=True)}
-            if backend.runs_on_torch_threads and (threads := config.get("parameters", {}).get("INTRA_OP_THREAD_COUNT")):
-                torch.set_num_threads(int(threads["string_value"]))
-            self._batches = config["max_batch_size"] > 0
+            gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+            self._graph = ServedRunner(backend, json.loads(args["model_config"]), Path(pb_utils.get_model_dir()), gpu)
 
         def execute(self, requests: Sequence[Any]) -> list[Any]:
             """Answers Triton's requests: as one call if the model batches, else one by one."""
             feeds = [dict(map(self._named_input, request.inputs())) for request in requests]
-            if self._batches:
-                return list(map(_respond, answer_together(feeds, self._run)))
-            return [_respond(answer_alone(feed, self._run)) for feed in feeds]
+            return [_respond(answer) for answer in self._graph.answer_tensors(feeds)]
 
         def _named_input(self, tensor: Any) -> tuple[str, Any]:
-            port = self._inputs[tensor.name()]
-            return port.name, to_torch(tensor, port.dtype)
-
-        def _run(self, feed: dict[str, Any]) -> dict[str, Any]:
-            return {self._names.get(name, name): tensor for name, tensor in self._runner(feed).items()}
+            return tensor.name(), to_torch(tensor, self._graph.inputs[tensor.name()].dtype)
 
     return TritonPythonModel
 

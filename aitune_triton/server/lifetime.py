@@ -22,6 +22,7 @@ from ..backends.base import Backend
 from ..backends.table import BACKENDS
 from ..errors import CheckFailedError
 from ..records.manifest import EMBEDDED_CONFIG, Manifest, read_manifests
+from .backend_python import require_packages_for
 from .entry import Entry
 from .host_fit import models_to_leave_out
 from .programs import Program, tritonserver
@@ -101,6 +102,8 @@ def launched(
         elif not _is_plain(repository):
             (served := Path(folder) / "repository").symlink_to(repository.absolute())
         program = tritonserver(given, Path(folder), table)
+        if program.is_embedded:
+            require_packages_for(read_manifests(repository))
         prefix = f"aitune_{secrets.token_hex(6)}_"
         arguments = [
             f"--model-repository={served}",

@@ -3,11 +3,9 @@
 They are unpacked, not installed: their pins on NumPy and protobuf would break the user's environment.
 """
 
-import compileall
 import importlib.util
 import logging
 import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +20,7 @@ from ..host.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+OUR_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,14 @@ class Wheel:
     requirement: str
     platforms: tuple[str, ...]
     hashes: tuple[str, ...]
-    per_python: bool = False
+    python: str | None = None
+    """The version of Python that it is for, if each has a file of its own."""
 
     @property
     def folder(self) -> Path:
-        name = f"{self.requirement.replace('==', '-')}-{platform.machine()}" + f"-{PYTHON}" * self.per_python
+        name = f"{self.requirement.replace('==', '-')}-{platform.machine()}"
+        if self.python:
+            name += f"-{self.python}"
         return cache_folder() / "wheels" / name
 
 
@@ -56,23 +57,32 @@ PERF_ANALYZER = Wheel(
         "ee6f5a508409f6c95069f4d77d34e97bef84fb4a1aedb5d82ad0ad311ad128d5",
     ),
 )
-# That server's Python backend was built before NumPy 2, under which it sends empty tensors.
-NUMPY = Wheel(
-    "numpy==1.26.4",
-    ("manylinux2014",),
+# The library behind pixi, which installs a Python where the machine has none that Triton can use.
+RATTLER = Wheel(
+    "py-rattler==0.30.0",
+    ("manylinux2014", "manylinux_2_28"),
     (
-        "d209d8969599b27ad20994c8e41936ee0964e6da07478d6c35016bc386b66ad4",
-        "ffa75af20b44f8dba823498024771d5ac50620e6915abac414251bd971b4529f",
-        "7ab55401287bfec946ced39700c053796e7cc0e3acbef09993a9ad2adba6ca6e",
-        "666dbfb6ec68962c033a450943ded891bed2d54e6755e35e5835d63f4f6931d5",
-        "9fad7dcb1aac3c7f0584a5a8133e3a43eeb2fe127f47e3632d43d677c66c102b",
-        "675d61ffbfa78604709862923189bad94014bef562cc35cf61d3a07bba02a7ed",
+        "01f325df4a174af9f7ebdc286f2c8dcda71f9719d2c3a96c8d6768aa76714a6d",
+        "30b3a85d4b722cf4337834ccc6d614484de10ae95cb84e00582531f09147ed0a",
     ),
-    per_python=True,
+)
+_NUMPY_HASHES = (
+    "d209d8969599b27ad20994c8e41936ee0964e6da07478d6c35016bc386b66ad4",
+    "ffa75af20b44f8dba823498024771d5ac50620e6915abac414251bd971b4529f",
+    "7ab55401287bfec946ced39700c053796e7cc0e3acbef09993a9ad2adba6ca6e",
+    "666dbfb6ec68962c033a450943ded891bed2d54e6755e35e5835d63f4f6931d5",
+    "9fad7dcb1aac3c7f0584a5a8133e3a43eeb2fe127f47e3632d43d677c66c102b",
+    "675d61ffbfa78604709862923189bad94014bef562cc35cf61d3a07bba02a7ed",
 )
 
 
+def numpy_1(python: str) -> Wheel:
+    """Returns NumPy 1.x for a version of Python. Under NumPy 2, that server's Python backend sends empty tensors."""
+    return Wheel("numpy==1.26.4", ("manylinux2014",), _NUMPY_HASHES, python)
+
+
 def why_unsupported() -> str | None:
+    """Says why NVIDIA's wheels do not run on this machine, or returns None."""
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         return "NVIDIA's wheels run only on Linux, on x86-64 or aarch64"
     library, version = platform.libc_ver()
@@ -81,8 +91,11 @@ def why_unsupported() -> str | None:
     return None
 
 
-def unpacked(wheel: Wheel) -> Path:
-    """The folder appears by one rename, so it is whole or absent."""
+def unpacked(wheel: Wheel, python: Path | None = None) -> Path:
+    """Returns the folder of a wheel's files, fetching it on first use. It appears by one rename, whole.
+
+    `python` is the interpreter to compile its modules for.
+    """
     if wheel.folder.is_dir():
         return wheel.folder
     if reason := why_unsupported():
@@ -95,8 +108,9 @@ def unpacked(wheel: Wheel) -> Path:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
                 _unzip(_download(wheel, draft), draft / "files")
-                if wheel.per_python:  # The server writes no bytecode, and would compile it at every start.
-                    compileall.compile_dir(draft / "files", quiet=2, rx=re.compile("/tests/"), ddir=wheel.folder)
+                if python:  # The server writes no bytecode, and would compile it at every start.
+                    compiler = [str(python), "-I", "-m", "compileall", "-qq", "-x", "/tests/", "-d", str(wheel.folder)]
+                    subprocess.run([*compiler, draft / "files"], check=False)
                 (draft / "files").rename(wheel.folder)
                 shutil.rmtree(draft)
     except OSError as error:
@@ -121,7 +135,7 @@ def _download(wheel: Wheel, folder: Path) -> Path:
         str(pinned),
     ]
     command += [f"--platform={name}_{platform.machine()}" for name in wheel.platforms]
-    command += [f"--python-version={PYTHON}", f"--dest={folder}"]
+    command += [f"--python-version={wheel.python or OUR_PYTHON}", f"--dest={folder}"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise MissingError(
@@ -132,7 +146,7 @@ def _download(wheel: Wheel, folder: Path) -> Path:
 
 
 def _pip() -> list[str]:
-    """An environment made by uv has no pip of its own, and Ubuntu's Python, as in NVIDIA's image, no ensurepip."""
+    """Returns the command of pip. An environment made by uv has no pip, and Ubuntu's Python has no ensurepip."""
     if importlib.util.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
     spec = importlib.util.find_spec("ensurepip")

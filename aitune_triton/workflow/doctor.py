@@ -11,7 +11,8 @@ from ..host.machine import hardware
 from ..records.options import Programs
 from ..records.releases import NEWEST_RELEASE, find_release
 from ..server import wheels
-from ..server.programs import installed_program, python_library
+from ..server.backend_python import describe_backend_python
+from ..server.programs import installed_program
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ def examine(programs: Programs) -> Iterator[Finding]:
             elif reason := wheels.why_unsupported():
                 yield Finding(name, False, f"{reason}; use NVIDIA's Triton image", is_required=True)
             else:
-                python_library()
                 state = "fetched" if wheel.folder.is_dir() else "pip fetches it on first use"
                 yield Finding(name, True, f"from NVIDIA's wheel {wheel.requirement} ({state})")
+                if wheel is wheels.SERVER:
+                    yield Finding("its Python", True, describe_backend_python())
         except MissingError as error:
             yield Finding(name, False, str(error), is_required=True)
     yield Finding("cache", True, str(cache_folder()))

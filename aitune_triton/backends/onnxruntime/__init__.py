@@ -28,6 +28,7 @@ class OnnxRuntime(Backend):
     runs_in_glue = True
     distributions = ("onnxruntime", "onnxruntime-gpu")
     rules = OnnxRuntimeRules()
+    served_graph = f"{__name__}.served_session:ServedSession"
 
     def compile(self, job: Job) -> Compiled:
         from .compiler import compile_job

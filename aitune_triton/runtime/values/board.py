@@ -3,12 +3,14 @@
 The relay can read it when the worker hangs or has died, and so knows which request was the cause.
 """
 
+import ctypes
 import mmap
 import os
 import struct
 from typing import NamedTuple
 
 _ENTRY = struct.Struct("??d")
+_CLOSE_ON_EXEC = 1
 
 
 class Activity(NamedTuple):
@@ -33,7 +35,10 @@ class Board:
 
     @classmethod
     def create(cls, slots: int) -> "Board":
-        descriptor = os.memfd_create("aitune-board")
+        # Not `os.memfd_create`, which conda's builds of Python lack.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"aitune-board", _CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(descriptor, slots * _ENTRY.size)
         return cls(descriptor)
 

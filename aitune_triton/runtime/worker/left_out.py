@@ -6,6 +6,7 @@ Code that falls back to a default when a file is missing would otherwise give an
 import contextlib
 import contextvars
 import functools
+import glob
 import hashlib
 import os
 import sys
@@ -79,6 +80,8 @@ class LeftOutGuard:
                     able.add(checked)
         if sys.version_info < (3, 11):  # Its pathlib keeps `os.stat` as it was when it was imported.
             Path.stat = self._checked(Path.stat)
+        if sys.version_info[:2] == (3, 13):  # So does its `Path.glob`, with `os.lstat`.
+            vars(glob)["_StringGlobber"].lstat = staticmethod(os.lstat)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
         """Is asked last, about a module that no other finder has found."""

@@ -12,20 +12,20 @@ from .triton_link import TritonLink
 
 
 def send_ports(ports: Sequence[Port], tensors: Tensors, batches: bool) -> Arrays:
-    return {p.name: _as_array(tensors[p.name]).reshape(wire_shape(tensors[p.name].shape, batches)) for p in ports}
+    return {p.name: as_array(tensors[p.name]).reshape(wire_shape(tensors[p.name].shape, batches)) for p in ports}
 
 
 def receive_ports(ports: Sequence[Port], arrays: Arrays) -> Tensors:
-    return {p.name: _as_tensor(arrays[p.name].reshape(-1) if len(p.shape) == 1 else arrays[p.name]) for p in ports}
+    return {p.name: as_tensor(arrays[p.name].reshape(-1) if len(p.shape) == 1 else arrays[p.name]) for p in ports}
 
 
-def _as_array(tensor: torch.Tensor) -> Array:
+def as_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
     return tensor.numpy(force=True)
 
 
-def _as_tensor(array: Array) -> torch.Tensor:
+def as_tensor(array: Array) -> torch.Tensor:
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
     return torch.from_numpy(array)
