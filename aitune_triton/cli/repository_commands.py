@@ -200,7 +200,7 @@ def perf(
     callback=assignments,
     help="A variable of the container; repeatable.",
 )
-@click.option("--extra-index-url", metavar="URL", help="Where pip finds builds such as torch's +cu128.")
+@click.option("--extra-index-url", metavar="URL", help="A further index for pip, such as that of your own packages.")
 @reported
 def package(repository: Path, out: Path, **given: Any) -> None:
     """Write a Dockerfile, pinned requirements, Compose, Kubernetes and KServe files, and a client."""

@@ -24,7 +24,7 @@ from ..server.drain_plan import drain_plan
 from ..server.upkeep.draining import PATIENCE_SECONDS
 from ..templating import render
 from .client import client_tensors, example_arrays
-from .image_fit import image_warnings, tensorrt_versions
+from .image_fit import image_warnings, python_to_install, tensorrt_versions
 from .models import copy_models, shipped_samples, unneeded_paths
 from .requirements import Requirements, has_gateway
 from .resources import resources_for
@@ -80,11 +80,14 @@ def write_deployment(
     clients = _client_files(out, manifests)
     newest = [manifest for manifest, _, _ in clients]
     leading = max(newest, key=lambda manifest: manifest.triton_release)
+    release = find_release(leading.triton_release)
     name = _resource_name("-".join(manifest.name for manifest in newest))
     resources, plan = resources_for(repository, manifests, requirements.worker_bytes), drain_plan(repository, manifests)
     values = {
         "sign": _SIGN,
         "pins": requirements.pins,
+        "torch_build": requirements.torch_build,
+        "python": python_to_install(repository, manifests, release),
         "extra_index_url": options.extra_index_url,
         "release": leading.triton_release,
         "tensorrt_versions": tensorrt_versions(manifests),
@@ -116,7 +119,7 @@ def write_deployment(
         _write_ignore_file(out / _IGNORE_FILE, [_MODELS_FOLDER / path.relative_to(repository) for path in unneeded])
     else:
         copy_models(repository, unneeded, out / _MODELS_FOLDER)
-    warnings = [*requirements.warnings, *image_warnings(repository, manifests, find_release(leading.triton_release))]
+    warnings = [*requirements.warnings, *image_warnings(repository, manifests, release)]
     return Deployment([client for _, client, _ in clients], warnings, list(shipped_samples(repository, manifests)))
 
 

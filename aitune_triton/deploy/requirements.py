@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import pickle
+import re
 import resource
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from ..records.stored_calls import read_calls
 # For a model without workers: the Python backend in NVIDIA's images is built for NumPy 1.x.
 _NUMPY = "1.26.4"
 _TRIED_SAMPLES = 4
+_PUBLISHED_BUILD = re.compile(r"cpu|cu\d+")
+_PYTORCHS_OWN = ("torch", "torchaudio", "torchvision")
 # With what tritonclient's `grpc` extra would bring.
 _GATEWAY_DISTRIBUTIONS = (
     "grpcio",
@@ -42,6 +45,8 @@ class Requirements:
     pins: dict[str, str]
     warnings: list[str]
     worker_bytes: int
+    torch_build: str | None = None
+    """The build to take from PyTorch's own index, such as `cpu` or `cu128`."""
 
 
 def has_gateway(manifests: Sequence[Manifest]) -> bool:
@@ -49,7 +54,7 @@ def has_gateway(manifests: Sequence[Manifest]) -> bool:
 
 
 def find_requirements(repository: Path, manifests: Sequence[Manifest], has_extra_index: bool) -> Requirements:
-    """At the versions of the build; of the last one, where versions of the model differ."""
+    """Runs the Python models, and pins what they import at the versions of the newest build."""
     versions = {
         name: manifest.libraries.get(name, version)
         for manifest in manifests
@@ -62,11 +67,18 @@ def find_requirements(repository: Path, manifests: Sequence[Manifest], has_extra
     if not all(manifest.has_workers for manifest in manifests):
         versions["numpy"] = _NUMPY
     pins, warnings = installable(versions, any(manifest.device != "cpu" for manifest in manifests), has_extra_index)
-    return Requirements(pins, warnings, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)
+    worker_bytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
+    return Requirements(pins, warnings, worker_bytes, None if has_extra_index else torch_build(versions))
+
+
+def torch_build(versions: Mapping[str, str]) -> str | None:
+    """Returns which of PyTorch's published builds is installed, such as `cu128`, or None for any other."""
+    build = versions.get("torch", "").partition("+")[2]
+    return build if _PUBLISHED_BUILD.fullmatch(build) else None
 
 
 def installable(versions: Mapping[str, str], on_gpu: bool, has_extra_index: bool) -> tuple[dict[str, str], list[str]]:
-    """The pins, and what has to be said of them."""
+    """Returns the pins, and a warning for each that the image cannot install."""
     left_out = {"aitune-triton"}  # The model carries its own copy of what it needs.
     if {"onnxruntime", "onnxruntime-gpu"} <= versions.keys():  # They overwrite each other's files.
         left_out.add("onnxruntime" if on_gpu else "onnxruntime-gpu")
@@ -75,12 +87,13 @@ def installable(versions: Mapping[str, str], on_gpu: bool, has_extra_index: bool
         public, _, build = version.partition("+")
         if not build or has_extra_index:
             continue
-        advice = f"Give --extra-index-url the index that {name} {version} came from"
-        if build == "cpu":  # The usual build runs on a CPU too. Another CUDA build may not fit the driver.
-            pins[name] = public
-            warnings.append(f"The image gets the usual, larger build of {name} {public}. {advice}, to keep that one.")
+        if name in _PYTORCHS_OWN and build == torch_build(versions):
+            pins[name] = public  # The Dockerfile asks for the build.
         else:
-            warnings.append(f"pip's own index has no {name} {version}, so the image will not build. {advice}.")
+            warnings.append(
+                f"pip's own index has no {name} {version}, so the image will not build. "
+                "Give --extra-index-url the index that it came from."
+            )
     return pins, warnings
 
 

@@ -5,12 +5,14 @@ import subprocess
 import sys
 import venv
 from dataclasses import replace
+from types import SimpleNamespace
 
 import kubernetes_validate
 import psutil
 import pytest
 import yaml
 
+from aitune_triton.deploy import image_fit
 from aitune_triton.deploy.files import write_deployment
 from aitune_triton.deploy.requirements import Requirements
 from aitune_triton.records.manifest import read_manifests
@@ -108,6 +110,16 @@ def test_plans_tie_the_files_to_their_tensorrt_and_their_gpu(hostile_build, tmp_
     test_the_manifests_fit_the_schemas_of_kubernetes(tmp_path)
     test_the_inference_service_follows_the_validators_of_kserve_and_knative(tmp_path)
     test_the_compose_file_fits_its_schema(tmp_path)
+
+
+def test_the_image_gets_the_python_and_the_torch_of_the_build(hostile_build, tmp_path, monkeypatch):
+    repository, requirements = hostile_build / "repo", Requirements({"torch": "2.13.0"}, [], 1 << 30, "cu128")
+    monkeypatch.setattr(image_fit, "sys", SimpleNamespace(version_info=(3, 14, 0)))
+    assert not write_deployment(repository, read_manifests(repository), requirements, PackageOptions(tmp_path)).warnings
+    steps = re.findall(r"^RUN (.*)", (tmp_path / "Dockerfile").read_text(), re.MULTILINE)
+    assert "--target /opt/uv uv==" in steps[0]
+    assert steps[1].endswith("--python 3.14 /opt/model")
+    assert "--python /opt/model/bin/python --torch-backend cu128 -r" in steps[2]
 
 
 def test_the_compose_file_fits_its_schema(deploy):
