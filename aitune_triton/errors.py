@@ -89,7 +89,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def storage_fault(failure: BaseException | str) -> MissingError | None:
-    """By its words, as libraries wrap a failed write in errors of their own."""
+    """Returns an error if a failure is that of a disk. It goes by the words, as libraries wrap a failed write."""
     texts = [failure] if isinstance(failure, str) else traceback.format_exception(failure, limit=0)
     line = next(filter(_STORAGE_FAULT.search, "".join(texts).splitlines()), None)
     advice = "Check the free space of --out, TMPDIR and the cache."
@@ -97,18 +97,18 @@ def storage_fault(failure: BaseException | str) -> MissingError | None:
 
 
 def require_sound_storage(failure: BaseException | str) -> None:
-    """A fault of the machine says nothing of the model, so it ends the job and never becomes a result."""
+    """Raises if a failure is that of a disk, which says nothing of the model and so must end the job."""
     if fault := storage_fault(failure):
         raise fault
 
 
 def may_pass(reason: str) -> bool:
-    """Whether an attempt failed for want of memory or time, which the next build may have."""
+    """Tells whether an attempt failed for want of memory or time, which the next build may have."""
     return bool(_PASSING_SHORTAGE.search(reason))
 
 
 def is_our_fault(error: BaseException) -> bool:
-    """Whether our own code raised it by mistake, rather than on purpose or from within a library."""
+    """Tells whether our own code raised an error by mistake, rather than on purpose or from within a library."""
     last = traceback.extract_tb(error.__traceback__)[-1]
     is_deliberate = type(error).__module__.startswith(f"{__package__}.") or (last.line or "").startswith("raise")
     only_passes_on = last.name.startswith("__torch_")
@@ -116,7 +116,7 @@ def is_our_fault(error: BaseException) -> bool:
 
 
 def summarize(error: BaseException) -> str:
-    """One line for a report. Exporters wrap the useful message in pages of advice, so take the root cause."""
+    """Returns one line for a report: that of the root cause, as exporters wrap it in pages of advice."""
     while error.__cause__ is not None:
         error = error.__cause__
     first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")

@@ -46,6 +46,7 @@ class ClientTensor:
 
 
 def client_tensors(fields: Iterable[Field], interface: Interface) -> list[ClientTensor]:
+    """Gives each input or output a Python name of its own. The optional ones come last."""
     tensors, taken = [], set(_TAKEN)
     for field in sorted(fields, key=lambda field: field.optional):
         identifier = re.sub(r"[^A-Za-z0-9]+", "_", field.name).strip("_")
@@ -62,7 +63,10 @@ def client_tensors(fields: Iterable[Field], interface: Interface) -> list[Client
 
 
 def example_arrays(request: Arrays, inputs: Iterable[ClientTensor], interface: Interface) -> Arrays:
-    """By identifier. Texts and bytes are stored as hex, as a file of objects could only be read by running it."""
+    """Returns a request's arrays by their Python names.
+
+    Texts and bytes become hex, as a file of objects could only be read by running it.
+    """
     arrays = to_wire(request, interface.max_batch_size > 0)
     given = {tensor.identifier: arrays[tensor.name] for tensor in inputs if tensor.name in arrays}
     return {key: np.vectorize(bytes.hex, "O")(a).astype(str) if a.dtype == object else a for key, a in given.items()}

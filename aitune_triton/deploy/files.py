@@ -47,13 +47,14 @@ class Deployment:
 
 
 def _client_files(out: Path, manifests: Sequence[Manifest]) -> list[tuple[Manifest, Path, Path]]:
-    """For the newest version of each entry: its client, and that client's example."""
+    """Lists the newest version of each entry, with the paths of its client and of that client's example."""
     newest = {manifest.name: manifest for manifest in manifests}
     endings = {name: f"_{name}" if len(newest) > 1 else "" for name in newest}
     return [(newest[name], out / f"client{end}.py", out / f"example_request{end}.npz") for name, end in endings.items()]
 
 
 def require_replaceable(out: Path, repository: Path, manifests: Sequence[Manifest]) -> None:
+    """Raises if writing into `out` would replace a file that `package` did not write."""
     clients = {example: client for _, client, example in _client_files(out, manifests)}
 
     def is_ours(path: Path) -> bool:
@@ -76,6 +77,7 @@ def require_replaceable(out: Path, repository: Path, manifests: Sequence[Manifes
 def write_deployment(
     repository: Path, manifests: Sequence[Manifest], requirements: Requirements, options: PackageOptions
 ) -> Deployment:
+    """Writes the deployment files, the clients and a copy of the served models into the output folder."""
     out = options.out
     clients = _client_files(out, manifests)
     newest = [manifest for manifest, _, _ in clients]
@@ -124,7 +126,7 @@ def write_deployment(
 
 
 def _resource_name(name: str) -> str:
-    """As Kubernetes allows."""
+    """Turns a name into one that Kubernetes allows."""
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
     return (plain if plain[:1].isalpha() else f"model-{plain}")[:40].rstrip("-")
 

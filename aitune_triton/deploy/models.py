@@ -34,6 +34,8 @@ def unneeded_paths(repository: Path, served: Sequence[Manifest]) -> set[Path]:
 
 
 def copy_models(repository: Path, unneeded: set[Path], target: Path) -> None:
+    """Replaces `target` by a copy of the repository, less the unneeded paths."""
+
     def ignored(folder: str, names: list[str]) -> list[str]:
         return [name for name in names if Path(folder, name) in unneeded]
 

@@ -50,6 +50,7 @@ class Requirements:
 
 
 def has_gateway(manifests: Sequence[Manifest]) -> bool:
+    """Tells whether an entry declares an `api`, so that the image runs the gateway."""
     return any(manifest.interface.api for manifest in manifests)
 
 
@@ -98,6 +99,7 @@ def installable(versions: Mapping[str, str], on_gpu: bool, has_extra_index: bool
 
 
 def _imported_packages(repository: Path, manifest: Manifest) -> list[str]:
+    """Answers a few samples in a new process, and returns the top-level packages that it imported."""
     requests = [call.request for call in read_calls(repository / manifest.folder / CALLS_FILE) if call.is_sample]
     done = subprocess.run(
         [sys.executable, "-X", "utf8", "-B", "-m", "aitune_triton.runtime.list_imports"],

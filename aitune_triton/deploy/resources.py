@@ -34,7 +34,7 @@ class Resources:
 
 
 def resources_for(repository: Path, manifests: Sequence[Manifest], worker_bytes: int) -> Resources:
-    """`worker_bytes` is the most that a process took to answer the samples."""
+    """Works out a container's requests and limits. `worker_bytes` is the peak of one that answered the samples."""
     indices = [index for manifest in manifests if (index := gpu_index(manifest.device)) is not None]
     folders = [repository / folder for manifest in manifests for folder in manifest.python_folders]
     workers = sum(instances_of(folder.parent) for folder in folders)
@@ -66,7 +66,7 @@ def _cores(repository: Path, manifest: Manifest) -> int:
 
 
 def _graph_bytes(repository: Path, manifest: Manifest) -> int:
-    """Twice their files for each instance, as a runtime repacks weights while it loads them."""
+    """Estimates the graphs' memory: twice their files for each instance, as loading repacks the weights."""
     python_models = {Path(folder).parts[0] for folder in manifest.python_folders}
     return sum(
         2 * (repository / name).stat().st_size * instances_of(repository / model)

@@ -29,7 +29,7 @@ from .triton import Triton
 
 
 def make_app(url: str, api_key: str | None, max_body_bytes: int) -> Starlette:
-    """`url` is Triton's gRPC address. Triton need not be running yet."""
+    """Makes the gateway's application. `url` is the gRPC address of a Triton, which need not be running yet."""
 
     @contextlib.asynccontextmanager
     async def connected(_: Starlette) -> AsyncIterator[dict[str, Any]]:
@@ -64,7 +64,7 @@ def make_app(url: str, api_key: str | None, max_body_bytes: int) -> Starlette:
 
 
 def _is_public(path: str) -> bool:
-    """Probes have no key, and the page asks for it before it shows anything."""
+    """Tells whether a path needs no API key. Probes have none, and the docs page asks for it itself."""
     return path == "/docs" or path.startswith(("/docs/", "/health/"))
 
 

@@ -34,7 +34,7 @@ def infer_request(model: Model, arrays: Arrays, parameters: Parameters, version:
 
 
 def _in_wire_shapes(arrays: Arrays, model: Model) -> Arrays:
-    """Triton has no rank 0, and in a model that batches no rank 1 either."""
+    """Reshapes inputs for Triton, which has no rank 0, and in a model that batches no rank 1 either."""
     if not model.max_rows:
         return {name: np.atleast_1d(array) for name, array in arrays.items()}
     rows = _count_rows(arrays, model)

@@ -51,7 +51,7 @@ class Entry:
             yield _outputs_of(client.infer(self.name, self._inputs(request), str(self.version), **call, **flags))
 
     def stream(self, request: Arrays) -> Iterator[Arrays]:
-        """The responses as they arrive. It has its own connection, as one holds only one stream."""
+        """Yields the responses as they arrive. It opens its own connection, as one holds only one stream."""
         arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
         client = self.connect()
         client.start_stream(lambda result, error: arrived.put(error or result), stream_timeout=_REQUEST_SECONDS)
@@ -80,7 +80,7 @@ class Entry:
         return {"seed": SEED} if self.interface.seeded else None
 
     def statistics(self, client: Any) -> dict[str, Any]:
-        """Triton's running totals, by model."""
+        """Returns Triton's running totals for the entry and its parts, by model."""
         return {
             model.name: model
             for model in client.get_inference_statistics().model_stats
@@ -89,7 +89,7 @@ class Entry:
 
 
 def is_refusal(error: Any) -> bool:
-    """As opposed to a crash. A stream's errors come without a status, so there the message has to tell."""
+    """Tells a refused request from a crash. A stream's errors have no status, so there the message decides."""
     if error.status() is not None:
         return bool(error.status() == "StatusCode.INVALID_ARGUMENT")
     return not _CRASH.search(error.message())

@@ -1,4 +1,4 @@
-"""Triton for as long as the user wants it."""
+"""Runs Triton in the foreground, for `serve`."""
 
 import contextlib
 import logging
@@ -101,7 +101,7 @@ def _require_free(host: str, ports: Ports) -> None:
 
 
 def _watch(triton: Triton, models_are_fixed: bool) -> Iterator[None]:
-    """Yields once, when it is ready, and ends when it does."""
+    """Watches Triton until it ends, and yields once when it is ready."""
     python_processes, is_loaded = PythonProcesses(triton.process_id), False
     while triton.is_running():
         if python_processes.one_has_died():

@@ -1,5 +1,6 @@
-"""Whether a repository's compiled graphs load on this machine, found out before Triton fails on one."""
+"""Finds out whether a repository's compiled graphs load on this machine, before Triton fails on one."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,12 +18,12 @@ _ADVICE = "Build again where it will be served, inside the same Triton image."
 
 
 def models_to_leave_out(repository: Path, given: Path | None, table: Sequence[Backend]) -> set[str]:
-    """Those that do not fit and that a glue can do without. Any other that does not fit is an error."""
+    """Returns the models that cannot run here and that a glue can do without. Any other is an error."""
     is_native, left_out = installed_program("tritonserver", given) is not None, set()
     for manifest in read_manifests(repository):
         unfit = unfit_models(manifest)
-        for model, built_with in ((model, facts) for model, facts in manifest.plans.items() if model not in unfit):
-            for backend in (backend for backend in table if backend.name in built_with):
+        for (model, built_with), backend in itertools.product(manifest.plans.items(), table):
+            if model not in unfit and backend.name in built_with:
                 for problem in backend.host_problems(model, built_with, manifest.device, is_native):
                     raise MissingError(f"{problem} {_ADVICE}")
         for model, reason in unfit.items():
@@ -34,5 +35,5 @@ def models_to_leave_out(repository: Path, given: Path | None, table: Sequence[Ba
 
 
 def unfit_models(manifest: Manifest) -> dict[str, str]:
-    """Each with the reason."""
+    """Returns the models that were compiled for another machine, each with the reason."""
     return {model: why for model, needs in manifest.needs.items() if (why := why_unmet(needs, manifest.device))}

@@ -1,4 +1,4 @@
-"""The lifetime of a Triton server. No process outlives its `with` block, or this process."""
+"""Starts and stops a Triton server. No process outlives its `with` block, or this process."""
 
 import contextlib
 import os
@@ -58,6 +58,7 @@ class Server:
 
 
 def free_ports() -> Ports:
+    """Returns three ports on loopback that nothing listens on now."""
     with contextlib.ExitStack() as stack:
         return Ports(*(stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(3)))
 
@@ -66,7 +67,7 @@ def free_ports() -> Ports:
 def watched(
     program: Program, arguments: Sequence[str], scratch: Path, log: IO[bytes] | None, grace: float = 0, prefix: str = ""
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """The program runs in `scratch`, which is removed when it ends."""
+    """Runs a program in `scratch` under the watchdog, which ends its children and removes that folder afterwards."""
     watchdog = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py"))]
     command = [*watchdog, str(grace), prefix or secrets.token_hex(8), str(scratch), *program.command, *arguments]
     environment = os.environ | program.environment
@@ -93,6 +94,7 @@ def launched(
     flags: Sequence[str] = (),
     table: Sequence[Backend] = BACKENDS,
 ) -> Iterator[tuple["subprocess.Popen[bytes]", Program]]:
+    """Starts Triton on a repository, and yields its process without waiting until it is ready."""
     with tempfile.TemporaryDirectory(prefix="aitune-server-", dir=_plain_temporary_folder()) as folder:
         served = repository
         if unfit := models_to_leave_out(repository, given, table):
@@ -130,7 +132,10 @@ def running_server(
     environment: Mapping[str, str] | None = None,
     table: Sequence[Backend] = BACKENDS,
 ) -> Iterator[Server]:
-    """On loopback and free ports, and out of reach of any model hub: a repository has to stand alone."""
+    """Starts Triton on loopback and free ports, and yields it once it is ready.
+
+    It cannot reach a model hub, as a repository has to stand alone.
+    """
     ports = free_ports()
     with tempfile.TemporaryDirectory() as no_hub, tempfile.TemporaryFile() as log:
         offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": no_hub, "HF_HUB_CACHE": no_hub, **(environment or {})}
@@ -151,7 +156,7 @@ def running_server(
 
 
 def _is_plain(path: Path) -> bool:
-    """The Python backend hands paths to a shell, unquoted."""
+    """Tells whether a path needs no quotes. The Python backend hands paths to a shell without any."""
     return shlex.quote(str(path)) == str(path)
 
 
@@ -160,12 +165,13 @@ def _plain_temporary_folder() -> str | None:
 
 
 def has_other_models(repository: Path) -> bool:
+    """Tells whether the repository holds models that aitune-triton did not build."""
     ours = {model for manifest in read_manifests(repository) for model in manifest.models}
     return any(path.name not in ours for path in repository.iterdir() if path.is_dir())
 
 
 def watched_id(watchdog: "subprocess.Popen[bytes]") -> int:
-    """The process of the program itself; the watchdog's own, if that has already ended."""
+    """Returns the process id of the watched program, or the watchdog's own if the program has ended."""
     while watchdog.poll() is None:
         for child in children_of(watchdog.pid):
             return child.id
@@ -181,7 +187,7 @@ def _version_if_ready(url: str) -> str | None:
 
 
 def relevant_lines(log: bytes) -> str:
-    """The errors, each with the lines that continue it; or else the end of the log."""
+    """Picks the errors from Triton's log, each with the lines that continue it; or else the end of the log."""
     text = log.decode(errors="replace")
     entries = re.split(r"^(?=[IWEF]\d{4} )", text, flags=re.MULTILINE)
     errors = [

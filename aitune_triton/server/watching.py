@@ -1,4 +1,4 @@
-"""A `serve --watch`, as other commands see it: it notes its address in the repository, and loads what changes there."""
+"""Lets other commands find a `serve --watch`, and wait until it has loaded what they changed."""
 
 import contextlib
 import fcntl

@@ -15,7 +15,7 @@ from .answers import CLIENTS, as_expected
 
 
 def with_accuracy(validation: Validation, entry: Entry, evaluation: Evaluation) -> Validation:
-    """Several clients send the samples, so that they are merged as real requests are."""
+    """Adds the gate's score on the live server. Several clients send its samples, so that they are batched."""
     with entry.connect() as client, ThreadPoolExecutor(CLIENTS) as pool:
 
         def ask(call: EntryCall) -> Arrays:

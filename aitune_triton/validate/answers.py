@@ -17,6 +17,7 @@ _MOST_SHOWN = 5
 
 
 def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowded: bool = True) -> Validation:
+    """Sends each call alone and then, if `crowded`, among others. Returns how the answers compare with PyTorch's."""
     url, batches = entry.url, entry.interface.max_batch_size > 0
     with entry.connect() as client:
         try:
@@ -35,10 +36,7 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowde
             except InferenceServerException as error:
                 return error
 
-        # Twice each where two fit in a batch, so that it has a neighbour that it can be merged with.
-        half = entry.interface.max_batch_size // 2
-        usual = [call for call in calls if not call.is_beyond]
-        crowd = [call for call in usual for _ in range(crowded * (1 + (count_rows(call.request) <= half)))]
+        crowd = _crowd(calls, entry.interface.max_batch_size) if crowded else []
         failures: dict[str, None] = {}
         refused: dict[str, None] = {}
         largest, answered = 0.0, 0
@@ -48,7 +46,8 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowde
                     if not isinstance(answer, InferenceServerException):
                         difference = judge(call.answer, as_expected(answer, call.answer, batches))
                         largest, answered = max(largest, difference.largest), answered + 1
-                        failures |= {f"{call.origin}, {how}: {difference.problem}": None} if difference.problem else {}
+                        if difference.problem:
+                            failures[f"{call.origin}, {how}: {difference.problem}"] = None
                     elif call.must_answer or not is_refusal(answer):
                         failures[f"{call.origin}, {how}: {answer.message()}"] = None
                     else:
@@ -58,13 +57,23 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowde
     return Validation(answered, tuple(refused), tuple(failures), largest, executions, compares_values=compares_values)
 
 
+def _crowd(calls: Sequence[EntryCall], max_batch_size: int) -> list[EntryCall]:
+    """Lists the calls to send concurrently. One that fits a batch twice is sent twice, to have a neighbour there."""
+    crowd = []
+    for call in calls:
+        if not call.is_beyond:
+            crowd += [call, call] if 2 * count_rows(call.request) <= max_batch_size else [call]
+    return crowd
+
+
 def require_right(validation: Validation) -> None:
+    """Raises if any served answer was wrong."""
     if failures := validation.failures:
         lines = [f"{len(failures)} served answers are not PyTorch's:", *failures[:_MOST_SHOWN]]
         raise CheckFailedError("\n  ".join(lines))
 
 
 def as_expected(answer: Arrays, expected: Arrays, batches: bool) -> Arrays:
-    """Without the axes that only the wire has."""
+    """Returns an answer in the shapes of the expected one, without the axes that only the wire has."""
     fitting = (n for n in expected if n in answer and answer[n].shape == wire_shape(expected[n].shape, batches))
     return answer | {name: answer[name].reshape(expected[name].shape) for name in fitting}

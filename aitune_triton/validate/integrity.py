@@ -13,7 +13,7 @@ _MOST_SHOWN = 10
 
 
 def require_unchanged(repository: Path, manifests: Sequence[Manifest]) -> None:
-    """An operator may edit the configs."""
+    """Raises if a file is missing or has changed since the build. An operator may edit the configs."""
     damage = []
     for name, known in _digests(manifests).items():
         if not (repository / name).is_file():

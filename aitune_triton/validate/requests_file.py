@@ -22,6 +22,7 @@ _JSON_TYPES = {"O": (str,), "b": (bool,), "f": (int, float), "i": (int,), "u": (
 
 
 def read_requests(path: Path, interface: Interface) -> list[Arrays]:
+    """Reads and checks the file's requests. For a model with sequences, each item is a whole sequence."""
     if path.stat().st_size > MOST_REQUEST_BYTES:
         raise BadInputError(f"{path} is over the limit of {MOST_REQUEST_BYTES >> 20} MiB. Split it.")
     try:
@@ -45,7 +46,7 @@ def read_requests(path: Path, interface: Interface) -> list[Arrays]:
 
 
 def _as_list(item: Any) -> list[Any]:
-    """The file may group its requests into sequences."""
+    """Returns an item's requests, as the file may group them into sequences."""
     return item if isinstance(item, list) else [item]
 
 
@@ -61,7 +62,7 @@ def _request(entry: Any, interface: Interface) -> Arrays:
 
 
 def _tensor(given: Any, field: Field, interface: Interface) -> Array:
-    """Where the entry batches, the file holds one row and leaves that axis out."""
+    """Reads one input. Where the entry batches, the file holds one row and leaves that axis out."""
     batch_axis = (1,) if interface.max_batch_size else ()
     declared = input_shape(field, interface)[len(batch_axis) :]
     values = _values(given.get("content", given) if isinstance(given, dict) else given, field)

@@ -29,7 +29,9 @@ class TritonPythonModel:
             config.set_dynamic_batching()
         batches = config.as_dict()["max_batch_size"] > 0
         for side, ports, add in (("input", inputs, config.add_input), ("output", outputs, config.add_output)):
-            for port in () if given[side] else ports:
+            if given[side]:
+                continue
+            for port in ports:
                 add(
                     {
                         "name": port.name,

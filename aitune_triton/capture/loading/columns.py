@@ -15,7 +15,7 @@ _SAMPLES_READ_AHEAD = 256
 
 
 def with_columns(calls: Iterable[Call], notes: list[str]) -> Iterator[Call]:
-    """The same calls, with each column as a `Column`."""
+    """Yields the same calls, with each list whose length varies as a `Column`. Adds a note on each other list."""
     lengths: dict[str, set[int]] = {}
 
     def measure(path: str, rows: list[Any]) -> list[Any]:
@@ -43,11 +43,14 @@ def with_columns(calls: Iterable[Call], notes: list[str]) -> Iterator[Call]:
 
 
 def with_these_columns(call: Call, columns: Collection[str]) -> Call:
+    """Returns the call with the lists at these paths as `Column`s."""
     marked: Call = _each_plain_list(call, "", lambda path, rows: Column(rows) if path in columns else rows)
     return marked
 
 
 def _each_plain_list(value: Any, path: str, change: Callable[[str, list[Any]], list[Any]]) -> Any:
+    """Copies a nested value, with `change` applied to each list that could be a column."""
+
     def inner(key: object, item: Any) -> Any:
         return _each_plain_list(item, f"{path}.{key}" if path else str(key), change)
 

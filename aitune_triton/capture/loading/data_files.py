@@ -30,7 +30,7 @@ _FOREIGN_FOLDER_MARKS = ("pyvenv.cfg", "conda-meta", "config.pbtxt")
 
 
 def is_data(path: Path) -> bool:
-    """Whether a file may be copied though nothing names it."""
+    """Tells whether a file may be copied though nothing names it: it is not hidden, a checkpoint or a key."""
     name = path.name.lower()
     return not (name.startswith(".") or name.endswith((*_CHECKPOINT_SUFFIXES, *_SECRET_SUFFIXES)))
 
@@ -47,6 +47,7 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 
 def _is_closed(folder: Path) -> bool:
+    """Tells whether a folder is hidden, a cache, an environment or a Triton model, and so is not searched."""
     if folder.name.startswith(".") or folder.name in ("__pycache__", "node_modules", "site-packages"):
         return True
     return any(os.path.exists(folder / mark) for mark in _FOREIGN_FOLDER_MARKS)  # noqa: PTH110 (it may be unreadable)

@@ -24,6 +24,7 @@ class Declared:
     """By module path. Under None: arguments named without a module, for each module that takes them."""
 
     def for_module(self, path: str) -> dict[str, Axes]:
+        """Returns the declared axes of a module's arguments."""
         return self.modules.get(None, {}) | self.modules.get(path, {})
 
     @property
@@ -33,6 +34,7 @@ class Declared:
 
 
 def read_declared(dynamic_shapes: Any, pipeline: Pipeline, input_names: Sequence[str]) -> Declared:
+    """Checks `dynamic_shapes`, and assigns each of its names to an input of the entry or of a module."""
     declared = Declared({}, {})
     signatures = {path: signature_of(found.module.forward) for path, found in pipeline.modules.items()}
     for name, axes in _flatten({} if dynamic_shapes is None else dynamic_shapes, ""):
@@ -73,22 +75,26 @@ def _flatten(value: Any, path: str) -> Iterator[tuple[str, Axes]]:
 
 
 def resolve_bounds(declared: Mapping[str, Axes], seen: Sequence[Shapes], max_batch_size: int) -> tuple[Bound, ...]:
-    """Bounds for the inputs that occur in `seen`, with each open maximum filled in."""
+    """Returns the bounds of the inputs that occur in `seen`. An open maximum becomes the largest size seen."""
     bounds = []
     for name, axes in declared.items():
         shapes = [shapes[name] for shapes in seen if name in shapes]
-        for axis, dim in axes.items() if shapes else ():
+        if not shapes:
+            continue
+        for axis, dim in axes.items():
             if not 0 <= axis < len(shapes[0]):
                 raise BadInputError(
                     f"dynamic_shapes declares axis {axis} of {name!r}, which has {len(shapes[0])} axes."
                 )
-            largest = max(dim.min, *(shape[axis] for shape in shapes), max_batch_size * isinstance(dim, BatchDim))
+            largest = max(dim.min, *(shape[axis] for shape in shapes))
+            if isinstance(dim, BatchDim):
+                largest = max(largest, max_batch_size)
             bounds.append(Bound(name, axis, dim.name, dim.min, dim.max or largest))
     return tuple(bounds)
 
 
 def sizes_at_bounds(bounds: Sequence[Bound]) -> Iterator[dict[str, int]]:
-    """By label: all least, all greatest, and each one greatest while the others are least."""
+    """Yields sizes to test, by label: all least, all greatest, and each greatest while the others are least."""
     low = {b.label: max(other.low for other in bounds if other.label == b.label) for b in bounds}
     high = {b.label: min(other.high for other in bounds if other.label == b.label) for b in bounds}
     if bounds:

@@ -17,6 +17,7 @@ from .source_tracker import SourceTracker
 
 
 def load_model_file(path: Path, tracker: SourceTracker, given: Mapping[str, str]) -> UserModel:
+    """Imports the file, and calls `load_model()` with the `given` arguments and then `sample_inputs()`."""
     # So that an unchanged file gives the same weights and samples, and the cache can know it.
     seed_everything(SEED)
     with user_code(f"while {path.name} was imported"):
@@ -72,7 +73,7 @@ def _declared_gate(namespace: Mapping[str, Any], path: Path) -> AccuracyGate | N
 
 
 def _untracked_gate(gate: AccuracyGate, tracker: SourceTracker) -> AccuracyGate:
-    """A repository does not need the files that its samples are read from."""
+    """Returns the gate, changed so that the files of its samples are not copied into the repository."""
 
     def samples() -> Iterable[Any]:
         with tracker.sampling():
@@ -82,6 +83,7 @@ def _untracked_gate(gate: AccuracyGate, tracker: SourceTracker) -> AccuracyGate:
 
 
 def make_pipeline(model: Any, steps: Mapping[str, Callable[..., Any]]) -> Pipeline:
+    """Joins the model and its steps, or says why they cannot be served."""
     if not find_modules(model):
         raise BadInputError(
             f"The model, a {type(model).__name__}, holds no torch.nn.Module. "
@@ -99,6 +101,7 @@ def make_pipeline(model: Any, steps: Mapping[str, Callable[..., Any]]) -> Pipeli
 
 
 def put_in_eval_mode(model: Any) -> tuple[str, ...]:
+    """Puts every module in eval mode. Returns a note for the report if that changed any."""
     training = [found.module for found in find_modules(model).values() if found.module.training]
     for module in training:
         module.eval()

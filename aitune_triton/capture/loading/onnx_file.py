@@ -20,6 +20,7 @@ _GENERATED_SIZES = ((1, 32), (2, 64))
 
 
 def load_onnx_file(path: Path, inputs: Path | None) -> UserModel:
+    """Loads the file, with the samples in `inputs` or else random ones, and checks that each runs."""
     try:
         module = OnnxModule(path).eval()
     except ValueError as error:
@@ -38,7 +39,7 @@ def load_onnx_file(path: Path, inputs: Path | None) -> UserModel:
 
 
 def _read(path: Path, module: OnnxModule) -> Iterator[dict[str, Any]]:
-    """One array for each input; for several samples, named `0/x`, `1/x` and so on."""
+    """Reads the samples of an `.npz` file: one array an input, named `0/x`, `1/x` and so on if there are several."""
     names = {port.name for port in module.inputs}
     samples: dict[str, dict[str, Any]] = {}
     try:

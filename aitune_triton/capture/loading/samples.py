@@ -48,7 +48,10 @@ class Samples:
 
 
 class _ShapeWatcher(ForwardStandIn):
-    """A sample can be ordinary itself, and still give a module its longest input."""
+    """Notes the sizes of a module's arguments.
+
+    A sample can be ordinary itself, and still give a module its longest input.
+    """
 
     def __init__(self, found: FoundModule, measures: set[tuple[Hashable, float]]) -> None:
         super().__init__(found.module)
@@ -64,6 +67,7 @@ class _ShapeWatcher(ForwardStandIn):
 
 
 def each_sample(samples: Any) -> Iterator[Any]:
+    """Iterates over what `sample_inputs()` returned, and refuses a single call in place of a list of them."""
     is_one_call = isinstance(samples, Mapping | str | bytes | torch.Tensor | np.ndarray) or is_frame(samples)
     if is_one_call or not (isinstance(samples, Iterable) or hasattr(samples, "__getitem__")):
         raise BadInputError(
@@ -78,12 +82,14 @@ def each_sample(samples: Any) -> Iterator[Any]:
 
 
 def as_call(sample: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """Returns a sample's positional and keyword arguments."""
     if isinstance(sample, Mapping):
         return (), sample
     return (sample if isinstance(sample, tuple) else (sample,)), {}
 
 
 def bind_sample(pipeline: Pipeline, sample: Any, number: int) -> dict[str, Any]:
+    """Names a sample's arguments by the parameters of the first step."""
     try:
         return pipeline.binder.bind(*as_call(sample))
     except TypeError as error:
@@ -96,6 +102,7 @@ def bind_sample(pipeline: Pipeline, sample: Any, number: int) -> dict[str, Any]:
 
 
 def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> Samples:
+    """Runs each sample, and works out the entry's inputs. Keeps a few ordinary samples and the extreme ones."""
     fields: dict[str, Field] = {}
     structures: dict[str, dict[Node, None]] = {}
     extremes: Extremes[Sample] = Extremes()
@@ -126,7 +133,8 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
         raise BadInputError("The samples hold no input. Triton needs at least one tensor, number or text.")
     # The ordinary ones first: they stand for the usual request.
     kept = {sample.number: sample for sample in ordinary + sorted(extremes.items(), key=lambda s: s.number)}.values()
-    notes += [f"Only the first {MOST_SAMPLES} samples were read."] * (count == MOST_SAMPLES)
+    if count == MOST_SAMPLES:
+        notes.append(f"Only the first {MOST_SAMPLES} samples were read.")
     parameters = {name: list(seen) for name, seen in structures.items()}
     notes += _add_defaults(signature, fields, parameters, pipeline)
     typed = {name: _with_row_type(name, seen, signature, fields) for name, seen in parameters.items()}
@@ -183,7 +191,7 @@ def _with_row_type(
 
 
 def as_requests(pipeline: Pipeline, samples: Iterable[Any], interface: Interface) -> Iterator[Arrays]:
-    """Further samples, for an interface that is known."""
+    """Turns further samples into requests, for an interface that is already known."""
     fields = {field.name: field for field in interface.inputs}
     signature = Signature(pipeline)
     calls = (signature.conform(bind_sample(pipeline, given, number)) for number, given in enumerate(samples, 1))
@@ -204,6 +212,7 @@ def _split(arguments: Mapping[str, Any], name: str, pipeline: Pipeline, number: 
 
 
 def _note_fields(fields: dict[str, Field], leaves: Mapping[str, Any], number: int) -> Arrays:
+    """Widens `fields` so that they take a sample's values. Returns the sample as a request."""
     for name in fields.keys() - leaves.keys():
         fields[name] = replace(fields[name], optional=True)
     request = {}
@@ -220,6 +229,7 @@ def _note_fields(fields: dict[str, Field], leaves: Mapping[str, Any], number: in
 
 
 def describe_leaf(name: str, leaf: Any, is_result: bool = False) -> tuple[Any, Field]:
+    """Returns one value of a sample or a result as an array, and the field that describes it."""
     kind = kind_of(leaf, is_result)
     assert kind is not None
     if not is_result and isinstance(leaf, torch.Tensor) and leaf.dtype == torch.bfloat16:
@@ -233,7 +243,7 @@ def describe_leaf(name: str, leaf: Any, is_result: bool = False) -> tuple[Any, F
 
 
 def widen(known: Field, new: Field) -> Field:
-    """A field that takes both."""
+    """Returns a field that takes the values of both."""
     is_plain_numbers = known.kind == new.kind and known.kind in (Kind.NUMBER, Kind.NUMBER_ROWS)
     if is_plain_numbers and {known.dtype, new.dtype} == {"int64", "float64"}:
         known, new = replace(known, dtype="float64"), replace(new, dtype="float64")
@@ -253,6 +263,7 @@ def _in_dtypes(request: Arrays, fields: Mapping[str, Field]) -> Arrays:
 
 
 def _measures_of(request: Arrays) -> Iterator[tuple[Hashable, float]]:
+    """Yields the sizes and numbers by which a request can be extreme."""
     yield tuple(request), 0
     for name, array in request.items():
         yield from (((name, axis), size) for axis, size in enumerate(array.shape))

@@ -20,6 +20,7 @@ class _NotRun(Pipeline):
 
 
 def each_sequence(samples: Iterable[Any]) -> Iterator[list[Any]]:
+    """Yields each sample, having checked that it is a list of calls."""
     for number, sample in enumerate(samples, 1):
         if not (isinstance(sample, list) and sample):
             raise BadInputError(

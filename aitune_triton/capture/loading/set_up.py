@@ -32,7 +32,10 @@ _SETTER = re.compile(r"(.*\.)?(set(?!attr)|register|add|enable|disable|use|insta
 
 
 class SetUpWatch:
-    """Made just before `load_model()` is called. `modules` lists the user's modules that are imported by then."""
+    """Finds the side effects of `load_model()`.
+
+    It is made just before that is called. `modules` lists the user's modules that have been imported so far.
+    """
 
     def __init__(self, modules: Callable[[], Sequence[types.ModuleType]]) -> None:
         self._modules = modules
@@ -45,6 +48,7 @@ class SetUpWatch:
 
     @contextlib.contextmanager
     def watching_the_environment(self) -> Iterator[None]:
+        """Notes the environment variables that the user's code reads within the block."""
         home = type(os.environ)
         usual = home.__getitem__
 
@@ -63,7 +67,7 @@ class SetUpWatch:
             home.__getitem__ = usual  # type: ignore[method-assign]
 
     def first_effect(self) -> str | None:
-        """In words. A global that was only given a new value is none: that is saved with the model."""
+        """Describes a side effect, or returns None. A global's new value is none, as it is saved with the model."""
         now = dict(_bindings(self._earlier))
         for path in sorted(now.keys() | self._bindings.keys()):
             is_saved = "." not in path.partition(":")[2] and path in now and not _is_code(now[path])
@@ -83,7 +87,7 @@ def _is_code(value: Any) -> bool:
 
 
 def _bindings(modules: Sequence[types.ModuleType]) -> Iterator[tuple[str, Any]]:
-    """The globals, and the attributes of the user's own classes and functions."""
+    """Yields the globals of these modules, and the attributes of their classes and functions, by path."""
     homes = {module.__name__ for module in modules}
     pending = [(f"{module.__name__}:", vars(module)) for module in modules]
     seen: set[int] = set()
@@ -102,6 +106,7 @@ def _bindings(modules: Sequence[types.ModuleType]) -> Iterator[tuple[str, Any]]:
 
 
 def _effects_in_code(modules: Sequence[types.ModuleType], earlier: Sequence[types.ModuleType]) -> Iterator[str]:
+    """Describes each statement that loading reaches and that changes something outside the user's code."""
     files = [Path(str(module.__file__)) for module in modules]
     trees = {file: ast.parse(file.read_bytes()) for file in files if file.suffix == ".py"}
     own_names = {n.name for tree in trees.values() for n in ast.walk(tree) if isinstance(n, Function | ast.ClassDef)}
@@ -121,7 +126,7 @@ def _effects_in_code(modules: Sequence[types.ModuleType], earlier: Sequence[type
 
 
 def _reached_from(start: str, trees: dict[Path, ast.Module]) -> Iterator[tuple[Path, Function]]:
-    """Every function that is named in one that is reached. Naming a class reaches its constructor."""
+    """Yields every function that `start` names, and that those name. Naming a class reaches its constructor."""
     definitions: dict[str, list[tuple[Path, Function]]] = {}
     for file, node in ((file, node) for file, tree in trees.items() for node in ast.walk(tree)):
         if isinstance(node, Function) and not node.name.startswith("__"):
@@ -137,7 +142,7 @@ def _reached_from(start: str, trees: dict[Path, ast.Module]) -> Iterator[tuple[P
 
 
 def _local_names(scope: ast.AST) -> set[str]:
-    """Less those that only stand for something outside, as in `flags = torch.backends.cudnn`."""
+    """Returns a scope's own variables, less aliases of something outside, such as `flags = torch.backends.cudnn`."""
     nodes = list(ast.walk(scope))
     names = {node.arg for node in nodes if isinstance(node, ast.arg)}
     names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -156,11 +161,11 @@ def _root(node: ast.expr) -> str | None:
 def _effects_of(nodes: Sequence[ast.AST], local: set[str], own_names: set[str], file: Path) -> Iterator[str]:
     inside = {*local, None, "super"}
     for node in nodes:
-        is_store = isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete)
-        for target in ast.walk(node) if is_store else ():
-            is_member = isinstance(target, ast.Attribute | ast.Subscript) and not isinstance(target.ctx, ast.Load)
-            if is_member and _root(target) not in inside:  # type: ignore[arg-type]
-                yield f"sets {ast.unparse(target)} ({file.name}, line {getattr(node, 'lineno', 0)})"
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Delete):
+            members = [part for part in ast.walk(node) if isinstance(part, ast.Attribute | ast.Subscript)]
+            for target in members:
+                if not isinstance(target.ctx, ast.Load) and _root(target) not in inside:
+                    yield f"sets {ast.unparse(target)} ({file.name}, line {node.lineno})"
         if isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call) and _root(call) not in inside:
             name = ast.unparse(call.func)
             acts_on_a_local = bool(call.args) and _root(call.args[0]) in local and not _SETTER.fullmatch(name)
@@ -169,5 +174,5 @@ def _effects_of(nodes: Sequence[ast.AST], local: set[str], own_names: set[str], 
 
 
 def _is_function(call: ast.Call) -> bool:
-    """As opposed to the method of a container, which keeps its argument."""
+    """Tells a call of a function from one of a container's method, which keeps its argument."""
     return getattr(call.func, "attr", "") not in ("append", "extend", "insert", "update", "setdefault", "put")

@@ -89,10 +89,11 @@ class SourceTracker:
 
     @functools.cached_property
     def _folder(self) -> Path:
-        """The folder that a repository mirrors: that of `model.py`, or the one above its package."""
+        """Returns the folder that a repository mirrors: that of `model.py`, or the one above its package."""
         return import_root_of(self._main_file)
 
     def on_open(self, path: str, flags: int) -> None:
+        """Notes a file that is being opened."""
         whole = os.path.abspath(path)  # noqa: PTH100 (links must stay as they were named)
         if flags & os.O_CREAT:
             self._written.add(Path(whole))
@@ -100,10 +101,12 @@ class SourceTracker:
             self._opened[self._phase].add(whole)
 
     def on_listing(self, folder: object) -> None:
+        """Notes a folder that serving lists."""
         if self._phase == "serve" and isinstance(folder, str | os.PathLike):
             self._listed.add(Path(os.path.abspath(folder)))  # noqa: PTH100
 
     def add_declared(self, data_files: object) -> None:
+        """Adds the files that `data_files` names."""
         self._declared = declared_files(data_files, self._main_file.parent, self._folder)
 
     @contextmanager
@@ -116,6 +119,7 @@ class SourceTracker:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
+        """Surrounds the call of `load_model()`, and notes what it reads and changes."""
         before = Snapshot(None, {module.__name__: vars(module) for module in self.modules()})
         watch = SetUpWatch(self.modules)
         with self._in_phase("load"), watch.watching_the_environment(), self._libraries.watching():
@@ -124,17 +128,18 @@ class SourceTracker:
         self._changed_globals.update(before.changes())
 
     def note_library_effects(self, model: Any) -> None:
-        """Is called with the result of `load_model()`."""
+        """Notes whether loading changed a library's global that the loaded model reads."""
         self._set_up = self._set_up or self._libraries.first_effect(model)
         self._libraries = LibraryWatch()
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
+        """Surrounds the reading of samples, whose files a repository does not need."""
         with self._in_phase("sample"):
             yield
 
     def untracked(self, samples: Any) -> Iterator[Any]:
-        """The samples, without counting the files that they are read from."""
+        """Yields the samples, without counting the files that they are read from."""
         iterator = each_sample(samples)
         while True:
             with self.sampling():
@@ -144,6 +149,7 @@ class SourceTracker:
             yield sample
 
     def modules(self) -> list[ModuleType]:
+        """Lists the user's own Python modules that have been imported."""
         new = [module for name, module in list(sys.modules.items()) if name not in self._modules_before]
         files = [
             (module, getattr(module, "__dict__", {}).get("__file__")) for module in [sys.modules[MODULE_NAME], *new]
@@ -153,6 +159,7 @@ class SourceTracker:
         return list(dict.fromkeys(m for m in own if m is main or not is_installed_code(str(m.__file__))))
 
     def source(self) -> Source:
+        """Returns the files to copy into a repository, from all that has been seen so far."""
         modules = self.modules()
         opened = {phase: {Path(path) for path in paths} for phase, paths in self._opened.items()}
         code = {self._place_of(module): Path(str(module.__file__)) for module in modules}
@@ -254,7 +261,7 @@ class SourceTracker:
         }
 
     def _is_ignored(self, path: Path) -> bool:
-        """Whether a build or Python has made it."""
+        """Tells whether a build or Python has made a file."""
         is_scratch = any(part == "__pycache__" or part.startswith(STAGING_PREFIX) for part in path.parts)
         return is_scratch or is_inside(path, self._ignored)
 
@@ -279,12 +286,12 @@ class SourceTracker:
 
 
 def _module_files() -> set[Path]:
-    """Tracebacks and warnings read them too."""
+    """Returns the files of all imported modules, which tracebacks and warnings open too."""
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return {Path(file) for file in files if isinstance(file, str)}
 
 
 def _hub_folder(path: Path) -> Path | None:
-    """The folder of a model in Hugging Face's cache."""
+    """Returns the folder of the model in Hugging Face's cache that holds a file, or None."""
     end = next((place for place, part in enumerate(path.parts[:-1], 1) if part.startswith("models--")), None)
     return None if end is None else Path(*path.parts[:end])

@@ -56,7 +56,7 @@ class StatefulSteps(contextlib.ExitStack):
 
 
 def find_adapter(module: torch.nn.Module, run_samples: Callable[[], object]) -> Adapter | None:
-    """Returns None for a module that needs none. It is newly loaded when this is called."""
+    """Finds the state that a newly loaded module keeps, and its batch axes. Returns None if it needs no adapter."""
     watcher = _StateWatcher(module)
     observe([watcher], run_samples)
     state = tuple(sorted({_attribute_at(module, path) for path in watcher.changed_paths} - {""}))
@@ -124,6 +124,7 @@ def _batch_axes(step: StatefulStep, call: Call) -> dict[str, int]:
 
 
 def _axes_that_split(both: Mapping[str, torch.Tensor], *singles: Mapping[str, torch.Tensor]) -> dict[str, int] | None:
+    """Returns the axis along which each output of a stacked call is the two single calls', or None."""
     if not both or any(both.keys() != single.keys() for single in singles):
         return None
     axes = {}

@@ -19,6 +19,7 @@ from ..loading.declared import Declared, resolve_bounds, sizes_at_bounds
 
 
 def apply_declared(recording: Recording, declared: Declared, classes: ClassTable) -> Recording:
+    """Drops the probes that are outside `dynamic_shapes`, and adds calls at its bounds."""
     names = {name for group in recording.groups for name in group.tensor_names}
     if recording.obstacle:
         return recording
@@ -41,7 +42,10 @@ def apply_declared(recording: Recording, declared: Declared, classes: ClassTable
 
 
 def with_other_batch_sizes(recording: Recording, largest: int, classes: ClassTable) -> Recording:
-    """For calls recorded with no entry model to resize. Axis 0 is taken as the batch wherever the module lets it."""
+    """Adds calls of other batch sizes, for a recording that no entry model could resize.
+
+    Axis 0 is taken as the batch wherever the module lets it.
+    """
     groups = []
     for group in recording.groups:
         leading = {
@@ -49,8 +53,11 @@ def with_other_batch_sizes(recording: Recording, largest: int, classes: ClassTab
         }
         rows = next(iter(leading.values()), 0)
         bounds = [Bound(name, 0, "batch", 1, largest) for name, size in leading.items() if size == rows > 0]
+        if not bounds:
+            groups.append(group)
+            continue
         added = []
-        for size in sorted({min(size, largest) for size in (1, 2, 5, largest)}) if bounds else ():
+        for size in sorted({min(size, largest) for size in (1, 2, 5, largest)}):
             with contextlib.suppress(UserCodeError):
                 call = _resized(group, {"batch": size}, bounds)
                 _run(recording, group, call, classes)
@@ -80,6 +87,7 @@ def _fits(
 
 
 def _resized(group: CallGroup, by_label: Mapping[str, int], bounds: Sequence[Bound]) -> RecordedCall:
+    """Makes a call of the given sizes. Axes that always moved with a declared one are resized with it."""
     base = group.calls[0]
     sizes: dict[tuple[int, int], int] = {}
     for bound in bounds:

@@ -40,6 +40,7 @@ class ModuleState:
     """What differs, by path."""
 
     def enter(self) -> None:
+        """Puts the module into this state."""
         self.usual.restore()
         put_back(self.changes)
 

@@ -71,7 +71,7 @@ class Recorder(ForwardStandIn):
         seeded: bool,
         follows_settings: bool = False,
     ) -> None:
-        """With `follows_settings`, the caller may switch the module between a few states, and tuning will too."""
+        """Prepares to record a module. With `follows_settings`, callers may switch it between a few states."""
         super().__init__(module)
         self._path = path
         self._classes = classes
@@ -110,19 +110,21 @@ class Recorder(ForwardStandIn):
         return self._calls > 0
 
     def begin_request(self, request: EntryCall, skips_module: bool) -> None:
+        """Says which request the next calls belong to, and whether the module itself need not run."""
         self._request, self._skips_module = request, skips_module
 
     def end_request(self) -> None:
+        """Writes the request's kept calls to disk."""
         self._calls_in_request = 0
         for group in self._groups.values():
             for draft in (draft for draft in group.drafts if not draft.call.file.exists()):
                 torch.save(draft.tensors, draft.call.file)
                 draft.tensors = []
-                draft.call = replace(draft.call, weight=group.count_in_request * draft.is_first)
+                draft.call = replace(draft.call, weight=group.count_in_request if draft.is_first else 0)
             group.count_in_request = 0
 
     def forget_ordinary_calls(self, keep: int) -> None:
-        """For a caller whose requests are not bounded in number."""
+        """Keeps only the first `keep` calls and the extreme ones, for a caller with any number of requests."""
         for group in self._groups.values():
             for draft in group.drafts[keep:]:
                 draft.is_first = False
@@ -198,11 +200,12 @@ class Recorder(ForwardStandIn):
         return None
 
     def _draft(self, flat: FlatCall) -> _Draft | None:
+        """Copies a call if it is the first of its request or extreme in some size. Otherwise returns None."""
         parts, request = flat.parts, self._request
         group = self._groups.setdefault(flat.signature, _Group(tuple(parts.tensor_paths), tuple(parts.number_paths)))
         group.count_in_request += 1
         group.states.add(self._state)
-        self._calls_by_state[self._state] += request.typical
+        self._calls_by_state[self._state] += 1 if request.typical else 0
         shapes = tuple(tuple(tensor.shape) for tensor in parts.tensors)
         is_first = group.count_in_request == 1
         if not is_first and not group.extremes.is_extreme(_measures((*shapes, parts.numbers), request.is_beyond)):
@@ -229,7 +232,7 @@ class Recorder(ForwardStandIn):
 
 
 def _measures(sizes: Sizes, is_beyond: bool) -> Iterator[tuple[Hashable, float]]:
-    """The extremes within the samples' range are kept apart, for the graphs that take only that range."""
+    """Yields a call's sizes. Those within the samples' range count apart, for the graphs that take only that range."""
     return (((is_beyond, n, axis), size) for n, shape in enumerate(sizes) for axis, size in enumerate(shape))
 
 
@@ -254,6 +257,7 @@ def record_modules(
     calls: Sequence[EntryCall],
     folder: Path,
 ) -> list[Recording]:
+    """Runs the requests, and returns the recorded calls of each module."""
     pipeline.reset()
     recorders = [
         Recorder(module, path, pipeline.classes, folder, interface.seeded, follows_settings=True)

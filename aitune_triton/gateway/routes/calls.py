@@ -71,7 +71,7 @@ class Call:
     """One client's request to a model that has an `api`."""
 
     def __init__(self, triton: Triton, model: Model, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        """`fields` are those that the route has not taken. The model must take each that is not at its default."""
+        """Checks the `fields` that the route has not taken: the model must take each that is not at its default."""
         self.model = model
         self._triton = triton
         try:

@@ -58,7 +58,10 @@ def connections_to(port: int) -> list[int]:
 
 
 class PythonProcesses:
-    """Those of Triton's Python backend. No release since 24.06 replaces one, and before 26.04 it stays "ready"."""
+    """Notices when a process of Triton's Python backend has died.
+
+    No release since 24.06 replaces one, and before 26.04 the server stays "ready".
+    """
 
     def __init__(self, server: int) -> None:
         self._server = server
@@ -66,10 +69,11 @@ class PythonProcesses:
         self._last_seen_well = self._next_look = time.monotonic()
 
     def expect_the_present_ones(self) -> None:
-        """For when the models are loaded for good. From 25.12 Triton reaps a dead one, which then leaves no trace."""
+        """Notes the processes once the models are loaded for good. From 25.12 a dead one leaves no trace."""
         self._expected = {child.id for child in children_of(self._server) if child.name.startswith(_PYTHON_BACKEND)}
 
     def one_has_died(self) -> bool:
+        """Tells whether a process is gone or stays a zombie. It looks at most once a second."""
         if time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
