@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ..errors import BadInputError
-from ..hub.request import HUB_PREFIX, HubModel, Task
+from ..hub.request import HUB_PREFIX, HubModel, HubTask
 from ..records.options import TuneOptions
 
 DEFAULTS = TuneOptions()
@@ -49,7 +49,7 @@ def model_from(text: str, task: str | None, trust_remote_code: bool) -> Path | H
     path = Path(name)
     is_folder = bool(name) and path.is_dir()
     if is_folder or text.startswith(HUB_PREFIX):
-        return HubModel(path.resolve() if is_folder else name, Task(task) if task else None, trust_remote_code)
+        return HubModel(path.resolve() if is_folder else name, HubTask(task) if task else None, trust_remote_code)
     if task or trust_remote_code:
         raise BadInputError("--task and --trust-remote-code are for hf:ORG/NAME, or for a checkpoint's folder.")
     return path.parent.resolve() / path.name
@@ -57,7 +57,9 @@ def model_from(text: str, task: str | None, trust_remote_code: bool) -> Path | H
 
 model_argument = click.argument("model")
 task_option = click.option(
-    "--task", type=click.Choice(list(map(str, Task))), help="What a checkpoint is served for.  [default: by its files]"
+    "--task",
+    type=click.Choice(list(map(str, HubTask))),
+    help="What a checkpoint is served for.  [default: by its files]",
 )
 trust_option = click.option("--trust-remote-code", is_flag=True, help="Let a checkpoint run its own Python.")
 repository_argument = click.argument(

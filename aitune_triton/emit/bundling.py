@@ -17,7 +17,7 @@ from ..errors import BadInputError, require_sound_storage, summarize
 from ..host.files import PACKAGE_FOLDER, users_modules
 from ..host.library_globals import registrations_of
 from ..records.capture import UserModel
-from ..records.source import Source
+from ..records.source import UserFiles
 from ..runtime.full_precision import is_converted
 from ..runtime.worker.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
 
@@ -107,7 +107,7 @@ def _try_save(folder: Path, content: dict[str, Any]) -> str | None:
     return None
 
 
-def _save_weights(folder: Path, model: UserModel, source: Source) -> None:
+def _save_weights(folder: Path, model: UserModel, source: UserFiles) -> None:
     """`load_model()` sets its own globals again; random ones that the import drew have to be kept."""
     plain = {
         module: {name: value for name, value in values.items() if type(value).__name__ in ("Tensor", "ndarray")}

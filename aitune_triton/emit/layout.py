@@ -45,7 +45,7 @@ class ConfigTensor:
 
 
 @dataclass(frozen=True)
-class Step:
+class EnsembleStep:
     """A step of an ensemble: by the model's name for each tensor, the ensemble's."""
 
     model: str
@@ -68,7 +68,7 @@ class TritonModel:
     most_merged: int = 0
     gpu: int | None = None
     parameters: dict[str, str] = field(default_factory=dict)
-    steps: tuple[Step, ...] = ()
+    steps: tuple[EnsembleStep, ...] = ()
     graph: GraphFile | None = None
     serving: Serving | None = None
     own_graphs: dict[str, GraphFile] = field(default_factory=dict)
@@ -224,7 +224,8 @@ class Arranger:
             return names if is_outer else {key: f"{self._name}__{name}" for key, name in names.items() if name in inner}
 
         steps = tuple(
-            Step(p.name, wiring(p, p.inputs, p is first_step), wiring(p, p.outputs, p is last_step)) for p in parts
+            EnsembleStep(p.name, wiring(p, p.inputs, p is first_step), wiring(p, p.outputs, p is last_step))
+            for p in parts
         )
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
 

@@ -74,7 +74,7 @@ def _replay(body: bytes) -> Receive:
     return receive
 
 
-class Admission:
+class AdmissionMiddleware:
     """ASGI middleware. The paths for which `is_public` holds need no key.
 
     A route that expands its request says so with `request.state.hold(size)`, which refuses it if memory is short.

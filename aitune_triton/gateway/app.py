@@ -15,7 +15,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from swagger_ui_bundle import swagger_ui_path
 
-from .admission import Admission
+from .admission import AdmissionMiddleware
 from .bodies import error_response, json_response
 from .errors import ApiError
 from .models import Model
@@ -25,7 +25,7 @@ from .routes.generation import chat, completions
 from .routes.plain import predict
 from .routes.rerank import rerank
 from .routes.transcriptions import transcriptions
-from .triton import Triton
+from .triton import TritonClient
 
 
 def make_app(url: str, api_key: str | None, max_body_bytes: int) -> Starlette:
@@ -33,7 +33,7 @@ def make_app(url: str, api_key: str | None, max_body_bytes: int) -> Starlette:
 
     @contextlib.asynccontextmanager
     async def connected(_: Starlette) -> AsyncIterator[dict[str, Any]]:
-        triton = Triton(url)
+        triton = TritonClient(url)
         try:
             yield {"triton": triton, "has_key": api_key is not None}
         finally:
@@ -57,7 +57,7 @@ def make_app(url: str, api_key: str | None, max_body_bytes: int) -> Starlette:
     ]
     return Starlette(
         routes=routes,
-        middleware=[Middleware(Admission, api_key, max_body_bytes, _is_public)],
+        middleware=[Middleware(AdmissionMiddleware, api_key, max_body_bytes, _is_public)],
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _answer_failure),
         lifespan=connected,
     )

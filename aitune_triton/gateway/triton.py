@@ -36,7 +36,7 @@ _STATUSES = {
 }
 
 
-class Triton:
+class TritonClient:
     """Finds and calls the models of one server. It must be made inside the event loop that uses it."""
 
     def __init__(self, url: str) -> None:

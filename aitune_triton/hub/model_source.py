@@ -6,7 +6,7 @@ from ..errors import BadInputError
 from ..templating import render
 from . import sentence_modules
 from .checkpoint import Checkpoint, require_package
-from .request import HubModel, Task
+from .request import HubModel, HubTask
 from .tasks import choose_task
 
 # For a checkpoint that states no limit. Each is a named constant in the file.
@@ -26,26 +26,26 @@ def model_source(model: HubModel) -> str:
     return render(f"hub/{template}.py.j2", checkpoint=checkpoint.name, trust=model.trust_remote_code, **values)
 
 
-def _template_for(checkpoint: Checkpoint, task: Task) -> tuple[str, dict[str, Any]]:
+def _template_for(checkpoint: Checkpoint, task: HubTask) -> tuple[str, dict[str, Any]]:
     max_tokens = sentence_modules.max_tokens(checkpoint) or _USUAL_MAX_TOKENS
     match task:
-        case Task.EMBEDDINGS:
+        case HubTask.EMBEDDINGS:
             if pooling := sentence_modules.plain_pooling(checkpoint):
                 return "embeddings", {"pooling": pooling, "max_tokens": max_tokens}
             return _through_sentence_transformers(checkpoint, task)
-        case Task.RERANK:
+        case HubTask.RERANK:
             if activation := sentence_modules.plain_activation(checkpoint):
                 return "rerank", {"activation": activation, "max_tokens": max_tokens}
             return _through_sentence_transformers(checkpoint, task)
-        case Task.CHAT | Task.COMPLETIONS:
+        case HubTask.CHAT | HubTask.COMPLETIONS:
             context = checkpoint.positions or checkpoint.max_tokens or _USUAL_CONTEXT
             return "generation", {"api": str(task), "context": context, **_sampling_defaults(checkpoint)}
-        case Task.TEXT_CLASSIFICATION:
+        case HubTask.TEXT_CLASSIFICATION:
             return "text_classification", {"activation": _label_activation(checkpoint), "max_tokens": max_tokens}
-        case Task.IMAGE_CLASSIFICATION:
+        case HubTask.IMAGE_CLASSIFICATION:
             require_package("PIL", "An image classifier", "'aitune-triton[hub]'")
             return "image_classification", {"activation": _label_activation(checkpoint)}
-        case Task.TRANSCRIPTIONS:
+        case HubTask.TRANSCRIPTIONS:
             extractor = checkpoint.read("processor_config.json").get("feature_extractor")
             extractor = extractor or checkpoint.read("preprocessor_config.json")
             return "transcriptions", {
@@ -54,7 +54,7 @@ def _template_for(checkpoint: Checkpoint, task: Task) -> tuple[str, dict[str, An
             }
 
 
-def _through_sentence_transformers(checkpoint: Checkpoint, task: Task) -> tuple[str, dict[str, Any]]:
+def _through_sentence_transformers(checkpoint: Checkpoint, task: HubTask) -> tuple[str, dict[str, Any]]:
     require_package("sentence_transformers", checkpoint.name, "sentence-transformers")
     return f"{task}_by_library", {}
 

@@ -9,7 +9,7 @@ from ..runtime.values.named import Named
 HUB_PREFIX = "hf:"
 
 
-class Task(Named):
+class HubTask(Named):
     """What a checkpoint is served for."""
 
     EMBEDDINGS = "embeddings"
@@ -27,7 +27,7 @@ class HubModel:
 
     location: str | Path
     """Its name on the hub, or the absolute path of its folder."""
-    task: Task | None = None
+    task: HubTask | None = None
     """None: its files decide."""
     trust_remote_code: bool = False
 

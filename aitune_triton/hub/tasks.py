@@ -3,12 +3,12 @@
 from ..errors import BadInputError
 from . import sentence_modules
 from .checkpoint import Checkpoint
-from .request import Task
+from .request import HubTask
 
-_SENTENCE_TASKS = {"SentenceTransformer": Task.EMBEDDINGS, "CrossEncoder": Task.RERANK}
+_SENTENCE_TASKS = {"SentenceTransformer": HubTask.EMBEDDINGS, "CrossEncoder": HubTask.RERANK}
 
 
-def choose_task(checkpoint: Checkpoint, asked: Task | None) -> Task:
+def choose_task(checkpoint: Checkpoint, asked: HubTask | None) -> HubTask:
     """Gives the task that was asked for, or else the usual one. Refuses one that the weights were not trained for."""
     usual, others = _trained_tasks(checkpoint)
     possible = [task for task in (usual, *others) if task]
@@ -16,7 +16,7 @@ def choose_task(checkpoint: Checkpoint, asked: Task | None) -> Task:
         f"{checkpoint.name} is a {sentence_modules.model_type(checkpoint) or checkpoint.architecture or 'model'}"
     )
     if not possible:
-        raise BadInputError(f"{described}, which is none of the known kinds ({', '.join(Task)}). Write a model.py.")
+        raise BadInputError(f"{described}, which is none of the known kinds ({', '.join(HubTask)}). Write a model.py.")
     task = asked or usual
     if task is None or task not in possible:
         problem = f"which cannot serve {asked}" if asked else "which does not say what it is for"
@@ -24,7 +24,7 @@ def choose_task(checkpoint: Checkpoint, asked: Task | None) -> Task:
     return task
 
 
-def _trained_tasks(checkpoint: Checkpoint) -> tuple[Task | None, tuple[Task, ...]]:
+def _trained_tasks(checkpoint: Checkpoint) -> tuple[HubTask | None, tuple[HubTask, ...]]:
     """Gives the task to take unasked, if there is one, and the others that the checkpoint has weights for."""
     architecture = checkpoint.architecture
     is_classifier = architecture.endswith("ForSequenceClassification")
@@ -33,16 +33,16 @@ def _trained_tasks(checkpoint: Checkpoint) -> tuple[Task | None, tuple[Task, ...
             return None, ()  # It has several scores for a pair of texts, which no task describes.
         return _SENTENCE_TASKS.get(model_type), ()
     if architecture == "WhisperForConditionalGeneration":
-        return Task.TRANSCRIPTIONS, ()
+        return HubTask.TRANSCRIPTIONS, ()
     if is_classifier and checkpoint.label_count == 1:
-        return Task.RERANK, (Task.TEXT_CLASSIFICATION,)
+        return HubTask.RERANK, (HubTask.TEXT_CLASSIFICATION,)
     if is_classifier:
-        return Task.TEXT_CLASSIFICATION, ()
+        return HubTask.TEXT_CLASSIFICATION, ()
     if architecture.endswith("ForImageClassification"):
-        return Task.IMAGE_CLASSIFICATION, ()
+        return HubTask.IMAGE_CLASSIFICATION, ()
     if architecture.endswith(("ForCausalLM", "LMHeadModel")):
-        return (Task.CHAT, (Task.COMPLETIONS,)) if checkpoint.has_chat_template else (Task.COMPLETIONS, ())
+        return (HubTask.CHAT, (HubTask.COMPLETIONS,)) if checkpoint.has_chat_template else (HubTask.COMPLETIONS, ())
     if architecture.endswith(("Model", "ForMaskedLM")) and "vocab_size" in checkpoint.config:
         # It names no pooling, and a wrong guess would give vectors that look right.
-        return None, (Task.EMBEDDINGS,)
+        return None, (HubTask.EMBEDDINGS,)
     return None, ()

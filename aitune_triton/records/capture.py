@@ -12,7 +12,7 @@ import torch
 from ..runtime.accuracy_gate import AccuracyGate
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Bound, Interface, Node, SetUp
-from .source import Source
+from .source import UserFiles
 from .stored_calls import EntryCall
 
 
@@ -24,7 +24,7 @@ class UserModel:
     samples: Iterable[Any]
     dynamic_shapes: Any = None
     accept: Callable[[Any, Any], Any] | None = None
-    source: Callable[[], Source] | None = None
+    source: Callable[[], UserFiles] | None = None
     """Lists the files used so far. None for a live object."""
     namespaces: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     """The globals of the user's files."""

@@ -8,7 +8,7 @@ from ..runtime.worker.left_out import LeftOut
 
 
 @dataclass(frozen=True)
-class Source:
+class UserFiles:
     """The user's files, each under the relative path that it gets in a repository."""
 
     main_file: str

@@ -17,7 +17,7 @@ from ..errors import BadInputError, CheckFailedError
 from ..records.manifest import read_manifests
 from .drain_plan import drain_plan
 from .lifetime import HARMLESS, LOOPBACK, Ports, has_other_models, launched, watched_id
-from .upkeep.draining import DRAINING_VARIABLE, TRITON_FLAG, DrainPlan, Triton, drain_and_stop, draining_file
+from .upkeep.draining import DRAINING_VARIABLE, TRITON_FLAG, DrainPlan, TritonProcess, drain_and_stop, draining_file
 from .upkeep.processes import PythonProcesses
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def serve_in_foreground(
             [TRITON_FLAG, *flags],
         ) as (process, _),
     ):
-        triton = Triton(
+        triton = TritonProcess(
             watched_id(process), reachable, ports.http, ports.grpc, lambda: process.poll() is None, draining
         )
         if gateway:
@@ -100,7 +100,7 @@ def _require_free(host: str, ports: Ports) -> None:
             ) from None
 
 
-def _watch(triton: Triton, models_are_fixed: bool) -> Iterator[None]:
+def _watch(triton: TritonProcess, models_are_fixed: bool) -> Iterator[None]:
     """Watches Triton until it ends, and yields once when it is ready."""
     python_processes, is_loaded = PythonProcesses(triton.process_id), False
     while triton.is_running():
@@ -114,7 +114,7 @@ def _watch(triton: Triton, models_are_fixed: bool) -> Iterator[None]:
         time.sleep(0.5)
 
 
-def _stop(triton: Triton, plan: DrainPlan, gateway: "Gateway | None") -> None:
+def _stop(triton: TritonProcess, plan: DrainPlan, gateway: "Gateway | None") -> None:
     logger.info("Answering the requests that were accepted. Another signal stops at once.")
     with contextlib.suppress(KeyboardInterrupt):
         if drain_and_stop(triton, plan, gateway):

@@ -22,7 +22,7 @@ from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
 from ..records.capture import Survey, UserModel
 from ..records.options import TuneOptions
-from ..records.source import Source
+from ..records.source import UserFiles
 from ..records.tuning import GraphFile, Tuning
 from .fingerprint import code_without, fingerprint
 
@@ -140,7 +140,7 @@ class BuildCache(NoCache):
         return fingerprint((facts, model.pipeline.model, model.dynamic_shapes, data))
 
     @functools.cached_property
-    def _source(self) -> Source | None:
+    def _source(self) -> UserFiles | None:
         """The files that the samples needed."""
         return self._model.source() if self._model.source else None
 

@@ -10,7 +10,7 @@ import pytest
 
 from aitune_triton.errors import BadInputError
 from aitune_triton.hub.model_source import model_source
-from aitune_triton.hub.request import HubModel, Task
+from aitune_triton.hub.request import HubModel, HubTask
 from tests.hub import checkpoints
 from tests.support.clients import counted, import_file, wait_until
 from tests.support.commands import run, serving
@@ -53,8 +53,8 @@ def described(folder, **config):
     ("architecture", "task", "message"),
     [
         ("BertForMaskedLM", None, "does not say what it is for. Give --task embeddings"),
-        ("BertForMaskedLM", Task.TEXT_CLASSIFICATION, "cannot serve text-classification"),
-        ("GPT2LMHeadModel", Task.CHAT, "cannot serve chat. Give --task completions"),
+        ("BertForMaskedLM", HubTask.TEXT_CLASSIFICATION, "cannot serve text-classification"),
+        ("GPT2LMHeadModel", HubTask.CHAT, "cannot serve chat. Give --task completions"),
         ("BertForQuestionAnswering", None, "none of the known kinds"),
     ],
 )

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from aitune_triton import RefusedError
-from aitune_triton.hub.request import Task
+from aitune_triton.hub.request import HubTask
 from tests.hub import checkpoints
 from tests.hub.checkpoints import CONTEXT, generated
 
@@ -65,7 +65,7 @@ def test_embeddings_keep_all_else_that_the_checkpoint_does(library, tmp_path, ex
 
 
 def test_a_bare_encoder_is_pooled_by_the_mean_when_asked(library, tmp_path):
-    assert_embeds_as_the_library(library, checkpoints.bert(tmp_path / "bare"), task=Task.EMBEDDINGS)
+    assert_embeds_as_the_library(library, checkpoints.bert(tmp_path / "bare"), task=HubTask.EMBEDDINGS)
 
 
 @pytest.mark.parametrize("activation", [None, "linear.Identity", "activation.Tanh"])
@@ -97,7 +97,7 @@ def assert_labels(answer, expected):
 )
 def test_a_text_classifier_answers_as_the_pipeline_does(tmp_path, settings):
     folder = checkpoints.bert(tmp_path / "labels", "BertForSequenceClassification", **settings)
-    _, pipeline = generated(folder, task=Task.TEXT_CLASSIFICATION if "num_labels" in settings else None)
+    _, pipeline = generated(folder, task=HubTask.TEXT_CLASSIFICATION if "num_labels" in settings else None)
     expected = transformers.pipeline("text-classification", str(folder))(TEXTS, truncation=True, max_length=64)
     assert_labels(pipeline({"text": TEXTS}), expected)
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from ...host.files import STAGING_PREFIX, cache_folder, is_inside, is_installed_code
-from ...records.source import Source
+from ...records.source import UserFiles
 from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.discovery import data_globals, walk
 from ...runtime.worker.left_out import LISTING_EVENTS, is_listed_by_user
@@ -158,7 +158,7 @@ class SourceTracker:
         main = sys.modules[MODULE_NAME]
         return list(dict.fromkeys(m for m in own if m is main or not is_installed_code(str(m.__file__))))
 
-    def source(self) -> Source:
+    def source(self) -> UserFiles:
         """Returns the files to copy into a repository, from all that has been seen so far."""
         modules = self.modules()
         opened = {phase: {Path(path) for path in paths} for phase, paths in self._opened.items()}
@@ -172,7 +172,7 @@ class SourceTracker:
         data, notes = within_limit({place: path for place, path in optional.items() if place not in files})
         hub = {phase: {hub for path in paths if (hub := _hub_folder(path))} for phase, paths in opened.items()}
         needed = opened["serve"] | (opened["load"] if self._set_up else set())
-        return Source(
+        return UserFiles(
             str(self._main_file.relative_to(self._folder)),
             files | data,
             self._placed(named.loading, roots),

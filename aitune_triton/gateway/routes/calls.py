@@ -7,7 +7,7 @@ from ..apis import MisfitError, roles_of
 from ..errors import ApiError, BadAnswerError, shown
 from ..json_values import Array, Arrays, request_arrays
 from ..models import Model, Tensor
-from ..triton import Triton
+from ..triton import TritonClient
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def take_texts(fields: dict[str, Any], name: str, limit: int, advice_on_tokens: 
     return texts
 
 
-async def take_model(triton: Triton, fields: dict[str, Any], api: str) -> Model:
+async def take_model(triton: TritonClient, fields: dict[str, Any], api: str) -> Model:
     """Removes the field `model`, and finds that model. It may be left out if only one has this `api`."""
     if "model" not in fields:
         fitting = [model for model in await triton.entries() if model.api == api]
@@ -67,10 +67,12 @@ async def take_model(triton: Triton, fields: dict[str, Any], api: str) -> Model:
     return model
 
 
-class Call:
+class ApiCall:
     """One client's request to a model that has an `api`."""
 
-    def __init__(self, triton: Triton, model: Model, fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, triton: TritonClient, model: Model, fields: Mapping[str, Any], defaults: Mapping[str, Any]
+    ) -> None:
         """Checks the `fields` that the route has not taken: the model must take each that is not at its default."""
         self.model = model
         self._triton = triton

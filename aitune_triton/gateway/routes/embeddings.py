@@ -10,7 +10,7 @@ from starlette.responses import Response
 from ..bodies import json_response, read_object
 from ..errors import ApiError, BadAnswerError
 from ..json_values import Array, to_array
-from .calls import Call, take, take_choice, take_model, take_texts, without_nulls
+from .calls import ApiCall, take, take_choice, take_model, take_texts, without_nulls
 
 MAX_TEXTS = 2048
 """As at OpenAI."""
@@ -24,7 +24,7 @@ async def embeddings(request: Request) -> Response:
     texts = take_texts(fields, "input", MAX_TEXTS, _ADVICE_ON_TOKENS)
     encoding = take_choice(fields, "encoding_format", ("float", "base64"))
     width = take(fields, "dimensions", int) if "dimensions" in fields and "dimensions" not in model.inputs else None
-    vectors, tokens = await _embed(Call(request.state.triton, model, fields, {}), texts)
+    vectors, tokens = await _embed(ApiCall(request.state.triton, model, fields, {}), texts)
     if width not in (None, len(vectors[0])):
         raise ApiError(f"The model {model.name!r} gives {len(vectors[0])} dimensions, and no other.", "dimensions")
     data = [
@@ -35,7 +35,7 @@ async def embeddings(request: Request) -> Response:
     return json_response({"object": "list", "model": model.name, "data": data, "usage": usage})
 
 
-async def _embed(call: Call, texts: list[str]) -> tuple[list[Array], int]:
+async def _embed(call: ApiCall, texts: list[str]) -> tuple[list[Array], int]:
     """Sends the texts in as many requests as the model needs. Returns their vectors, and the tokens counted."""
     (tensor,) = call.roles.inputs
     step = (call.model.max_rows or len(texts)) if tensor.shape == (-1,) else 1

@@ -13,7 +13,7 @@ from ..bodies import event_stream, json_response, read_object
 from ..errors import ApiError
 from ..json_values import Array, to_array
 from ..models import Model
-from .calls import Call, one_text, take, take_model, take_texts, without_nulls
+from .calls import ApiCall, one_text, take, take_model, take_texts, without_nulls
 
 MAX_PROMPTS = 128
 
@@ -35,7 +35,7 @@ _CHAT_DEFAULTS = _SHARED_DEFAULTS | {
 class _Generation:
     """The text for one prompt. Its counts and its reason to finish are known once all pieces have been read."""
 
-    def __init__(self, call: Call, prompt: Array, max_tokens: int | None) -> None:
+    def __init__(self, call: ApiCall, prompt: Array, max_tokens: int | None) -> None:
         self._call = call
         self._prompt = prompt
         self._max_tokens = max_tokens
@@ -67,7 +67,7 @@ class _Generation:
 class _Completion:
     """A request to either route, with one generation for each of its prompts."""
 
-    def __init__(self, call: Call, prompts: list[Array], max_tokens: int | None, id_prefix: str) -> None:
+    def __init__(self, call: ApiCall, prompts: list[Array], max_tokens: int | None, id_prefix: str) -> None:
         self.generations = [_Generation(call, prompt, max_tokens) for prompt in prompts]
         self._head = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": call.model.name}
 
@@ -87,7 +87,7 @@ async def chat(request: Request) -> Response:
         raise ApiError("'messages' is empty.", "messages")
     is_streamed, streams_usage = _take_streaming(fields)
     max_tokens = _adapt_options(fields, model)
-    call = Call(request.state.triton, model, fields, _CHAT_DEFAULTS)
+    call = ApiCall(request.state.triton, model, fields, _CHAT_DEFAULTS)
     completion = _Completion(call, [to_array(messages, call.roles.inputs[0])], max_tokens, "chatcmpl")
     if is_streamed:
         return await event_stream(_chat_chunks(completion, streams_usage))
@@ -114,7 +114,7 @@ async def completions(request: Request) -> Response:
     texts = take_texts(fields, "prompt", MAX_PROMPTS)
     is_streamed, streams_usage = _take_streaming(fields)
     max_tokens = _adapt_options(fields, model)
-    call = Call(request.state.triton, model, fields, _COMPLETION_DEFAULTS)
+    call = ApiCall(request.state.triton, model, fields, _COMPLETION_DEFAULTS)
     (tensor,) = call.roles.inputs
     prompts = [to_array([text] if tensor.shape else text, tensor) for text in texts]
     completion = _Completion(call, prompts, max_tokens, "cmpl")

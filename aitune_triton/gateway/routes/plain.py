@@ -11,7 +11,7 @@ from ..errors import ApiError, shown
 from ..json_values import answer_object, request_arrays
 from ..messages import Parameters
 from ..models import Model
-from ..triton import Triton
+from ..triton import TritonClient
 from .calls import MAX_INT64, checked_seed
 
 SEQUENCE_FLAGS = ("sequence_start", "sequence_end")
@@ -20,7 +20,7 @@ _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 
 
 async def predict(request: Request) -> Response:
-    triton: Triton = request.state.triton
+    triton: TritonClient = request.state.triton
     model = await triton.model(request.path_params["name"])
     if any(tensor.datatype == "BF16" for tensor in (*model.inputs.values(), *model.outputs.values())):
         raise ApiError("The gateway does not carry BF16. Call Triton itself.", status=HTTPStatus.NOT_IMPLEMENTED)

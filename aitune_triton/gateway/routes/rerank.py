@@ -11,7 +11,7 @@ from starlette.responses import Response
 from ..bodies import json_response, read_object
 from ..errors import ApiError, BadAnswerError
 from ..json_values import to_array, to_json
-from .calls import Call, take, take_model, without_nulls
+from .calls import ApiCall, take, take_model, without_nulls
 
 _DEFAULTS = {"max_chunks_per_doc": 10, "max_tokens_per_doc": 4096, "priority": 0, "rank_fields": ["text"]}
 
@@ -27,7 +27,7 @@ async def rerank(request: Request) -> Response:
     if top_n < 1:
         raise ApiError("'top_n' must be at least 1.", "top_n")
     returns_documents = take(fields, "return_documents", bool, False)
-    call = Call(request.state.triton, model, fields, _DEFAULTS)
+    call = ApiCall(request.state.triton, model, fields, _DEFAULTS)
     scores = await _score(call, query, list(map(_text_of, documents)))
     results = []
     for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]:
@@ -38,7 +38,7 @@ async def rerank(request: Request) -> Response:
     return json_response({"id": str(uuid.uuid4()), "model": model.name, "results": results})
 
 
-async def _score(call: Call, query: str, texts: list[str]) -> list[float]:
+async def _score(call: ApiCall, query: str, texts: list[str]) -> list[float]:
     """Sends all the documents in one request, as a model may score each against the others."""
     answer = await call.answer(to_array(query, call.roles.inputs[0]), to_array(texts, call.roles.inputs[1]))
     values = to_json(answer[call.roles.output.name].reshape(-1), call.roles.output)

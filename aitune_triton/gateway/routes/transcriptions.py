@@ -12,7 +12,7 @@ from tritonclient.utils import triton_to_np_dtype
 from ..bodies import event_stream, form_value, is_form, json_response, read_form
 from ..errors import ApiError
 from ..json_values import Array
-from .calls import Call, one_text, take, take_choice, take_model
+from .calls import ApiCall, one_text, take, take_choice, take_model
 
 _DEFAULTS = {"temperature": 0, "timestamp_granularities[]": "segment", "prompt": ""}
 _DECODERS = ThreadPoolExecutor(2, "audio")
@@ -28,7 +28,7 @@ async def transcriptions(request: Request) -> Response:
     fields = {name: form_value(name, values, model.inputs.get(name)) for name, values in parts.items()}
     response_format = take_choice(fields, "response_format", ("json", "text"))
     is_streamed = take(fields, "stream", bool, False)
-    call = Call(request.state.triton, model, fields, _DEFAULTS)
+    call = ApiCall(request.state.triton, model, fields, _DEFAULTS)
     pieces = _transcribe(call, await _decode(request, files[0], model.sampling_rate))
     if is_streamed:
         return await event_stream(_events(pieces))
@@ -44,7 +44,7 @@ async def _decode(request: Request, content: bytes, sampling_rate: int) -> Array
     return samples
 
 
-async def _transcribe(call: Call, samples: Array) -> AsyncIterator[str]:
+async def _transcribe(call: ApiCall, samples: Array) -> AsyncIterator[str]:
     (tensor,) = call.roles.inputs
     audio = samples.astype(triton_to_np_dtype(tensor.datatype), copy=False)
     async for response in call.responses(audio if len(tensor.shape) == 1 else audio[None]):

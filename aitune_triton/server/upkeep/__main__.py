@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import GATEWAY_VARIABLE, LINGER_VARIABLE, PLAN_FILE
-from .draining import DRAINING_VARIABLE, TRITON_FLAG, DrainPlan, Triton, drain_and_stop, draining_file
+from .draining import DRAINING_VARIABLE, TRITON_FLAG, DrainPlan, TritonProcess, drain_and_stop, draining_file
 from .processes import PythonProcesses
 
 
@@ -52,7 +52,7 @@ def main(command: Sequence[str], draining: Path) -> str | int:
     ours = [TRITON_FLAG, f"--backend-config=python,shm-region-prefix-name={prefix}"]
     environment = os.environ | {DRAINING_VARIABLE: str(draining)}
     process = subprocess.Popen([command[0], *ours, *command[1:]], env=environment, start_new_session=True)
-    triton = Triton(
+    triton = TritonProcess(
         process.pid, "127.0.0.1", flags.http_port, flags.grpc_port, lambda: process.poll() is None, draining
     )
     python_processes, is_loaded = PythonProcesses(process.pid), False

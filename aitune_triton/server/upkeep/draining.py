@@ -57,7 +57,7 @@ class Front(Protocol):
 
 
 @dataclass(frozen=True)
-class Triton:
+class TritonProcess:
     """A server that leads its own process group."""
 
     process_id: int
@@ -86,7 +86,7 @@ def draining_file() -> Iterator[Path]:
         yield Path(folder, "draining")
 
 
-def drain_and_stop(triton: Triton, plan: DrainPlan, gateway: Front | None) -> bool:
+def drain_and_stop(triton: TritonProcess, plan: DrainPlan, gateway: Front | None) -> bool:
     """Refuses new work, waits for the rest, and ends Triton. Returns whether all that was accepted was answered."""
     try:
         with triton.connect() as held:
@@ -106,7 +106,7 @@ def drain_and_stop(triton: Triton, plan: DrainPlan, gateway: Front | None) -> bo
             triton.send(signal.SIGKILL)
 
 
-def _drain(triton: Triton, plan: DrainPlan, held: http.client.HTTPConnection) -> bool:
+def _drain(triton: TritonProcess, plan: DrainPlan, held: http.client.HTTPConnection) -> bool:
     deadline = time.monotonic() + plan.seconds
 
     def has_no_clients() -> bool:
@@ -129,7 +129,7 @@ def _drain(triton: Triton, plan: DrainPlan, held: http.client.HTTPConnection) ->
     return True
 
 
-def _let_answers_leave(triton: Triton) -> None:
+def _let_answers_leave(triton: TritonProcess) -> None:
     """Waits for Triton to end by itself, unless idle HTTP connections would keep it."""
 
     def is_all_sent() -> bool:
@@ -153,7 +153,7 @@ def _is_unlocked(folder: Path) -> bool:
     return True
 
 
-def _is_quiet(triton: Triton) -> bool:
+def _is_quiet(triton: TritonProcess) -> bool:
     before = cpu_seconds_of(triton.process_id)
     time.sleep(_QUIET_SECONDS)
     return cpu_seconds_of(triton.process_id) - before < _QUIET_SHARE_OF_A_CORE * _QUIET_SECONDS
