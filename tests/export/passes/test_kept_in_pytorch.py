@@ -1,0 +1,19 @@
+import pytest
+import torch
+from torch import tensor
+from torch.nn import functional as F
+
+from aitune_triton.errors import AttemptFailedError
+from benchmarks.operators.path import Exported
+
+
+@pytest.mark.parametrize(
+    ("function", "example", "reason"),
+    [
+        (torch.prod, tensor([2, 3]), "`prod` of integers"),
+        (lambda x: F.avg_pool2d(x, 2, divisor_override=3), torch.ones(1, 2, 2), "`avg_pool2d` with a divisor"),
+    ],
+)
+def test_an_operator_without_a_faithful_form_is_not_exported(function, example, reason):
+    with pytest.raises(AttemptFailedError, match=reason):
+        Exported(function, example)
