@@ -22,10 +22,10 @@ def test_the_repository_answers_as_pytorch_does(path, tmp_path):
     pipeline = eager_pipeline(kind)
 
     with connected(repository) as client:
-        requests = kind.requests(), getattr(kind, "beyond", list)()
-        ran = assert_serves(client, repository, pipeline, *requests)
+        requests = kind.requests()
+        ran = assert_serves(client, repository, pipeline, requests)
         configs = [client.get_model_config(name).config for name in ran]
-        assert assert_serves(client, repository, pipeline, *requests, name="inside") == ["inside"]
+        assert assert_serves(client, repository, pipeline, requests, name="inside") == ["inside"]
         in_graphs = 'aitune_module_calls_total.*model="inside".*route="graph"'
         wait_until(lambda: counted(client.server.metrics_url, in_graphs) >= kind.EXPECT["graphs"], 10)
         for name in ("model", "inside"):

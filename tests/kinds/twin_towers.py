@@ -22,11 +22,8 @@ def sample_inputs():
 
 
 def requests():
-    return [call(1, 2, 3), call(4, 6, 9), call(8, 4, 4)]
-
-
-def beyond():
-    return [call(1, 1, 1), call(2, 50, 2)]
+    """The last two are beyond the samples' sizes."""
+    return [call(1, 2, 3), call(4, 6, 9), call(8, 4, 4), call(1, 1, 1), call(2, 50, 2)]
 
 
 EXPECT = {"layout": "ensemble", "graphs": 3, "merges": True}

@@ -22,7 +22,6 @@ from aitune_triton.runtime.values.class_names import ClassTable
 from aitune_triton.runtime.values.discovery import find_modules
 from aitune_triton.runtime.values.leaves import kind_of, result_arrays, split, to_array
 from aitune_triton.runtime.worker.user_source import steps_of
-from aitune_triton.server.entry import is_refusal
 from aitune_triton.server.lifetime import running_server
 
 
@@ -91,8 +90,8 @@ def as_request(call):
     return {name: to_array(leaf, kind_of(leaf), name) for name, leaf in leaves.items()}
 
 
-def assert_serves(client, repository, pipeline, requests, beyond=(), name="model"):
-    """`requests` get PyTorch's answers, alone and in a crowd. Those `beyond` the samples may be refused instead."""
+def assert_serves(client, repository, pipeline, requests, name="model"):
+    """Checks that `requests` get PyTorch's answers, alone and in a crowd. Returns the models that ran."""
     (manifest,) = read_versions(repository / name)
     entry = client.server.entry(manifest)
 
@@ -117,12 +116,6 @@ def assert_serves(client, repository, pipeline, requests, beyond=(), name="model
             else:
                 assert got.reshape(want.shape).tolist() == want.tolist()
 
-    for pair in map(expect, beyond):
-        try:
-            check(pair)
-        except InferenceServerException as error:
-            if not is_refusal(error):
-                raise
     before = entry.statistics(client)
     pairs = list(map(expect, requests))
     for pair in pairs:
