@@ -1,9 +1,11 @@
 """A worker's real scheduler, threads and isolation in this process, with a plain function as the graph."""
 
 import contextlib
+import contextvars
+import functools
 import queue
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -129,9 +131,10 @@ def checkpoint():
 @contextlib.contextmanager
 def working(run, model=None, time_limit=60, max_in_flight=8, batch_requests=False, start_sequence=None, **interface):
     steps = {"run": run} | ({"start_sequence": start_sequence} if start_sequence else {})
-    worker = Worker(
-        model, steps, time_limit, max_in_flight, batch_requests, has_sequences=bool(start_sequence), **interface
-    )
+    interface["has_sequences"] = bool(start_sequence)
+    main_thread = ThreadPoolExecutor(1)  # As in a real worker, the thread that loads is the one that serves.
+    load = functools.partial(Worker, model, steps, time_limit, max_in_flight, batch_requests, **interface)
+    worker = main_thread.submit(contextvars.copy_context().run, load).result()
     _workers[:], is_over = [worker], threading.Event()
     stop_following = follow_threads()
 
@@ -139,12 +142,12 @@ def working(run, model=None, time_limit=60, max_in_flight=8, batch_requests=Fals
         while not is_over.wait(0.01):
             worker.turns.tick()
 
-    threads = [threading.Thread(target=target, daemon=True) for target in (worker.turns.serve, keep_time)]
-    for thread in threads:
-        thread.start()
+    main_thread.submit(worker.turns.serve)
+    threading.Thread(target=keep_time, daemon=True).start()
     try:
         yield worker
     finally:
         is_over.set()
         worker.turns.close()
+        main_thread.shutdown(wait=False)
         stop_following()

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -216,6 +217,20 @@ class ClassCell(TableCell):
 
     def _drop(self, key: Any) -> None:
         type.__delattr__(self._cls, key)
+
+
+class ThreadLocalCell(TableCell):
+    """The attributes of a `threading.local`, as the thread that asks sees them."""
+
+    def __init__(self, path: str, local: threading.local, names: Collection[str]) -> None:
+        self._local = local
+        super().__init__(path, vars(local), names)
+
+    def read(self) -> dict[Any, Any]:
+        return dict(vars(self._local))
+
+    def add_probes(self, probes: Probes) -> None:
+        probes.getters.append(self.has_changed)
 
 
 class ItemsCell(Cell):

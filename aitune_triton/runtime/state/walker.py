@@ -39,6 +39,7 @@ from .cells import (
     ScriptCell,
     TableCell,
     TensorCell,
+    ThreadLocalCell,
     ValueCell,
     is_dense,
     path_of,
@@ -244,7 +245,9 @@ class _Opener:
                 return
         elif not _is_plain_python(cls):
             self._place.is_described = False
-        if cls.__dictoffset__ and not issubclass(cls, threading.local):
+        if issubclass(cls, threading.local):
+            self._open_thread_local(value)
+        elif cls.__dictoffset__:
             self._add_table(object.__getattribute__(value, "__dict__"), names)
         for name, _ in slots_of(cls):  # type: ignore[arg-type]
             if names is None or name in names:
@@ -252,6 +255,15 @@ class _Opener:
         if issubclass(cls, torch.nn.Module):
             self._open_module(value)
         self._place.members.append(("__class__", cls))
+
+    def _open_thread_local(self, local: threading.local) -> None:
+        """Adds a thread's own variables. Only the loading thread's need undoing, as any other ends with its request."""
+        names = self._scope.names
+        if names is None:
+            self._add_table(vars(local), None)
+        else:
+            self._place.cells.append(ThreadLocalCell(self._path, local, names))
+            self._place.members += _entries(vars(local), names)
 
     def _open_module(self, module: torch.nn.Module) -> None:
         """Adds a module's children, weights and buffers, under the paths by which users know them."""

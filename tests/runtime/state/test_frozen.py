@@ -3,7 +3,9 @@
 import dataclasses
 import re
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from aitune_triton.runtime.state.cells import count_writes_through_data
 from aitune_triton.runtime.state.frozen import FrozenState, ReadState
 
 GAIN, CALLS, HERE = 1.0, 0, sys.modules[__name__]
+LOCAL = threading.local()
 ADDS, SUBTRACTS = lambda x: x + 1, lambda x: x - 1
 
 
@@ -44,6 +47,7 @@ class Net(torch.nn.Module):
     def forward(self, x):
         x = self.function(self.large(x)) * self.config.inner["heat"][0] * self.config.slotted.level * self.scale
         x = self.shift(self.activation(x)) + self.chosen + self.low + self.high + self.pattern.groups
+        x = x * getattr(LOCAL, "volume", 1)
         return x * GAIN * self.sharpness * getattr(self, "optional", 1) * self.table[0] + Defaults.shift
 
 
@@ -131,6 +135,18 @@ def test_what_no_digest_describes_has_changed_once_it_is_another_object(net, rea
     assert state.has_changed()
     monkeypatch.undo()
     assert not state.has_changed()
+
+
+def test_a_threads_own_variable_counts_for_that_thread_alone(net, reads):
+    def has_changed_at(volume):
+        LOCAL.volume = volume
+        return state.has_changed()
+
+    state = FrozenState(net, reads)
+    with ThreadPoolExecutor(1) as thread:
+        assert not thread.submit(state.has_changed).result()
+        assert thread.submit(has_changed_at, 2).result()
+        assert not state.has_changed()
 
 
 def test_what_the_code_does_not_read_may_change(net, reads, monkeypatch):

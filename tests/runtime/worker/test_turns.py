@@ -73,8 +73,9 @@ PLACES = {
 }
 
 
+@pytest.mark.parametrize("max_in_flight", [1, 8])
 @pytest.mark.parametrize("place", PLACES.values(), ids=PLACES)
-def test_a_value_that_one_request_sets_reaches_no_other(place):
+def test_a_value_that_one_request_sets_reaches_no_other(place, max_in_flight):
     def run(model, word):
         found = place(model).get("user", "nobody")
         if word != ["guest"]:
@@ -82,7 +83,7 @@ def test_a_value_that_one_request_sets_reaches_no_other(place):
         double(1), double(1)
         return [f"{found} {place(model).get('user', 'nobody')}"]
 
-    with working(run, SimpleNamespace()) as worker:
+    with working(run, SimpleNamespace(), max_in_flight=max_in_flight) as worker:
         assert worker.ask("north") == ["nobody north"], "the first request is like any other"
         assert worker.ask("east", "guest", "west") == ["nobody east", "nobody nobody", "nobody west"]
 
