@@ -90,13 +90,28 @@ def test_code_that_exits_fails_only_its_own_request(folder, client):
 
 def test_the_work_of_clients_that_gave_up_is_dropped(folder, client):
     if read_report(folder)["layout"] == "ensemble":
-        pytest.skip("Triton does not pass a cancellation on to the queue of a step")
+        pytest.skip("an ensemble drops it between steps, as Triton does not pass a cancellation on to a step")
     with ThreadPoolExecutor(40) as pool:
         answers = list(pool.map(lambda _: outcome(client, 0.2, client_timeout=0.5), range(40)))
     assert sum("DEADLINE" in str(answer) for answer in answers) > 30
     start = time.monotonic()
     assert outcome(client) == 2
     assert time.monotonic() - start < 40 * 0.2 / 2
+
+
+def test_an_ensemble_drops_cancelled_work_between_its_steps(folder, image, client):
+    def served_by(step):
+        return slow.metric(image.metrics_url, "nv_inference_request_success", f'"model__{step}"')
+
+    if read_report(folder)["layout"] == "glue":
+        pytest.skip("a glue has no steps")
+    first, last = served_by("preprocess"), served_by("postprocess")
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda _: outcome(client, 0.6, client_timeout=0.3), range(3)))
+    assert all("DEADLINE" in answer for answer in answers)
+    assert outcome(client) == 2
+    wait_until(lambda: served_by("preprocess") == first + 4 and served_by("postprocess") > last, seconds=20)
+    assert served_by("postprocess") == last + 1
 
 
 def test_a_full_queue_answers_at_once(client):
@@ -124,7 +139,7 @@ def test_large_requests_fit_the_memory_that_the_files_grant(folder, image, clien
 
 def test_an_ensemble_outlives_a_step_that_hangs(folder, client):
     if read_report(folder)["layout"] == "glue":
-        pytest.skip("tests/runtime/test_worker.py does this to a glue")
+        pytest.skip("tests/runtime/relay/test_served_faults.py does this to a glue")
     with ThreadPoolExecutor(3) as pool:
         answers = list(pool.map(lambda seconds: outcome(client, seconds), [slow.HANG, 0, 0]))
     assert f"time limit of {TIME_LIMIT} s" in answers[0]
