@@ -9,7 +9,7 @@ from ..runtime.values.merging import answer_alone, merge, merge_key, split_rows
 from ..runtime.values.wire import Array, Arrays, count_rows, take_rows
 from .comparison import Compare
 
-_MOST_KINDS = 6
+_MAX_KINDS = 6
 
 
 def why_rows_depend(
@@ -75,7 +75,7 @@ def _varied(kinds: list[list[Arrays]]) -> list[list[Arrays]]:
         by_form.setdefault(form, rows)
     first = list(by_form.values())
     rest = [rows for rows in kinds if not any(rows is other for other in first)]
-    return first + rest[:: max(1, len(rest) // 3)][: max(0, _MOST_KINDS - len(first))]
+    return first + rest[:: max(1, len(rest) // 3)][: max(0, _MAX_KINDS - len(first))]
 
 
 def _hostile(row: Arrays) -> Iterator[Arrays]:

@@ -1,7 +1,7 @@
 """The one way in which speeds are compared: alternating rounds, and the ratio within each round.
 
 Contestants that run side by side share most of their noise, which their ratio cancels. The race of graphs, the search
-for a batch size, the serving search, the gain over PyTorch and the gate all go by this.
+for a batch size, the serving search, the gain over PyTorch and the regression check all go by this.
 """
 
 import contextlib

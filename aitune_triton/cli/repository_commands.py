@@ -9,7 +9,7 @@ import click
 
 from ..errors import CheckFailedError
 from ..gateway import DEFAULT_MAX_BODY_MIB, DEFAULT_PORT
-from ..records.options import GateOptions, PackageOptions, PerfOptions, Programs, require_outside
+from ..records.options import PackageOptions, PerfOptions, Programs, RegressionLimits, require_outside
 from .parameters import (
     PATH,
     PORT,
@@ -173,8 +173,8 @@ def perf(
     **given: Any,
 ) -> None:
     """Measure REPOSITORY with perf_analyzer, write the reports, and fail on a regression."""
-    gate, programs = GateOptions(max_regression, max_p99, min_throughput), Programs(tritonserver, perf_analyzer)
-    options = PerfOptions(report_dir or repository.parent, gate=gate, programs=programs, **given)
+    limits, programs = RegressionLimits(max_regression, max_p99, min_throughput), Programs(tritonserver, perf_analyzer)
+    options = PerfOptions(report_dir or repository.parent, limits=limits, programs=programs, **given)
     require_outside(options.report_dir, repository, "--report-dir")
     from ..report.terminal import print_measurement, progress_bar
     from ..workflow.measuring import Measurement

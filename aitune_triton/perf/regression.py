@@ -1,14 +1,14 @@
-"""The gate: holds measured loads to a baseline and to absolute limits."""
+"""The regression check of `perf`: holds measured loads to a baseline and to absolute limits."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
 from ..checks.speed import Ratio
-from ..records.options import GateOptions
+from ..records.options import RegressionLimits
 from ..records.report import Check, Load
 
 
-def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: GateOptions) -> tuple[Check, ...]:
+def check_loads(loads: Sequence[Load], baseline: Sequence[Load], options: RegressionLimits) -> tuple[Check, ...]:
     earlier = {load.concurrency: load for load in baseline}
     checks: list[Check] = []
     for load in loads:

@@ -149,7 +149,7 @@ class BuildOptions:
 
 
 @dataclass(frozen=True)
-class GateOptions:
+class RegressionLimits:
     """What makes `perf` fail. `max_regression` is a fraction."""
 
     max_regression: float = 0.1
@@ -172,7 +172,7 @@ class PerfOptions:
     concurrency: tuple[int, ...] | None = None
     baseline: Path | None = None
     against: Path | None = None
-    gate: GateOptions = GateOptions()
+    limits: RegressionLimits = RegressionLimits()
     max_time: float = 120
     junit: Path | None = None
     programs: Programs = Programs()

@@ -91,7 +91,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Check:
-    """One test of the gate."""
+    """One regression check of `perf`."""
 
     name: str
     passed: bool

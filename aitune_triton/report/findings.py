@@ -50,7 +50,7 @@ def validation(result: Validation) -> str:
 
 
 def doubt(report: Report) -> str | None:
-    """Says that the gate as a whole is inconclusive, if it is."""
+    """Says that the regression checks as a whole are inconclusive, if they are."""
     if report.failure or not any(check.inconclusive for check in report.checks):
         return None
     return "Inconclusive: the noise could hide a regression. Measure on a quieter machine."

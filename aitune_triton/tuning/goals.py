@@ -12,7 +12,7 @@ from ..records.capture import CallGroup, RecordedCall, Recording, Survey
 from ..runtime.graphs.guard import describe_condition
 from .sizes import Family, conditions_with_gaps
 
-_MOST_STEPS_PER_MODULE = 2
+_MAX_STEPS_PER_MODULE = 2
 
 
 class Goal:
@@ -84,7 +84,7 @@ class EnsembleGoal(Goal):
             place = f" ({condition.place})" if condition.place else ""
             raise AttemptFailedError(f"the code depends on sizes: {text}{place}")
         for path, count in collections.Counter(path for path, _ in trace.taps).items() if self.is_optional else ():
-            if count > _MOST_STEPS_PER_MODULE:
+            if count > _MAX_STEPS_PER_MODULE:
                 raise AttemptFailedError(
                     f"{path or 'the model'} runs {count} times, and each step would hold its weights"
                 )

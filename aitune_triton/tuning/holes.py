@@ -12,7 +12,7 @@ from .sizes import families, varying_axes
 
 logger = logging.getLogger(__name__)
 
-_MOST_SIZES_TRIED = 4096
+_MAX_SIZES_TRIED = 4096
 
 
 def call_in_a_hole(group: CallGroup, graphs: Sequence[ExportedGraph], replayer: Replayer) -> RecordedCall | None:
@@ -25,7 +25,7 @@ def call_in_a_hole(group: CallGroup, graphs: Sequence[ExportedGraph], replayer: 
     for base in (graph.calls[0] for graph in graphs):
         for family in families(axes, seen):
             low = max(family.low, 2) if family.leader[1] else family.low  # A length of 1 alone is not worth a graph.
-            sizes = range(low, family.high + 1)[:_MOST_SIZES_TRIED]
+            sizes = range(low, family.high + 1)[:_MAX_SIZES_TRIED]
             hole = next((n for n in sizes if not any(guard.takes(family.at(n, base.sizes)) for guard in guards)), None)
             if hole is None:
                 continue

@@ -10,7 +10,7 @@ from ..runtime.graphs.guard import Sizes, compile_condition
 
 FARTHEST = 1 << 20
 """No search for a limit goes past this size."""
-_MOST_COMBINATIONS = 4096
+_MAX_COMBINATIONS = 4096
 
 
 def size_ranges(seen: Sequence[Sizes]) -> tuple[tuple[tuple[Any, Any], ...], ...]:
@@ -60,7 +60,7 @@ class Family:
         None means no limit in sight.
         """
         lowest = self.low
-        while lowest > 1 and self.low - lowest < _MOST_COMBINATIONS and takes(self.at(lowest - 1, base)):
+        while lowest > 1 and self.low - lowest < _MAX_COMBINATIONS and takes(self.at(lowest - 1, base)):
             lowest -= 1
         doubled = (self.high << n for n in itertools.count(1))
         tried = [*range(self.high + 1, self.high + 65), *itertools.takewhile(lambda n: 0 < n <= FARTHEST, doubled)]
@@ -94,7 +94,7 @@ def conditions_with_gaps(texts: Sequence[str], moving: Sequence[Family], base: S
 
 def _grid(text: str, moving: Sequence[Family], base: Sizes) -> Iterator[Sizes]:
     free = [family for family in moving if family.offsets.keys() & axes_in(text)]
-    from_each_end = int(_MOST_COMBINATIONS ** (1 / max(len(free), 1))) // 2 or 1
+    from_each_end = int(_MAX_COMBINATIONS ** (1 / max(len(free), 1))) // 2 or 1
     spans = [range(family.low, family.high + 1) for family in free]
     sizes = [list(shape) for shape in base]
     named = [(n, axis) for n, family in enumerate(free) for axis in family.offsets.keys() & axes_in(text)]

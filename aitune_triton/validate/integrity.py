@@ -9,7 +9,7 @@ from ..host.files import file_digest
 from ..records.configs import forms_as_built
 from ..records.manifest import Manifest, read_versions
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 def require_unchanged(repository: Path, manifests: Sequence[Manifest]) -> None:
@@ -21,7 +21,7 @@ def require_unchanged(repository: Path, manifests: Sequence[Manifest]) -> None:
         elif not _is_config(name) and file_digest(repository / name) not in known:
             damage.append(f"{name} has changed since the build")
     if damage:
-        raise CheckFailedError("\n  ".join(["The repository is not as it was built:", *damage[:_MOST_SHOWN]]))
+        raise CheckFailedError("\n  ".join(["The repository is not as it was built:", *damage[:_MAX_SHOWN]]))
 
 
 def edited_configs(repository: Path, manifests: Sequence[Manifest]) -> list[str]:

@@ -111,18 +111,18 @@ class Measurement:
         ]
         history: dict[str, list[Check]] = {}
         pairs: list[tuple[Load, Load]] = []
-        gate = self._options.gate
+        limits = self._options.limits
         if self._baseline or self._rival:
-            logger.info("Allowing a regression of %s", percentage(gate.max_regression))
+            logger.info("Allowing a regression of %s", percentage(limits.max_regression))
         for attempt in range(_ATTEMPTS):
             if attempt:
                 logger.info("A check did not pass; measuring again")
             with self._progress_bar(MIN_ROUNDS * len(self._loads) * len(meters)) as advance:
                 loads, *rival = measure(meters, self._loads, self._options.max_time, advance)
             pairs += zip(loads, rival[0], strict=True) if rival else ()
-            for check in check_loads(loads, self._baseline.performance if self._baseline else (), gate):
+            for check in check_loads(loads, self._baseline.performance if self._baseline else (), limits):
                 history.setdefault(check.name, []).append(check)
-            checks = [*check_pairs(pairs, gate.max_regression), *map(most_favourable, history.values())]
+            checks = [*check_pairs(pairs, limits.max_regression), *map(most_favourable, history.values())]
             if all(check.passed for check in checks):
                 break
         notes += [

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from aitune_triton.perf.regression import check_loads, check_pairs, most_favourable
-from aitune_triton.records.options import GateOptions
+from aitune_triton.records.options import RegressionLimits
 from aitune_triton.records.report import Check, Load, Report
 from aitune_triton.report.files import write_reports
 from aitune_triton.report.terminal import print_measurement
@@ -20,14 +20,14 @@ def load(throughput=100, p95=10, spread=0):
 @pytest.mark.parametrize(
     ("now", "options", "failed"),
     [
-        (load(91, 10.9), GateOptions(), []),
-        (load(200, 5), GateOptions(), []),
-        (load(85), GateOptions(), ["throughput at concurrency 1"]),
-        (load(p95=12), GateOptions(), ["p95 at concurrency 1"]),
-        (load(85), GateOptions(max_regression=0.2), []),
-        (load(85, spread=0.2), GateOptions(), []),
-        (load(50, spread=0.2), GateOptions(), ["throughput at concurrency 1"]),
-        (load(), GateOptions(max_p99=19, min_throughput=101), ["p99 at concurrency 1", "best throughput"]),
+        (load(91, 10.9), RegressionLimits(), []),
+        (load(200, 5), RegressionLimits(), []),
+        (load(85), RegressionLimits(), ["throughput at concurrency 1"]),
+        (load(p95=12), RegressionLimits(), ["p95 at concurrency 1"]),
+        (load(85), RegressionLimits(max_regression=0.2), []),
+        (load(85, spread=0.2), RegressionLimits(), []),
+        (load(50, spread=0.2), RegressionLimits(), ["throughput at concurrency 1"]),
+        (load(), RegressionLimits(max_p99=19, min_throughput=101), ["p99 at concurrency 1", "best throughput"]),
     ],
 )
 def test_a_regression_is_beyond_both_the_allowance_and_the_noise(now, options, failed):
@@ -58,7 +58,7 @@ def test_the_most_favourable_measurement_counts():
 
 
 def test_no_report_shows_a_noisy_comparison_as_passed(tmp_path, capsys):
-    checks = check_loads([load(spread=0.65)], [load()], GateOptions())
+    checks = check_loads([load(spread=0.65)], [load()], RegressionLimits())
     report = replace(read_json(ROOT / "tests/formats/2/report.json", Report), checks=checks)
     write_reports(report, tmp_path / "report.json", tmp_path / "junit.xml")
     print_measurement(report, tmp_path / "report.json")

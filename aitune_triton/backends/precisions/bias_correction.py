@@ -17,7 +17,7 @@ from ...runtime.values.wire import Arrays
 from ..onnx_files import save_model
 from .layers import rounded_weights
 
-_MOST_FEEDS = 8
+_MAX_FEEDS = 8
 
 
 def correct_biases(model: onnx.ModelProto, layers: Sequence[str], feeds: Iterable[Arrays], levels: int) -> None:
@@ -31,7 +31,7 @@ def correct_biases(model: onnx.ModelProto, layers: Sequence[str], feeds: Iterabl
     means = [_add_mean_error(watched.graph, node, weights[node.input[1]], levels) for node in biased]
     with tempfile.TemporaryDirectory() as scratch:
         session = open_session(save_model(watched, Path(scratch)))
-        measured = [session.run(means, feed) for feed in itertools.islice(feeds, _MOST_FEEDS)]
+        measured = [session.run(means, feed) for feed in itertools.islice(feeds, _MAX_FEEDS)]
     for node, errors in zip(biased, zip(*measured, strict=True), strict=True):
         bias = numpy_helper.to_array(weights[node.input[2]])
         shift = np.concatenate(errors).reshape(-1, len(bias)).mean(axis=0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..base import Shapes
 
-_WIDE_RATIO, _LEAST_EDGE, _MOST_PROFILES = 4, 32, 3
+_WIDE_RATIO, _LEAST_EDGE, _MAX_PROFILES = 4, 32, 3
 
 
 class Profile(NamedTuple):
@@ -28,7 +28,7 @@ def choose_profiles(calls: Sequence[tuple[Shapes, int]]) -> list[Profile]:
     widest = max((key for key in series if key[1]), key=lambda key: max(series[key]) / min(series[key]), default=None)
     pivot = series[widest] if widest else [1] * len(calls)
     edges = [max(pivot)]
-    while len(edges) < _MOST_PROFILES and edges[0] // _WIDE_RATIO >= max(_LEAST_EDGE, 2 * min(pivot)):
+    while len(edges) < _MAX_PROFILES and edges[0] // _WIDE_RATIO >= max(_LEAST_EDGE, 2 * min(pivot)):
         edges.insert(0, edges[0] // _WIDE_RATIO)
     profiles = []
     for below, high in itertools.pairwise([min(pivot) - 1, *edges]):

@@ -33,7 +33,7 @@ from ..observing import observe
 from ..survey.statelessness import random_state
 from .module_states import ChangingStateError, ModuleState, ModuleStates, hook_set_up
 
-_MOST_GROUPS = 32
+_MAX_GROUPS = 32
 _STATE_CHECKS_PER_REQUEST = 3
 
 
@@ -193,8 +193,8 @@ class Recorder(ForwardStandIn):
             return None
         if reason := unusual_mode(next((tensor.device.type for tensor in flat.parts.tensors), "cpu")):
             self._skipped[reason] = None
-        elif flat.signature not in self._groups and len(self._groups) == _MOST_GROUPS:
-            self._skipped[f"its calls have more than {_MOST_GROUPS} structures"] = None
+        elif flat.signature not in self._groups and len(self._groups) == _MAX_GROUPS:
+            self._skipped[f"its calls have more than {_MAX_GROUPS} structures"] = None
         elif not any(tensor.is_floating_point() and tensor.isnan().any() for tensor in flat.parts.tensors):
             return flat
         return None

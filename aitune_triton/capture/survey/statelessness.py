@@ -20,7 +20,7 @@ from ...runtime.values.wire import Arrays
 from ..observing import observe
 
 SeededAnswer = Callable[[Arrays, int], Arrays]
-_MOST_REPEATS, _REPEAT_SECONDS = 200, 2
+_MAX_REPEATS, _REPEAT_SECONDS = 200, 2
 
 
 def random_state() -> bytes:
@@ -90,7 +90,7 @@ def require_stateless(
         fresh.restore()
         firsts.append((request, watched(request)))
     deadline = time.monotonic() + _REPEAT_SECONDS
-    for _ in range(_MOST_REPEATS if changes or fresh.changes() else 1):
+    for _ in range(_MAX_REPEATS if changes or fresh.changes() else 1):
         for request, first in firsts:
             if compare(first, watched(request)).problem:
                 raise BadInputError(_describe_dependence(changes or list(fresh.changes()), list(found)))

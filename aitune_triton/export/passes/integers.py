@@ -14,7 +14,7 @@ from .operands import Lowerings, is_integer, promoted
 
 aten = torch.ops.aten
 _HALF = 1 << 32
-_MOST_FACTORS = 8
+_MAX_FACTORS = 8
 
 
 def _sum_in_halves(operator: Any) -> Callable[..., Any]:
@@ -31,7 +31,7 @@ def _power(base: Any, exponent: Any) -> Any:
     dtype = torch.result_type(base, exponent)
     if not is_integer(dtype):
         return NotImplemented
-    if isinstance(exponent, int) and 0 < exponent <= _MOST_FACTORS:
+    if isinstance(exponent, int) and 0 < exponent <= _MAX_FACTORS:
         return functools.reduce(torch.mul, [base.to(dtype)] * exponent) * 1
     base, exponent = promoted(base, exponent)
     estimate = aten.pow.Tensor_Tensor(base.float(), exponent.float()).abs()
