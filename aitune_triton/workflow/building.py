@@ -52,6 +52,7 @@ class Build:
             fetch_perf_analyzer(options.programs.perf_analyzer)
 
     def run(self, model: UserModel) -> Report:
+        """Tunes the model, writes its repository aside, checks that on a live server, and publishes it."""
         options, stage = self._options, self._stopwatch.stage
         model_device = device_of(found.module for found in model.pipeline.modules.values())
         self._target = choose_target(options.tuning, self._table, model_device)

@@ -88,7 +88,7 @@ class ThriftySession:
 
 
 def session_ports(session: Any) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    """Inputs and outputs as Triton's native backend sees them: those of the live session."""
+    """Returns the inputs and outputs of a live session, which are those that Triton's native backend sees."""
 
     def port(value: Any) -> Port:
         shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
@@ -98,7 +98,7 @@ def session_ports(session: Any) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
 
 
 def run_with_bfloat16(session: Any, names: Sequence[str], feed: Arrays, two_bytes: np.dtype[Any]) -> list[Array]:
-    """As `session.run`, where the arrays of dtype `two_bytes` hold bfloat16."""
+    """Runs a session on arrays of which those of dtype `two_bytes` hold bfloat16."""
     value = onnxruntime.OrtValue
     arrays = {name: np.require(array, requirements="C") for name, array in feed.items()}
     inputs = {

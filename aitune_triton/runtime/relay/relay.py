@@ -87,6 +87,10 @@ class Relay:
         self._thread.start()
 
     def execute(self, requests: Sequence[Any]) -> None:
+        """Accepts or refuses each of Triton's requests, and returns at once.
+
+        The relay's own thread sends the answers.
+        """
         for request in requests:
             sender = request.get_response_sender()
             try:
@@ -110,6 +114,7 @@ class Relay:
         self._draining.report_done()
 
     def _accept(self, given: Any, sender: Any) -> Failure | None:
+        """Queues a request, or returns why it is refused."""
         step = self._starts.numbered(step_of(given)) if self._serving.interface.has_sequences else None
         request, now = as_request(given, step), time.monotonic()
         size = size_in_bytes(request.arrays)
@@ -133,6 +138,7 @@ class Relay:
         return Failure(Fault.OVERLOADED, f"the model is overloaded: {reason}; try again later")
 
     def _fill_slots(self) -> None:
+        """Sends queued requests to the worker, for as long as it has free slots."""
         while opened := self._open.next_for_a_slot(reserved=len(self._tickets or ())):
             # Asking is a round trip to the server, worth it only for a request that has waited.
             if time.monotonic() > opened.accepted_at + _TICK_SECONDS and opened.sender.is_cancelled():
@@ -155,6 +161,7 @@ class Relay:
         return send_last(opened.sender, None if ends_a_stream else outcome)
 
     def _serve_until_stopped(self) -> None:
+        """Handles the worker's messages and keeps the time, in the relay's own thread."""
         try:
             next_tick = 0.0
             while self._open or not self._is_stopping:
@@ -171,6 +178,7 @@ class Relay:
             os._exit(1)
 
     def _handle_next_message(self) -> None:
+        """Waits a moment for a message from the worker, and hands it to its handler."""
         ready = dict(self._arrivals.poll(_TICK_SECONDS * 1000))
         if self._worker.connection.fileno() in ready:
             kind, *arguments = self._worker.receive()

@@ -38,6 +38,7 @@ class Glue:
         self._costs = BatchCosts()
 
     def read(self, request: Request) -> Request:
+        """Checks a request against the interface, and gives its arrays the shapes that Python sees."""
         arrays = request_from_wire(request.arrays, self._interface, request.parameters)
         return replace(request, arrays=arrays, runs_alone=request.runs_alone or self._has_own_seed(request))
 
@@ -51,6 +52,7 @@ class Glue:
         return [alike[place] for place in next(group for group in groups if 0 in group)]
 
     def answer(self, requests: Sequence[Request]) -> list[Arrays]:
+        """Runs the user's code once for these requests, and returns the answer of each."""
         first, rows = requests[0], [count_rows(request.arrays) for request in requests]
         if self._batch_requests and not self._has_own_seed(first):
             merged = merge([request.arrays for request in requests])
@@ -73,6 +75,7 @@ class Glue:
         return answer
 
     def _stream(self, arguments: dict[str, Any], rows: int) -> None:
+        """Runs a `run` that yields, and sends each value as one response."""
         sent_bytes = 0
 
         def respond(result: Any) -> None:
