@@ -46,6 +46,10 @@ class Job:
     """Recorded inputs as `.npz` files, the smallest first."""
     shapes: Sequence[tuple[Shapes, int]]
     """The input shapes of every recorded call, and how common each is."""
+    may_be_long: bool = False
+    """It takes sequences that are long enough for the memory of attention to matter."""
+    cache_outputs: Sequence[str] = ()
+    """The outputs that go into a library's cache, and so may be views."""
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,8 @@ class Arranger:
             return replace(model, name=name, file=f"{GRAPHS_FOLDER}/{name}{file.path.suffix}", runner=backend.runner)
 
         def served(graph: TunedGraph, module: TunedModule) -> ServedGraph:
-            return ServedGraph(graph.contract, tuple(place(file, module) for file in graph.files), graph.joining)
+            steps = tuple(place(file, module) for file in graph.files)
+            return ServedGraph(graph.contract, steps, graph.joining, graph.chunking)
 
         serving = replace(
             serving,

@@ -155,6 +155,7 @@ class Emitter:
             load_arguments=self._load_arguments,
             most_in_flight=max(min(settings.slots, MAX_IN_FLIGHT), settings.slots // 2) if settings.interleaves else 1,
             slots=settings.slots,
+            instances=settings.instances,
             written_objects=self._survey.written_objects,
             batch_requests=settings.batch_requests,
             set_up=replace(set_up, is_in_saved_model=False) if has_set_up and not bundle.model_is_saved else set_up,

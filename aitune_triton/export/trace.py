@@ -22,6 +22,7 @@ from ..runtime.values.unread import ArgumentReadError, leaving_unread
 from .conditions import Condition, assumed_conditions
 from .exporter_settings import exporting
 from .flat_module import Findings, FlatModule, Variables
+from .inspected_inputs import inspected_inputs
 from .observation import Observation
 from .passes.attention import mark_fused_attention
 from .passes.index_checks import add_index_checks
@@ -42,6 +43,7 @@ class Trace:
     index_limits: tuple[tuple[int, int], ...] = ()
     conditions: Callable[[], Sequence[Condition]] = tuple
     """As they now stand: writing the trace in another format can add more."""
+    inspected_inputs: frozenset[str] = frozenset()
 
 
 def trace_module(
@@ -97,6 +99,7 @@ def trace_module(
 
     names = [*(group.tensor_names[place] for place in tensors), *(group.number_names[index] for index in numbers)]
     checks = ValueChecks(program.graph, dict(zip(inputs, names, strict=True)))
+    inspected = inspected_inputs(program.graph, checks.inputs)
     index_limits = add_index_checks(program.graph, checks)
     mark_fused_attention(program.graph, module, run_eagerly)
     skip_unread_positions(program.graph, program.graph.output_node().args[0][len(findings.outcome.outputs) : -1])
@@ -110,6 +113,7 @@ def trace_module(
         tuple(findings.taps),
         tuple((list(tensors)[place], limit) for place, limit in index_limits.items()),
         functools.partial(assumed_conditions, open_sizes),
+        inspected,
     )
 
 

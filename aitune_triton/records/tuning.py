@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runtime.specs import Adapter, Contract, Joining, Needs, Port
+from ..runtime.specs import Adapter, Chunking, Contract, Joining, Needs, Port
 from ..runtime.values.named import Named
 from .options import Layout
 from .tolerance import Tolerance
@@ -73,6 +73,7 @@ class TunedGraph:
     """Those that it takes, in words."""
     notes: tuple[str, ...] = ()
     joining: Joining | None = None
+    chunking: Chunking | None = None
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,13 @@ TICKET = Port("ticket", "int64", (-1, 2))
 """Tells it where to report that the request has left the ensemble. See `relay/tickets.py`."""
 
 
+CACHE_ROOM, CACHE_RETURNED = "cache.room", "cache.returned"
+"""Inputs with defaults, of a graph that reads a cache in place. See `backends/onnxruntime/cache_in_place.py`."""
+
+APPENDS_KEY = "aitune.appends"
+"""In such a graph's metadata, it maps each cache input to the output that is its longer version."""
+
+
 @dataclass(frozen=True)
 class Field(Port):
     """An input or output of the entry model."""
@@ -255,6 +262,30 @@ class Joining:
     """Of a batch, for a graph that Triton itself cannot batch because of those."""
 
 
+MAX_WHOLE_PROMPT = 64
+"""A prompt of up to this many tokens is never cut up. It gains more from a batch with others."""
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How a graph that starts a prompt hands the rest of a long one to a graph that goes on from a cache."""
+
+    graph: int
+    """The place of that other one among the module's graphs."""
+    tokens: tuple[str, ...]
+    """The inputs of which a chunk gets its own positions, along axis 1."""
+    masks: tuple[str, ...]
+    """Those of which it gets all positions up to its end."""
+    cache: tuple[tuple[str, str], ...]
+    """Each output that holds the cache, and the input by which the next chunk gets it."""
+    axis: int
+    """Of the positions, in those outputs."""
+    position_bytes: int
+    """What the cache takes for one position of one row."""
+    most: int
+    """The length up to which chunks were shown to give what the whole prompt gives."""
+
+
 @dataclass(frozen=True)
 class ServedGraph:
     """A contract, and the models that compute it one after the other."""
@@ -262,6 +293,7 @@ class ServedGraph:
     contract: Contract
     steps: tuple[GraphModel, ...]
     joining: Joining | None = None
+    chunking: Chunking | None = None
 
 
 @dataclass(frozen=True)
@@ -309,6 +341,8 @@ class Serving:
     """For `load_model()`, as the user wrote them."""
     most_in_flight: int = 1
     """The requests that take turns at once."""
+    instances: int = 1
+    """They share the memory for caches."""
     weights_on_host: bool = False
     """For an ensemble's step that never touches them, and so needs no copy on the GPU."""
     slots: int = 1

@@ -16,6 +16,7 @@ from ..runtime.specs import UNBOUNDED, Contract
 from .sizes import conditions_with_gaps, families, size_ranges
 
 _MOST_CONDITIONS_SHOWN = 2
+_LONG = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +30,20 @@ class ExportedGraph:
     axes: Sequence[Axis]
     """The sizes and whole numbers that the trace left open."""
     why_not_merged: str | None
+    inspected_inputs: frozenset[str] = frozenset()
+    """The inputs of whole numbers that the code compares or counts."""
 
     @property
     def is_usual(self) -> bool:
         """Requests like the samples reach it."""
         return any(call.must_answer for call in self.calls)
+
+    @property
+    def may_be_long(self) -> bool:
+        """Tells whether it takes large sizes along another axis than that of the rows."""
+        moving = families([axis for axis in self.axes if axis[1]], [call.sizes for call in self.calls])
+        limits = [family.reach(Guard(self.contract).takes, self.calls[0].sizes)[1] for family in moving]
+        return any(limit is None or limit > _LONG for limit in limits)
 
     def closed_around(self, calls: Sequence[RecordedCall]) -> "ExportedGraph":
         """The same, for no sizes beyond those of these calls."""

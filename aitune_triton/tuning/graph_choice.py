@@ -23,6 +23,7 @@ from .goals import Goal
 from .holes import call_in_a_hole
 from .later_steps import with_later_steps
 from .made_up_batches import joined_calls
+from .made_up_chunks import ChunkGroup, chunk_calls, find_prompt_graph
 from .replay import Replayer
 from .row_mixing import why_trace_mixes_rows
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
@@ -102,6 +103,8 @@ class GraphChooser:
             self._take_other_sizes(group)
         if self._context.joins_calls and self._goal.most_graphs > 1:
             self._take_joined_calls()
+        if self._context.is_served and self._goal.most_graphs > 1:
+            self._take_chunks()
         return self._graphs
 
     def _left(self, group: CallGroup) -> list[RecordedCall]:
@@ -124,9 +127,18 @@ class GraphChooser:
         is_exported = any(call.weight > 1 for graph in self._graphs for call in graph.calls)
         count = max(_MIN_JOINED_REQUESTS, self._context.merged_rows)
         if is_exported and (group := joined_calls(self._recording, self._replayer, self._context.classes, count)):
-            gaps = list(self.gaps)
-            self._take_all(group, [call for call in group.calls if call.must_answer])
-            self.gaps = gaps
+            self._take_made_up(group)
+
+    def _take_chunks(self) -> None:
+        """Adds the graph for the later chunks of a long prompt. Without it, the report says that prompts run whole."""
+        prompt = find_prompt_graph(self._graphs)
+        if prompt and not prompt.why_not_cut and (group := chunk_calls(prompt, self._replayer, self._context.classes)):
+            self._take_made_up(group)
+
+    def _take_made_up(self, group: CallGroup) -> None:
+        gaps = list(self.gaps)
+        self._take_all(group, [call for call in group.calls if call.must_answer])
+        self.gaps = gaps
 
     def _take_all(self, group: CallGroup, needed: list[RecordedCall]) -> bool:
         """Whether that went without a failure."""
@@ -184,8 +196,9 @@ class GraphChooser:
         for texts, taken in _choices(trace.conditions(), calls):
             gaps = conditions_with_gaps(texts, check(trace, taken), taken[0].sizes)
             contract = open_contract(trace, group, taken, variables, texts)
+            why_not_merged = self._why_not_merged(trace, group, taken, gaps)
             graph = ExportedGraph(
-                sources, contract, group, taken, variables.axes, self._why_not_merged(trace, taken, gaps)
+                sources, contract, group, taken, variables.axes, why_not_merged, trace.inspected_inputs
             )
             try:
                 self._prove(graph)
@@ -225,7 +238,11 @@ class GraphChooser:
             if f"{spell_axis((place, axis))} == {size}" in texts and size > 1 and is_one_of_many and is_optional:
                 raise _FixedSizeError(f"the code fixes the size of axis {axis} of {group.tensor_names[place]!r}")
 
-    def _why_not_merged(self, trace: Trace, calls: Sequence[RecordedCall], gaps: Sequence[str]) -> str | None:
+    def _why_not_merged(
+        self, trace: Trace, group: CallGroup, calls: Sequence[RecordedCall], gaps: Sequence[str]
+    ) -> str | None:
+        if isinstance(group, ChunkGroup):
+            return "the chunks of a prompt run on their own"
         if trace.checks.fails_together:
             return "an index out of range in one request would fail the others"
         return why_batches_are_limited(gaps) or self._goal.why_not_merged(calls) or why_trace_mixes_rows(trace)

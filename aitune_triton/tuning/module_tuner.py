@@ -17,6 +17,7 @@ from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
 from ..runtime.graphs.guard import Guard
 from ..runtime.values.dtypes import own_precision
+from .chunking_proof import with_chunkings
 from .context import TuningContext
 from .exported_graph import ExportedGraph
 from .goals import Goal
@@ -89,6 +90,8 @@ class ModuleTuner:
         usual = [graph for graph in graphs if graph.is_usual]
         candidates = [candidate for candidate in self._candidates if _could_help(candidate, usual)]
         joined = [with_joinings(tuned, usual, self._context.target) for tuned in self._compare(candidates, usual)]
+        if self._context.is_served:
+            joined = [with_chunkings(tuned, usual, self._context.target) for tuned in joined]
         ranked = [self._with_backups(tuned, graphs) for tuned in joined]
         attempts = list(self._attempts.values())
         lost_race = not ranked and any(attempt.status is Status.PASSED for attempt in attempts)

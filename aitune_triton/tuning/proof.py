@@ -20,6 +20,7 @@ from ..host.child import run_in_child
 from ..records.capture import RecordedCall
 from ..records.tolerance import Tolerance
 from ..records.tuning import GraphFile, TunedGraph
+from ..runtime.graphs.cache_outputs import cache_outputs_of
 from ..runtime.graphs.guard import Guard, Runner, Tensors, UnprovenError, chain, graph_inputs
 from ..runtime.values.wire import Arrays
 from .exported_graph import ExportedGraph
@@ -96,6 +97,7 @@ def _compile(
             np.savez(feeds[-1], **{name: as_array(feed[name]) for name in piece.inputs})  # type: ignore[arg-type]
     backend, into = candidate.backend, folder / "compiled"
     job = Job(piece.path, piece.inputs, piece.outputs, into, target.device, candidate.conversion, feeds, shapes)
+    job = replace(job, may_be_long=exported.may_be_long, cache_outputs=sorted(cache_outputs_of(exported.contract)))
     compiled = run_in_child(backend.compile, job, seconds=COMPILE_SECONDS)
     for path in feeds[1:]:
         path.unlink()

@@ -1,18 +1,41 @@
 """Converts an ONNX file if asked to, and shows that ONNX Runtime loads and runs it."""
 
+from pathlib import Path
+
 import numpy as np
 
 from ...runtime.graphs.onnx_session import open_session, session_ports
 from ...runtime.values.device_names import gpu_index
 from ..base import Compiled, Job
 from ..conversion import ConversionJob
+from ..precisions import FULL_PRECISION
 
 
 def compile_job(job: Job) -> Compiled:
-    path = job.conversion.apply(ConversionJob(job.source, job.folder, job.feeds)) if job.conversion else job.source
+    path = _prepared(job)
     session = open_session(path, gpu_index(job.device))
     inputs, outputs = session_ports(session)
     if all(port.dtype != "bfloat16" for port in (*inputs, *outputs)):  # NumPy has no such type.
         with np.load(job.feeds[0]) as feed:
             session.run(None, {port.name: feed[port.name] for port in inputs})
     return Compiled(path, inputs, outputs)
+
+
+def _prepared(job: Job) -> Path:
+    """Applies the job's conversion, and the rewrites for long sequences."""
+
+    def rewrite(path: Path) -> Path:
+        cache_outputs = job.cache_outputs if job.device == "cpu" else ()
+        if not (job.may_be_long or cache_outputs):
+            return path
+        from .long_sequences import rewrite_for_long_sequences  # Its imports take longer than most jobs.
+
+        folder = job.folder.with_name(f"{job.folder.name}-long")
+        return rewrite_for_long_sequences(path, folder, job.may_be_long, cache_outputs)
+
+    if job.conversion is None:
+        return rewrite(job.source)
+    if job.conversion.precision == FULL_PRECISION:
+        # The fusions come second, as they would hide attention in a kernel that copies the cache and all the scores.
+        return job.conversion.apply(ConversionJob(rewrite(job.source), job.folder, job.feeds))
+    return rewrite(job.conversion.apply(ConversionJob(job.source, job.folder, job.feeds)))

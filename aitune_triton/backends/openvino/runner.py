@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...runtime.graphs.guard import Tensors, UnprovenError, as_numpy, extremes, is_finite
+from ...runtime.graphs.finite import is_finite
+from ...runtime.graphs.guard import Tensors, UnprovenError, extremes
+from ...runtime.graphs.tensors import as_numpy
 
 LARGEST_INTEGER = 1 << 24
 """OpenVINO holds integers in 32 bits, and computes with some of them in float32."""

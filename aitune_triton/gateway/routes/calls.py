@@ -81,7 +81,9 @@ class ApiCall:
         except MisfitError as error:
             raise BadAnswerError(f"The api of the model {model.name!r} needs {error}.") from None
         options = dict(fields)
-        self._parameters = {}
+        self._parameters: dict[str, Any] = {}
+        if "cache_salt" in options and "cache_salt" not in model.inputs:
+            self._parameters["cache_salt"] = take(options, "cache_salt", str)
         if "seed" in options and "seed" not in model.inputs:
             self._parameters["seed"] = checked_seed(take(options, "seed", int))
         taken = {tensor.path[0] for tensor in model.inputs.values() if tensor not in self.roles.inputs}

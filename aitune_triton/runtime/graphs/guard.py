@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..specs import Contract
 from ..values.refusal import RefusedError
 from ..values.tree import Builder, Flattener
-
-Tensors = dict[str, torch.Tensor]
-Runner = Callable[[Tensors], Tensors]
-"""Runs a graph. It takes the inputs that it needs from those offered."""
+from .cache_outputs import cache_outputs_of
+from .finite import names_not_finite, note_as_finite
+from .tensors import Runner as Runner
+from .tensors import Tensors as Tensors
+from .tensors import as_numpy
 
 Sizes = Sequence[Sequence[Any]]
 """The shape of each tensor of a call, then its numbers."""
@@ -82,6 +82,15 @@ class Guard:
         # One expression, as a cache brings hundreds of these to every call.
         self.takes = compile_condition(" and ".join(f"({text})" for text in ("True", *limits, *contract.conditions)))
 
+    @functools.cached_property
+    def _finite_outputs(self) -> list[str]:
+        return [name for name, _, _ in self.contract.outcome.outputs if name not in self.contract.may_be_infinite]
+
+    @functools.cached_property
+    def _finite_cache(self) -> set[str]:
+        """The outputs that come back as inputs, and need no second check then."""
+        return cache_outputs_of(self.contract).intersection(self._finite_outputs)
+
     def why_not_taken(self, sizes: Sizes) -> str:
         contract = self.contract
         for name, shape, ranges in zip(contract.tensor_names, sizes, contract.ranges, strict=False):
@@ -94,12 +103,20 @@ class Guard:
         broken = next(text for text in contract.conditions if not compile_condition(text)(sizes))
         return f"the sizes must satisfy {describe_condition(broken, contract.tensor_names, contract.number_names)}"
 
+    def takes_feed(self, feed: Tensors) -> bool:
+        """Tells whether the contract holds for the sizes of a graph's inputs."""
+        contract = self.contract
+        shapes = [feed[input_name(name)].shape for name in contract.tensor_names]
+        pairs = zip(contract.number_names, contract.constants, strict=True)
+        numbers = [feed[input_name(name)].item() if constant is None else constant for name, constant in pairs]
+        return self.takes([*shapes, numbers])
+
     def is_within_proven(self, call: Flattener) -> bool:
         pairs = zip(call.tensors, self.contract.proven, strict=True)
         return all(low <= n <= high for t, axes in pairs for n, (low, high) in zip(t.shape, axes, strict=True))
 
     def feed(self, call: Flattener) -> Tensors:
-        """The graph's inputs for a call of this contract's signature."""
+        """Checks a call of this contract's signature, and returns the graph's inputs."""
         contract = self.contract
         if not self.takes(sizes := sizes_of(call)):
             raise UnprovenError(self.why_not_taken(sizes))
@@ -108,8 +125,8 @@ class Guard:
             if least < 0 or most >= limit:
                 raise UnprovenError(f"the values of {contract.tensor_names[index]!r} must be from 0 to {limit - 1}")
         feed = graph_inputs(contract, call.tensors, call.numbers)
-        for name, tensor in feed.items():
-            if not is_finite(tensor) and (name not in contract.may_be_infinite or tensor.isnan().any()):
+        for name in names_not_finite(feed):
+            if name not in contract.may_be_infinite or feed[name].isnan().any():
                 raise UnprovenError(f"{name.removeprefix(input_name(''))!r} must be finite, but holds NaN or inf")
         return feed
 
@@ -118,10 +135,13 @@ class Guard:
         contract, outcome = self.contract, self.contract.outcome
         if contract.value_checks and not outputs[CHECKS_HOLD].all():
             raise UnprovenError(", or ".join(contract.value_checks))
+        checked = {name: outputs[name] for name in self._finite_outputs}
+        if names_not_finite(checked):
+            raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
+        for name in self._finite_cache:
+            note_as_finite(outputs[name])
         tensors = list(call.tensors)
         for name, rank, device in outcome.outputs:
-            if name not in contract.may_be_infinite and not is_finite(outputs[name]):
-                raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
             tensor = outputs[name] if rank else outputs[name].reshape(())
             tensors.append(tensor if device == "cpu" and tensor.is_cpu else tensor.to(device))
         for target, source in outcome.overwritten_tensors:
@@ -132,28 +152,12 @@ class Guard:
         return builder.build(outcome.result)
 
 
-def is_finite(tensor: torch.Tensor) -> bool:
-    """Runtimes differ in how NaN passes through max, relu or sort, and a lower precision can overflow."""
-    if not tensor.is_floating_point():
-        return True
-    if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
-        return bool(tensor.isfinite().all())
-    # On small tensors NumPy takes a fraction of PyTorch's time, and a search of bytes less than NumPy's `all`.
-    return b"\0" not in np.isfinite(as_numpy(tensor)).tobytes()
-
-
-def as_numpy(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """Forcing goes through four operators, which takes longer than the rest."""
-    is_plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_neg() or tensor.is_conj())
-    return tensor.numpy(force=not is_plain)
-
-
 def extremes(tensor: torch.Tensor) -> tuple[int, int]:
     if tensor.is_cpu and tensor.numel() <= _FEW_VALUES:
         values = as_numpy(tensor).ravel().tolist()
         return min(values), max(values)
-    least, most = tensor.aminmax()
-    return int(least), int(most)
+    least, most = torch.stack(tensor.aminmax()).tolist()
+    return least, most
 
 
 def graph_inputs(contract: Contract, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Tensors:

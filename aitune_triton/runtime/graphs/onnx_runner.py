@@ -1,6 +1,7 @@
 """Runs an ONNX file on torch tensors."""
 
 import ctypes
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,15 @@ import numpy as np
 import onnxruntime
 import torch
 
-from ..specs import Port
+from ..specs import APPENDS_KEY, CACHE_RETURNED, CACHE_ROOM, Port
 from ..values.dtypes import dtype_name
-from .guard import Tensors, as_numpy
+from .kv_cache import CacheAppender
 from .onnx_session import ONNX_BFLOAT16, ThriftySession, open_session, session_ports
+from .tensors import Tensors, as_numpy
 
 
 class OnnxRunner:
-    """On a GPU, its inputs and outputs stay there."""
+    """Runs one file. On a GPU, its inputs and outputs stay there; on a CPU, it appends to a KV cache in place."""
 
     def __init__(self, path: Path, device: str = "cpu", threads: int = 0) -> None:
         self._device = torch.device(device)
@@ -32,15 +34,24 @@ class OnnxRunner:
         self._output_names = [port.name for port in self.outputs]
         has_bfloat16 = any(port.dtype == "bfloat16" for port in (*self.inputs, *self.outputs))
         self._binds_memory = self._device.type == "cuda" or has_bfloat16
+        self._input_names = [port.name for port in self.inputs]
+        appends = self._session.get_modelmeta().custom_metadata_map.get(APPENDS_KEY)
+        self._appender = None
+        if appends and not self._binds_memory:
+            self._appender = CacheAppender(json.loads(appends))
+            self._input_names += [CACHE_ROOM, CACHE_RETURNED]
 
     def __call__(self, feed: Tensors) -> Tensors:
         if self._binds_memory:
             return self._run_bound({p.name: feed[p.name].detach().to(self._device).contiguous() for p in self.inputs})
-        arrays = self._thrifty.run(self._output_names, {p.name: as_numpy(feed[p.name]) for p in self.inputs})
+        return self._appender.run(self._run, feed) if self._appender else self._run(feed)
+
+    def _run(self, feed: Tensors) -> Tensors:
+        arrays = self._thrifty.run(self._output_names, {name: as_numpy(feed[name]) for name in self._input_names})
         return dict(zip(self._output_names, map(torch.from_numpy, arrays), strict=True))
 
     def _run_bound(self, tensors: Tensors) -> Tensors:
-        """Without NumPy, which has neither a GPU nor bfloat16."""
+        """Runs on the tensors' own memory, as NumPy has neither a GPU nor bfloat16."""
         binding, place = self._session.io_binding(), (self._device.type, self._device.index or 0)
         for port in self.inputs:
             tensor = tensors[port.name]
@@ -59,7 +70,7 @@ class OnnxRunner:
         return outputs
 
     def _copy_of(self, value: Any, port: Port) -> torch.Tensor:
-        """As bytes, since the released builds of ONNX Runtime differ in what they give through DLPack."""
+        """Copies an output as bytes, since the builds of ONNX Runtime differ in what they give through DLPack."""
         copy = torch.empty(value.shape(), dtype=getattr(torch, port.dtype), device=self._device)
         if copy.nbytes and copy.is_cuda:
             memory = torch.as_tensor(_CudaMemory(value.data_ptr(), copy.nbytes), device=self._device)

@@ -9,6 +9,7 @@ from ..specs import Contract, Node
 from ..state.frozen import CHANGED_STATE, FrozenState
 from ..values.calls import flatten_call, unread_arguments
 from ..values.class_names import ClassTable
+from ..values.refusal import RefusedError
 from ..values.tree import NotFlattenableError
 from .guard import Guard, Runner, Sizes, UnprovenError, sizes_of
 from .stand_in import ForwardStandIn
@@ -69,6 +70,8 @@ class Proxy(ForwardStandIn):
         feed = guard.feed(call.parts)
         try:
             outputs = runner(feed)
+        except RefusedError:
+            raise
         except Exception as error:
             if guard.is_within_proven(call.parts):
                 raise

@@ -18,8 +18,7 @@ MOST_STREAM_BYTES = 512 << 20
 """Of one stream. Triton holds all that a slow client has not read yet."""
 
 MAX_IN_FLIGHT = 32
-MAX_HELD_BYTES = 1 << 30
-"""Of the requests that take turns, and of the tensors that they hand to graphs. Further requests queue."""
+"""Of the requests that take turns. Further ones queue."""
 
 MAX_REQUEST_TEXT_BYTES = 8 << 20
 MAX_PADDED_TEXT_BYTES = 64 << 20

@@ -18,6 +18,9 @@ from .refusal import RefusedError
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 
+CACHE_SALT = "cache_salt"
+"""A request's parameter. Only requests that agree in it share the prefix cache."""
+
 _SEED = "seed"
 _TRITONS_PARAMETERS = ("priority", "timeout", "headers", "binary_data_output")
 _TRITONS_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
@@ -96,7 +99,7 @@ def _as_python_sees_it(array: Array, field: Field) -> Array:
 
 def _check_parameter_name(name: str, arrays: Arrays, interface: Interface) -> None:
     """Refuses a parameter that nothing would read. HTTP's `generate` makes one of every field that is not an input."""
-    if name in (_SEED, *_TRITONS_PARAMETERS, *_TRITONS_SEQUENCE_PARAMETERS) or name.startswith("triton_"):
+    if name in (_SEED, CACHE_SALT, *_TRITONS_PARAMETERS, *_TRITONS_SEQUENCE_PARAMETERS) or name.startswith("triton_"):
         return
     field = next((field for field in interface.inputs if field.name == name), None)
     if field is None:

@@ -7,6 +7,7 @@ from ..pipeline import Pipeline
 from ..specs import Role, Serving
 from ..values.board import Board
 from .bundle import SOURCE_FOLDER
+from .cache_budget import cache_budget
 from .ensemble_steps import Postprocess, Preprocess
 from .glue import Glue
 from .isolation import Isolation
@@ -45,7 +46,9 @@ def assemble(
     """With `copies_weights`, a write into any weight can be undone, for twice the memory."""
     source, turns = folder / SOURCE_FOLDER, Turns(link, board, time_limit)
     make_first_call(pipeline, serving, folder, source)
-    routed = route_modules(pipeline, serving, folder, link, turns) if serving.role == Role.GLUE else pipeline
+    budget, routed = cache_budget(serving.device, serving.instances), pipeline
+    if serving.role == Role.GLUE:
+        routed = route_modules(pipeline, serving, folder, link, turns, budget)
     usual = take_snapshot(pipeline, source, None if copies_weights else serving.written_objects)
     sequences = Sequences(routed, usual, link.tally, turns.check) if serving.interface.has_sequences else None
     if not sequences:  # A sequence draws on from where a newly loaded model would.
@@ -61,5 +64,5 @@ def assemble(
     if max_in_flight > 1 and usual.shared_resource:
         link.log_warning(f"requests run one after the other, as all of them would use {usual.shared_resource!r}")
         max_in_flight = 1
-    turns.open(job, Isolation(usual), max_in_flight, serving.batch_requests)
+    turns.open(job, Isolation(usual), max_in_flight, serving.batch_requests, budget.requests)
     return Runtime(turns, link, sequences)

@@ -1,13 +1,16 @@
 """Runs the calls of several requests as one call of a graph, padded where the build showed that this is harmless."""
 
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
+from ..graphs.cache_outputs import cache_outputs_of
 from ..graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, input_name
-from ..specs import Contract, Length, Mask, Node
+from ..graphs.kv_cache import is_in_a_buffer, new_cache
+from ..graphs.tensors import as_numpy
+from ..specs import Contract, Length, Mask
 from .batch_costs import BatchCosts
 
 
@@ -50,7 +53,7 @@ class Batcher:
         self._max_rows = max_rows
         self._lengths = lengths
         self._costs = BatchCosts()
-        self._cache_outputs = _outputs_in_a_librarys_cache(contract)
+        self._cache_outputs = cache_outputs_of(contract)
         padded = {axis for length in lengths for axis in length.inputs}
         ranks = dict(zip(map(input_name, contract.tensor_names), map(len, contract.ranges), strict=True))
         self._equal_axes = [(n, axis) for n in names for axis in range(1, ranks.get(n, 1)) if (n, axis) not in padded]
@@ -78,11 +81,7 @@ class Batcher:
 
     def takes(self, feed: Tensors) -> bool:
         """Tells whether the graph's contract holds for a feed's sizes."""
-        contract = self._guard.contract
-        shapes = [feed[input_name(name)].shape for name in contract.tensor_names]
-        pairs = zip(contract.number_names, contract.constants, strict=True)
-        numbers = [feed[input_name(name)].item() if constant is None else constant for name, constant in pairs]
-        return self._guard.takes([*shapes, numbers])
+        return self._guard.takes_feed(feed)
 
     def run(self, feeds: Sequence[Tensors]) -> list[Tensors] | None:
         """Returns the outputs for each feed, or None if the graph does not take them together."""
@@ -114,26 +113,6 @@ def has_an_empty_row(mask: torch.Tensor) -> bool:
     return not mask.reshape(len(mask), -1).any(1).all()
 
 
-def _outputs_in_a_librarys_cache(contract: Contract) -> set[str]:
-    """Finds the outputs that go only into objects of a library's classes, which the user's code does not reshape."""
-    outcome, first_output = contract.outcome, len(contract.tensor_names)
-    classes = [node[1].partition(":")[0] for node in _nodes(contract.signature[0], "object")]
-    in_cache, elsewhere = set[int](), {node[1] for node in _nodes(outcome.result, "tensor")}
-    for place, content in outcome.rewritten_objects:
-        is_librarys = classes[place] not in ("builtins", "collections", "types", *contract.reads.homes)
-        (in_cache if is_librarys else elsewhere).update(node[1] for node in _nodes(content, "tensor"))
-    return {outcome.outputs[place - first_output][0] for place in in_cache - elsewhere if place >= first_output}
-
-
-def _nodes(tree: object, kind: str) -> Iterator[Node]:
-    """Yields the nodes of one kind, in the order in which they were made."""
-    if isinstance(tree, tuple):
-        if tree[:1] == (kind,) and not isinstance(tree[1], tuple):  # Not an argument or a key that is named so.
-            yield tree
-        for member in tree:
-            yield from _nodes(member, kind)
-
-
 def _size_of(length: Length, feed: Tensors) -> int:
     name, axis = length.inputs[0]
     return feed[name].shape[axis]
@@ -158,16 +137,29 @@ class _Part:
         return tuple(index)
 
 
+def _start_of_base(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
+    """Returns the part with this shape of the floats that a tensor is a view of. A cache's buffer has room after it."""
+    base = tensor._base
+    if base is None or not base.is_floating_point() or base.ndim != len(shape) or len(base) != shape[0]:
+        return None
+    whole = base[tuple(map(slice, shape))]
+    return whole if list(whole.shape) == list(shape) else None
+
+
 def _join(name: str, tensors: Sequence[torch.Tensor], parts: Sequence[_Part]) -> torch.Tensor:
     shape = [parts[-1].rows.stop, *tensors[0].shape[1:]]
     for axis, (gap, _) in parts[0].gaps.get(name, {}).items():
         shape[axis] += gap
-    whole = tensors[0]._base
     # A cache that the last step left in one piece. The build showed that floats in the padding do not count.
-    if whole is not None and whole.is_floating_point() and list(whole.shape) == shape:
+    if (whole := _start_of_base(tensors[0], shape)) is not None:
         pairs = zip(tensors, parts, strict=True)
-        if all(tensor._base is whole and tensor.is_set_to(whole[part.index(name)]) for tensor, part in pairs):
+        if all(tensor.is_set_to(whole[part.index(name)]) for tensor, part in pairs):
             return whole
+    if any(map(is_in_a_buffer, tensors)):  # Or the graph's runner would copy it once more, to get room.
+        whole, array = new_cache(shape)
+        for tensor, part in zip(tensors, parts, strict=True):
+            array[part.index(name)] = as_numpy(tensor)
+        return whole
     if not any(name in part.gaps for part in parts):
         return torch.cat(list(tensors))
     whole = tensors[0].new_zeros(shape)

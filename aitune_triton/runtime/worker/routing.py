@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from ..graphs.chunks import ChunkRunner
 from ..graphs.guard import Runner, Tensors, chain
 from ..graphs.hardware import why_unmet
 from ..graphs.proxy import Proxy
@@ -17,18 +18,24 @@ from ..graphs.run_step import WHOLE_RUN, through_run_step
 from ..graphs.stand_in import ForwardStandIn
 from ..graphs.stateful_step import StatefulStep
 from ..pipeline import Pipeline
-from ..specs import GraphModel, Joining, ServedGraph, Serving
+from ..specs import Chunking, GraphModel, Joining, ServedGraph, Serving
 from ..state.frozen import FrozenState
 from ..values.merging import in_pieces
 from .batching import Batcher, inputs_of, with_masks
+from .cache_budget import CacheBudget
+from .prompts import Prompts
 from .remote_graph import remote_graph
 from .tally import Metric
 from .tasks import GraphCall
 from .triton_link import TritonLink
 from .turns import Turns
 
+_Link = TypeVar("_Link", Joining, Chunking)
 
-def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, link: TritonLink, turns: Turns) -> Pipeline:
+
+def route_modules(
+    pipeline: Pipeline, serving: Serving, folder: Path, link: TritonLink, turns: Turns, budget: CacheBudget
+) -> Pipeline:
     """Puts the graphs in place of the tuned modules, and returns the pipeline that calls them."""
     found = pipeline.modules
     modules = {path: each.module for path, each in found.items()}
@@ -38,6 +45,7 @@ def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, link: Trit
     for step in steps.values():
         step.stand_in.install()
     modules |= steps
+    prompts = Prompts(turns, budget, link.tally)
 
     def runner(step: GraphModel) -> Runner:
         if step.file is None or step.runner is None:
@@ -48,7 +56,7 @@ def route_modules(pipeline: Pipeline, serving: Serving, folder: Path, link: Trit
     for path, proven in serving.modules.items():
         log = _ModuleLog(path or "(root)", link, turns)
         graphs = _for_this_machine(proven, serving.device, log.on_unfit)
-        runners = _scheduled(turns, modules[path], graphs, [chain(list(map(runner, g.steps))) for g in graphs])
+        runners = _scheduled(turns, prompts, modules[path], graphs, [chain(list(map(runner, g.steps))) for g in graphs])
         routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
     in_graphs = {member for path in serving.modules for member in modules[path].modules()}
@@ -112,14 +120,14 @@ def _for_this_machine(
         elif all(graph.contract != earlier.contract for earlier in kept.values()):
             kept[place] = graph
 
-    def renumbered(joining: Joining | None) -> Joining | None:
-        return replace(joining, graph=list(kept).index(joining.graph)) if joining and joining.graph in kept else None
+    def renumbered(link: _Link | None) -> _Link | None:
+        return replace(link, graph=list(kept).index(link.graph)) if link and link.graph in kept else None
 
-    return [replace(graph, joining=renumbered(graph.joining)) for graph in kept.values()]
+    return [replace(g, joining=renumbered(g.joining), chunking=renumbered(g.chunking)) for g in kept.values()]
 
 
 def _scheduled(
-    turns: Turns, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
+    turns: Turns, prompts: Prompts, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
 ) -> list[Runner]:
     """Returns runners whose calls go through the scheduler, in pieces if they have more rows than were tuned for."""
     names, max_rows, batchers = [], [], {}
@@ -130,17 +138,27 @@ def _scheduled(
         if own is graph.joining:
             batchers[place] = Batcher(runners[place], graph.contract, names[-1], max_rows[-1], own.lengths, own.numbers)
 
-    def scheduled(place: int, joining: Joining | None) -> Runner:
+    def frozen_beyond(place: int, other: int) -> FrozenState | None:
+        """The proxy has looked at what one graph froze, and another that takes over its call may have frozen more."""
+        reads = graphs[other].contract.reads
+        return FrozenState(module, reads) if reads != graphs[place].contract.reads else None
+
+    def scheduled(place: int, joining: Joining | None, chunking: Chunking | None) -> Runner:
         prepare = None
         if joining:
-            # The proxy has looked at what this graph froze, and the one that batches may have frozen more.
-            reads = graphs[joining.graph].contract.reads
-            state = FrozenState(module, reads) if reads != graphs[place].contract.reads else None
+            state = frozen_beyond(place, joining.graph)
             prepare = functools.partial(_prepare, batchers[joining.graph], joining, joining.graph != place, state)
-        run = functools.partial(turns.call, runners[place], prepare=prepare)
-        return functools.partial(_in_pieces, run, names[place], max_rows[place]) if max_rows[place] else run
 
-    return [scheduled(place, graph.joining) for place, graph in enumerate(graphs)]
+        def whole(feed: Tensors, cache_bytes: int = 0) -> Tensors:
+            run = functools.partial(turns.call, runners[place], prepare=prepare, cache_bytes=cache_bytes)
+            return _in_pieces(run, names[place], max_rows[place], feed) if max_rows[place] else run(feed)
+
+        if chunking is None:
+            return whole
+        first, later = ((graphs[each].contract, runners[each]) for each in (place, chunking.graph))
+        return prompts.runner(ChunkRunner(chunking, first, later), whole, frozen_beyond(place, chunking.graph))
+
+    return [scheduled(place, graph.joining, graph.chunking) for place, graph in enumerate(graphs)]
 
 
 def _prepare(

@@ -10,17 +10,19 @@ This is plain logic: it has no threads, reads no clock and runs nothing. `turns.
 
 import collections
 import enum
+import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
-
-from ..values.limits import MAX_HELD_BYTES
 
 GATHER_SECONDS = 0.02
 """While other requests run their Python, a call waits at least this long for them to join it."""
 
 LONG_CALL_SECONDS = 0.15
 """After this, other calls no longer wait for a batch to end."""
+
+LONG_CHUNK_SECONDS = 1.0
+"""The same for a chunk of a prompt. It is cut to end well before, and a call beside it would only slow both."""
 
 _MAX_BATCHES_AT_ONCE = 2
 
@@ -51,7 +53,7 @@ class Task:
     """Those that its threads are waiting in."""
     turns: int = 0
     held_bytes: int = 0
-    """Of the tensors of its latest call, such as a cache."""
+    """Of the tensors of its latest call, such as a cache, or of the cache that this call is filling."""
 
 
 @dataclass(eq=False)
@@ -63,6 +65,7 @@ class Call:
     key: Hashable = None
     feed: Any = None
     made_at: float = 0
+    is_chunk: bool = False
     is_started: bool = False
     is_done: bool = False
 
@@ -74,14 +77,20 @@ class Batch:
     calls: list[Call]
     started_at: float
 
+    @property
+    def is_chunk(self) -> bool:
+        return self.calls[0].is_chunk
+
 
 class Scheduler:
     """Holds the tasks in flight. With `max_in_flight` of 1 they run one after the other.
 
     With `gathers_arrivals`, no task begins while a batch runs, so that the requests that come meanwhile can be merged.
+    Nor does one begin while those in flight hold `max_held_bytes`.
     """
 
-    def __init__(self, max_in_flight: int, gathers_arrivals: bool = False) -> None:
+    def __init__(self, max_in_flight: int, gathers_arrivals: bool = False, max_held_bytes: int = sys.maxsize) -> None:
+        self.max_held_bytes = max_held_bytes
         self._max_in_flight = max_in_flight
         self._gathers_arrivals = gathers_arrivals
         self.running: Task | None = None
@@ -90,6 +99,7 @@ class Scheduler:
         self.batches: list[Batch] = []
         self._ready: collections.deque[Task] = collections.deque()
         self._turns_before_arrival = 0
+        self._last_was_chunk = False
         self._last_batch_seconds = self._graphs_free_since = 0.0
 
     @property
@@ -148,7 +158,8 @@ class Scheduler:
         waiting = [call for task in self.in_flight for call in task.calls if not call.is_started]
         if not waiting:
             return None
-        oldest = min(waiting, key=lambda call: call.made_at)
+        # However many prompts there are, a step waits for one chunk only.
+        oldest = min(waiting, key=lambda call: (call.is_chunk and self._last_was_chunk, call.made_at))
         chosen, is_full = _group_of(oldest, waiting)
         patience = max(GATHER_SECONDS, self._last_batch_seconds)
         if self.running and not is_full and now < max(oldest.made_at, self._graphs_free_since) + patience:
@@ -157,6 +168,7 @@ class Scheduler:
         for call in batch.calls:
             call.is_started = True
         self.batches.append(batch)
+        self._last_was_chunk = batch.is_chunk
         return batch
 
     def finish_batch(self, batch: Batch, now: float) -> None:
@@ -168,10 +180,13 @@ class Scheduler:
 
     def _has_room(self) -> bool:
         held_bytes = sum(task.held_bytes for task in self.in_flight)
-        return len(self.in_flight) < self._max_in_flight and held_bytes < MAX_HELD_BYTES
+        return len(self.in_flight) < self._max_in_flight and held_bytes < self.max_held_bytes
 
     def _is_busy(self, now: float) -> bool:
-        return any(now < batch.started_at + LONG_CALL_SECONDS for batch in self.batches)
+        return any(
+            now < batch.started_at + (LONG_CHUNK_SECONDS if batch.is_chunk else LONG_CALL_SECONDS)
+            for batch in self.batches
+        )
 
 
 def _group_of(oldest: Call, waiting: Sequence[Call]) -> tuple[set[Call], bool]:

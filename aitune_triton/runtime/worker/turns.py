@@ -8,6 +8,7 @@ import contextvars
 import decimal
 import functools
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -58,12 +59,19 @@ class Turns:
         self._beginnings: queue.SimpleQueue[RequestTask | None] = queue.SimpleQueue()
         self._is_closed = threading.Event()
 
-    def open(self, job: Job, isolation: Isolation, max_in_flight: int, merges_requests: bool) -> None:
+    def open(
+        self,
+        job: Job,
+        isolation: Isolation,
+        max_in_flight: int,
+        merges_requests: bool,
+        max_held_bytes: int = sys.maxsize,
+    ) -> None:
         """Gets ready for requests. The job is made after this object, as its graphs are called through it."""
         self._job = job
         self._context_of_loading = contextvars.copy_context()
         self._isolation = isolation
-        self._scheduler = Scheduler(max_in_flight, gathers_arrivals=merges_requests)
+        self._scheduler = Scheduler(max_in_flight, merges_requests, max_held_bytes)
         self._merges_requests = merges_requests
         self._threads = max_in_flight if max_in_flight > 1 else 0
 
@@ -163,18 +171,27 @@ class Turns:
             task.busy_threads += 1
 
     def call(
-        self, runner: Callable[[Tensors], Tensors], feed: Tensors, prepare: Callable[[GraphCall], None] | None = None
+        self,
+        runner: Callable[[Tensors], Tensors],
+        feed: Tensors,
+        prepare: Callable[[GraphCall], None] | None = None,
+        cache_bytes: int = 0,
+        is_chunk: bool = False,
     ) -> Tensors:
-        """Calls a graph, while other requests have their turns. `prepare` makes the call one that can be batched."""
+        """Calls a graph, while other requests have their turns. `prepare` makes the call one that can be batched.
+
+        A call for a prompt, or for a chunk of one, gives the `cache_bytes` that the whole prompt will take.
+        """
         task = self.check()
         if task is None or self._must_keep_turn(task):
             return runner(feed)
         feed = self._isolation.with_own_memory(feed)
         call = GraphCall(task, feed=feed, made_at=time.monotonic(), alone=functools.partial(runner, feed))
+        call.is_chunk = is_chunk
         has_company = len(self._scheduler.in_flight) > 1 or bool(self._scheduler.queued)
         if prepare and has_company and not task.requests[0].runs_alone:
             prepare(call)
-        task.held_bytes = sum(tensor.nbytes for tensor in feed.values())
+        task.held_bytes = cache_bytes + sum(tensor.nbytes for tensor in feed.values())
         with self._lock:
             task.calls.append(call)
             task.busy_threads -= 1

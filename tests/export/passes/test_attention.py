@@ -1,5 +1,6 @@
 import torch
 
+from aitune_triton.backends.onnx_files import read_structure
 from tests.support.modules import assert_graphs_answer, tuned
 
 
@@ -27,3 +28,25 @@ def test_a_query_that_sees_no_key_gives_zeros(tmp_path):
     sees[0, 0, 1] = False
     assert not module(x, sees)[0, :, 1].any()
     assert_graphs_answer(module, tuning, [(x, sees)])
+
+
+class SharesHeads(torch.nn.Module):
+    """Four heads of queries on two of keys: repeated under a mask, and with PyTorch's own flags."""
+
+    def forward(self, x, bias):
+        attend, keys = torch.nn.functional.scaled_dot_product_attention, x[:, :2] * 2
+        repeated = keys[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape)
+        return attend(x, repeated, repeated, bias) + attend(x, keys, keys + 1, is_causal=True, enable_gqa=True)
+
+
+def test_shared_heads_are_not_repeated_and_long_inputs_run_in_blocks(tmp_path):
+    def call(rows, length):
+        bias = torch.randn(rows, 4, 1, length)
+        bias[0, 1] = float("-inf")
+        return torch.randn(rows, 4, length, 2), bias
+
+    tuning = tuned(module := SharesHeads(), [call(1, 3), call(2, 5)], tmp_path, layout="glue")
+    operators = [node.op_type for node in read_structure(tuning.files[0].path).graph.node]
+    assert operators.count("If") == 2
+    assert "Softmax" not in operators
+    assert_graphs_answer(module, tuning, [call(2, 7), call(2, 700)])

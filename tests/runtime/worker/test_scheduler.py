@@ -3,7 +3,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aitune_triton.runtime.values.limits import MAX_HELD_BYTES
 from aitune_triton.runtime.worker.scheduler import GATHER_SECONDS, LONG_CALL_SECONDS, Call, Scheduler, State, Task
 
 
@@ -99,6 +98,20 @@ def test_others_run_beside_a_long_call():
     assert tasks_of(scheduler.start_batch(LONG_CALL_SECONDS)) == [short]
 
 
+def test_a_step_waits_for_one_chunk_only_and_does_not_run_beside_it():
+    scheduler = Scheduler(8)
+    tasks = submitted(scheduler, 4)
+    for now, task in enumerate(tasks):
+        call_graph(scheduler, next_turn(scheduler), now, grouping=None)
+        task.calls[0].is_chunk = now < 3
+    order = []
+    while batch := scheduler.start_batch(9):
+        order += tasks_of(batch)
+        assert not batch.is_chunk or scheduler.start_batch(9 + 2 * LONG_CALL_SECONDS) is None
+        scheduler.finish_batch(batch, 9)
+    assert order == [tasks[0], tasks[3], tasks[1], tasks[2]]
+
+
 def test_tasks_that_are_always_ready_do_not_keep_a_new_one_from_beginning():
     scheduler = Scheduler(8)
     submitted(scheduler, 2)
@@ -113,10 +126,10 @@ def test_tasks_that_are_always_ready_do_not_keep_a_new_one_from_beginning():
 
 
 def test_no_task_begins_past_the_limits_on_number_and_memory():
-    scheduler = Scheduler(2)
+    scheduler = Scheduler(2, max_held_bytes=100)
     first, second, third = submitted(scheduler, 3)
     call_graph(scheduler, next_turn(scheduler))
-    first.held_bytes = MAX_HELD_BYTES
+    first.held_bytes = 100
     assert next_turn(scheduler) is None
     first.held_bytes = 0
     call_graph(scheduler, next_turn(scheduler))

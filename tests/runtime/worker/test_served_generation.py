@@ -1,5 +1,6 @@
 """One served `generate()`, whose requests differ in length, share state on the model, and set their own seeds."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,8 @@ SOURCE = """
 import os
 from transformers import GPT2Config, GPT2LMHeadModel
 
+WAYS = {"beams": {"num_beams": 3}, "sample": {"do_sample": True}, "crop": {"prompt_lookup_num_tokens": 3}}
+
 class Style:
     shift = 0
 
@@ -35,7 +38,8 @@ def run(model, prompt, count):
     Style.shift, model["length"] = count, len(prompt[0])
     width = max(map(len, prompt))
     ids = torch.tensor([list(line.encode().rjust(width, b"\\0")) for line in prompt])
-    made = model["gpt"].generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=count, pad_token_id=0)
+    options = {"max_new_tokens": count, "pad_token_id": 0} | WAYS.get(prompt[0].partition(":")[0], {})
+    made = model["gpt"].generate(ids, attention_mask=(ids > 0).long(), **options)
     facts = f"{Style.shift} {model['length']} {torch.randint(10**6, ()).item()}"
     return [f"{row[width:].tolist()} {facts}" for row in made]
 
@@ -58,9 +62,16 @@ def served(folder):
         yield served
 
 
-def ask(served, prompt, count):
+@pytest.fixture(scope="module")
+def eager(folder):
+    source = import_file(folder / "model.py")
+    return torch.no_grad()(functools.partial(source.run, source.load_model()))
+
+
+def ask(served, prompt, count, **parameters):
+    arrays = {"prompt": texts(prompt), "count": np.array([[count]])}
     try:
-        return infer(served.client, {"prompt": texts(prompt), "count": np.array([[count]])})["output"].item().decode()
+        return infer(served.client, arrays, parameters=parameters)["output"].item().decode()
     except InferenceServerException as error:
         return error.message()
 
@@ -73,16 +84,33 @@ def test_the_build_finds_the_mask_that_lets_caches_be_padded(folder):
     assert not any("batched" in note for note in read_report(folder)["notes"])
 
 
-def test_requests_of_all_lengths_are_joined_and_do_not_see_each_other(served, folder):
-    source = import_file(folder / "model.py")
-    model = source.load_model()
+def test_requests_of_all_lengths_are_joined_and_do_not_see_each_other(served, eager):
     calls = [("many words " * (n % 4) + "xyz"[: 1 + n % 3] + "!", 10 + 3 * n) for n in range(16)]
-    with torch.no_grad():
-        expected = [source.run(model, [prompt], count)[0] for prompt, count in calls]
+    expected = [eager([prompt], count)[0] for prompt, count in calls]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda call: ask(served, *call), calls)) == expected
     wait_until(lambda: counted(served.metrics_url, 'aitune_merged_calls_total.*requests="[48]"') > 10)
     assert counted(served.metrics_url, 'aitune_module_calls_total.*route="pytorch"') == 0
+
+
+def test_a_prompt_skips_the_start_that_it_shares_with_one_of_the_same_salt(served, eager):
+    def tokens(source):
+        return counted(served.metrics_url, f'aitune_prompt_tokens_total.*source="{source}"')
+
+    start = "".join(map(str, range(200)))[:330]
+    calls = [(f"{start} one", "a"), (f"{start} and another", "a"), (f"{start} one", "b"), (f"!{start[1:]} one", "a")]
+    for prompt, salt in calls:
+        assert ask(served, prompt, 9, cache_salt=salt) == eager([prompt], 9)[0]
+    wait_until(lambda: tokens("graph") >= sum(len(prompt) for prompt, _ in calls) - 320)
+    assert tokens("prefix_cache") == 320
+
+
+def test_beams_sampling_cropping_and_padding_stay_right_after_a_long_prompt(served, eager):
+    start = "".join(map(str, range(100)))
+    prompts = [f"{way}: {start} {end}" for way in ("beams", "sample", "crop", "\0\0padded") for end in ("a", "bcd")]
+    expected = [eager([prompt], 40)[0] for prompt in prompts]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda prompt: ask(served, prompt, 40), prompts)) == expected
 
 
 def test_a_short_request_does_not_wait_for_a_long_one_and_a_cancelled_one_stops(served):

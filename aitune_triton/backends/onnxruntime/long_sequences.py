@@ -1,0 +1,28 @@
+"""Rewrites a graph for long sequences: attention in blocks, and a KV cache that is read in place."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from ..onnx_files import save_model
+from .blockwise_attention import run_attention_in_blocks
+from .cache_in_place import read_caches_in_place
+
+_MIN_OPSET = 18
+"""From this one on, the operators that the rewrites read and write take their axes as inputs."""
+
+
+def rewrite_for_long_sequences(path: Path, folder: Path, may_be_long: bool, cache_outputs: Collection[str]) -> Path:
+    """Returns the new file, or `path` if there is nothing to change."""
+    model = ir.load(path)
+    if model.opset_imports.get("", 0) < _MIN_OPSET:
+        return path
+    has_cache = read_caches_in_place(model, cache_outputs)
+    has_blocks = may_be_long and run_attention_in_blocks(model.graph)
+    if not (has_cache or has_blocks):
+        return path
+    model.graph.sort()
+    RemoveUnusedNodesPass()(model)
+    return save_model(model, folder)

@@ -1,0 +1,50 @@
+"""Runs some positions of a prompt, given the cache of those before them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..specs import Chunking, Contract
+from .finite import names_not_finite
+from .guard import CHECKS_HOLD, Guard
+from .kv_cache import with_room
+from .tensors import Runner, Tensors
+
+
+class ChunkRunner:
+    """Pairs the graph that starts a prompt with the one that goes on from a cache. Both name their outputs alike."""
+
+    def __init__(self, chunking: Chunking, first: tuple[Contract, Runner], later: tuple[Contract, Runner]) -> None:
+        self.chunking = chunking
+        self._first, self._later = ((Guard(contract), runner) for contract, runner in (first, later))
+
+    def run(self, prompt: Tensors, start: int, end: int, cache: Tensors) -> Tensors | None:
+        """Returns the outputs that the prompt's first `end` positions would give, or None if a guard objects.
+
+        `cache` holds the cache outputs of the first `start` positions.
+        """
+        chunking = self.chunking
+        feed = prompt | {name: prompt[name][:, start:end] for name in chunking.tokens}
+        feed |= {name: prompt[name][:, :end] for name in chunking.masks}
+        if start:
+            feed |= {name: cache[output] for output, name in chunking.cache}
+        guard, runner = self._later if start else self._first
+        if not guard.takes_feed(feed):
+            return None
+        outputs = runner(feed)
+        checks_hold = CHECKS_HOLD not in outputs or outputs[CHECKS_HOLD].all()
+        return outputs if checks_hold and not names_not_finite(self.cache_in(outputs)) else None
+
+    def cache_in(self, outputs: Tensors) -> Tensors:
+        return {output: outputs[output] for output, _ in self.chunking.cache}
+
+    def join(self, parts: Sequence[Tensors], final_length: int, device: torch.device) -> Tensors:
+        """Returns a copy of consecutive parts of a cache, with room to grow where a graph can append in place."""
+        axis = self.chunking.axis
+
+        def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+            if device.type == "cpu" and tensors[0].dtype == torch.float32 and axis == tensors[0].ndim - 2:
+                return with_room(tensors, final_length)
+            return torch.cat(tensors, axis).to(device)
+
+        return {name: joined([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,70 @@
+"""Tells whether tensors are free of NaN and inf, without reading a cache again at each step.
+
+That matters because runtimes differ in how NaN passes through max, relu or sort, and a lower precision can overflow.
+"""
+
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .tensors import Tensors, as_numpy
+
+
+class _Record(NamedTuple):
+    """What is known of a tensor, for as long as it lives and its version stays."""
+
+    reference: weakref.ref[torch.Tensor]
+    version: int
+    note: object
+
+
+_records: dict[int, _Record] = {}
+
+
+def note_as_finite(tensor: torch.Tensor, note: object = True) -> None:
+    """Spares a tensor and its views further checks, until something writes to it."""
+    if not (tensor.is_inference() or _is_known(tensor)):  # The former do not count their changes.
+        key = id(tensor)
+        _records[key] = _Record(weakref.ref(tensor, lambda _: _records.pop(key, None)), tensor._version, note)
+
+
+def note_of(tensor: torch.Tensor) -> object | None:
+    """Returns what was noted with a finite tensor, or None if it is unknown or has changed since."""
+    record = _records.get(id(tensor))
+    return record.note if record is not None and record.version == tensor._version else None
+
+
+def names_not_finite(tensors: Tensors) -> list[str]:
+    """Returns the names of those that hold NaN or inf. It waits for a GPU once, however many there are."""
+    names: list[str] = []
+    flags: Tensors = {}
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point() or _is_known(tensor):
+            continue
+        if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
+            flags[name] = tensor.isfinite().all()
+        elif not is_finite(tensor):
+            names.append(name)
+    if flags:
+        device = next(iter(flags.values())).device
+        verdicts = torch.stack([flag.to(device) for flag in flags.values()]).tolist()
+        names += [name for name, holds in zip(flags, verdicts, strict=True) if not holds]
+    return names
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Reads all of one tensor."""
+    if not tensor.is_floating_point():
+        return True
+    if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
+        return bool(tensor.isfinite().all())
+    # On small tensors NumPy takes a fraction of PyTorch's time, and a search of bytes less than NumPy's `all`.
+    return b"\0" not in np.isfinite(as_numpy(tensor)).tobytes()
+
+
+def _is_known(tensor: torch.Tensor) -> bool:
+    if not _records:
+        return False
+    return note_of(tensor) is not None or (tensor._base is not None and note_of(tensor._base) is not None)

@@ -1,0 +1,149 @@
+"""Shows up to which length a prompt gives the same outputs in chunks as it does whole: f(a + b) = f(b, cache of a).
+
+That fails for a model that is not causal, and from the length on at which its positions depend on the whole length.
+The prefix cache rests on the same proof.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..backends.precisions import tolerance_for
+from ..backends.target import Target
+from ..checks.comparison import compare
+from ..errors import AttemptFailedError
+from ..records.tuning import TunedGraph, TunedModule
+from ..runtime.graphs.cache_outputs import cache_outputs_of
+from ..runtime.graphs.chunks import ChunkRunner
+from ..runtime.graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, chain, graph_inputs, input_name
+from ..runtime.specs import Chunking, Contract
+from .exported_graph import ExportedGraph
+from .made_up_chunks import MIN_LONG_PROMPT, ChunkGroup, PromptGraph, find_prompt_graph
+from .replay import as_array, open_file
+
+_USUAL_LONGEST = 4096
+"""Longer prompts are tried only if a recorded call is as long."""
+_SLOW_SECONDS = 8
+"""After a prompt that took this long, none is tried that is longer than the recorded calls."""
+
+
+def with_chunkings(tuned: TunedModule, exported: Sequence[ExportedGraph], target: Target) -> TunedModule:
+    """Adds to each graph that starts a prompt how long ones are cut, or a note on why they are not."""
+    graphs = list(tuned.graphs)
+    for state in dict.fromkeys(graph.group.enter_state for graph in exported):
+        prompt = find_prompt_graph([graph for graph in exported if graph.group.enter_state == state])
+        if prompt is None:
+            continue
+        first = graphs[place := exported.index(prompt.graph)]
+        try:
+            chunking = _prove(prompt, first, _place_of_later_graph(prompt, exported), tuned, target)
+        except AttemptFailedError as error:
+            graphs[place] = replace(first, notes=(*first.notes, f"prompts run whole, with no prefix cache: {error}"))
+        else:
+            sizes = f"{first.sizes}; in chunks and with the prefix cache up to {chunking.most}"
+            graphs[place] = replace(first, chunking=chunking, sizes=sizes)
+    return replace(tuned, graphs=tuple(graphs))
+
+
+def _place_of_later_graph(prompt: PromptGraph, exported: Sequence[ExportedGraph]) -> int:
+    if prompt.why_not_cut:
+        raise AttemptFailedError(prompt.why_not_cut)
+    for place, graph in enumerate(exported):
+        if isinstance(graph.group, ChunkGroup) and graph.group.prompt.graph is prompt.graph:
+            return place
+    raise AttemptFailedError("no graph takes several tokens after a cache with an entry for each earlier one")
+
+
+def _prove(prompt: PromptGraph, first: TunedGraph, place: int, tuned: TunedModule, target: Target) -> Chunking:
+    later = tuned.graphs[place]
+    if tuned.mixes_rows:
+        raise AttemptFailedError("dynamic quantisation makes each position depend on the others")
+    if not _has_no_other_limits(later.contract, first.contract):
+        raise AttemptFailedError("a later chunk would have other outputs or checks than the first")
+    run_first, run_later = (chain([open_file(file, target) for file in graph.files]) for graph in (first, later))
+    proof = _Proof(prompt, first.contract, run_first, tuned.precision)
+    chunking = proof.describe(place, later.contract)
+    chunks = ChunkRunner(chunking, (first.contract, run_first), (later.contract, run_later))
+    recorded = max(call.shapes[prompt.tokens[0]][1] for call in prompt.graph.calls)
+    length, most = MIN_LONG_PROMPT, 0
+    while proof.holds(chunks, length):
+        most = length
+        if length >= recorded and (length >= _USUAL_LONGEST or proof.seconds > _SLOW_SECONDS):
+            break
+        length *= 2
+    if not most:
+        raise AttemptFailedError("its outputs differ when it is given a prompt in chunks")
+    return replace(chunking, most=most)
+
+
+def _has_no_other_limits(later: Contract, first: Contract) -> bool:
+    """Tells whether the first graph's guard, which checks a prompt and its outputs, does so for the later one too."""
+    limits = [{(c.tensor_names[place], limit) for place, limit in c.index_limits} for c in (later, first)]
+    has_the_flag = bool(later.value_checks) or not first.value_checks
+    is_alike = later.outcome.outputs == first.outcome.outputs and None not in later.constants
+    return limits[0] <= limits[1] and has_the_flag and is_alike
+
+
+class _Proof:
+    """Runs made-up prompts whole, and compares chunks with that."""
+
+    def __init__(self, prompt: PromptGraph, contract: Contract, run: Runner, precision: str) -> None:
+        self._prompt = prompt
+        self._contract = contract
+        self._run = run
+        self._tolerance = tolerance_for([precision])
+        self.seconds = 0.0
+        """Of the last whole prompt."""
+
+    def describe(self, place: int, later: Contract) -> Chunking:
+        """Finds, from two short prompts, the axis along which the cache grows. No other output may grow."""
+        lengths, contract = (5, 11), self._contract
+        (_, short), (_, long) = (self._whole(length) or ({}, {}) for length in lengths)
+        cache = [name for name, _, _ in contract.outcome.outputs if name in cache_outputs_of(contract)]
+        inputs = [input_name(name) for name in later.tensor_names if name not in contract.tensor_names]
+        growth = {
+            (name, axis, sizes)
+            for name in short.keys() & long.keys()
+            for axis, sizes in enumerate(zip(short[name].shape, long[name].shape, strict=True))
+            if sizes[0] != sizes[1]
+        }
+        axis = min((axis for _, axis, _ in growth), default=0)
+        if growth != {(name, axis, lengths) for name in cache} or len(inputs) != len(cache):
+            raise AttemptFailedError("its result grows with the prompt, or a part of its cache does not")
+        tokens, masks = (
+            tuple(input_name(contract.tensor_names[place]) for place in places)
+            for places in (self._prompt.tokens, self._prompt.masks)
+        )
+        position_bytes = sum(long[name].nbytes for name in cache) // long[cache[0]].shape[0] // lengths[1]
+        return Chunking(place, tokens, masks, tuple(zip(cache, inputs, strict=True)), axis, position_bytes, 0)
+
+    def holds(self, chunks: ChunkRunner, length: int) -> bool:
+        """Runs chunks from the start, the middle and the end of a prompt, each after the whole prompt's cache."""
+        try:
+            feed, whole = self._whole(length) or ({}, {})
+            spans = ((0, 32), (32, 97), (length // 2 - 7, length // 2 + 21), (length - 3, length))
+            return bool(whole) and all(self._agrees(chunks, feed, whole, *span) for span in spans)
+        except AttemptFailedError:  # Past the model's own limit.
+            return False
+
+    def _agrees(self, chunks: ChunkRunner, feed: Tensors, whole: Tensors, start: int, end: int) -> bool:
+        axis, cache = chunks.chunking.axis, chunks.cache_in(whole)
+        actual = chunks.run(feed, start, end, {name: tensor.narrow(axis, 0, start) for name, tensor in cache.items()})
+        if actual is None:
+            return False
+        expected = {name: tensor.narrow(axis, 0, end) for name, tensor in cache.items()}
+        if end == feed[chunks.chunking.tokens[0]].shape[1]:
+            expected = {name: tensor for name, tensor in whole.items() if name != CHECKS_HOLD}
+        arrays = [{name: as_array(outputs[name]) for name in expected} for outputs in (expected, actual)]
+        return compare(arrays[0], arrays[1], self._tolerance, inner=True).problem is None
+
+    def _whole(self, length: int) -> tuple[Tensors, Tensors] | None:
+        """Returns a prompt and its outputs, or None if the graph does not take that length."""
+        tensors = self._prompt.stretched(1, length)
+        feed = graph_inputs(self._contract, tensors, self._prompt.example.numbers)
+        if not (self._prompt.takes(tensors) and Guard(self._contract).takes_feed(feed)):
+            return None
+        start = time.monotonic()
+        outputs = self._run(feed)
+        self.seconds = time.monotonic() - start
+        return (feed, outputs) if CHECKS_HOLD not in outputs or outputs[CHECKS_HOLD].all() else None

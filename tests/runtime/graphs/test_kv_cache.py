@@ -1,0 +1,61 @@
+"""A cache grows in place, and no tensor that was handed out ever changes."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from aitune_triton.runtime.graphs.finite import names_not_finite
+from aitune_triton.runtime.graphs.kv_cache import CacheAppender
+from aitune_triton.runtime.specs import CACHE_ROOM
+
+
+def step(cache, value):
+    """Appends one entry, and checks that the graph was given the cache, with any room after it."""
+
+    def graph(feed):
+        given = feed["old"]
+        assert torch.equal(given[:, : given.shape[1] - feed[CACHE_ROOM].item()], cache)
+        return {"longer": torch.full((len(cache), 1, 2), float(value))}
+
+    return CacheAppender({"old": "longer"}).run(graph, {"old": cache})["longer"]
+
+
+def entries(cache):
+    return cache[0, :, 0].tolist()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_steps_rarely_move_the_cache(mode):
+    with mode():
+        caches = [torch.zeros(2, 1, 2)]
+        for value in range(1, 100):
+            caches.append(step(caches[-1], value))
+    assert len({cache.data_ptr() for cache in caches}) <= 5
+    assert [entries(cache) for cache in caches] == [list(range(count)) for count in range(1, 101)]
+
+
+def test_a_fork_a_crop_and_some_rows_leave_the_other_views_as_they_are():
+    start = step(torch.zeros(2, 1, 2), 1)
+    first = step(start, 2)
+    others = [step(start, 3), step(first[:, :1], 4), step(first[:, 1:], 5), step(first[1:], 6)]
+    assert list(map(entries, [first, *others])) == [[0, 1, 2], [0, 1, 3], [0, 4], [1, 2, 5], [0, 1, 2, 6]]
+
+
+def test_nan_is_found_whether_a_step_or_the_models_code_wrote_it():
+    cache = step(torch.zeros(1, 1, 2), 1)
+    assert names_not_finite({"good": cache, "bad": step(cache, "nan")}) == ["bad"]
+    cache[0, 0] = torch.nan
+    assert names_not_finite({"written": cache}) == ["written"]
+
+
+def test_a_buffer_goes_with_its_last_view():
+    cache = step(torch.zeros(1, 1, 2), 1)
+    buffer = weakref.ref(cache._base)
+    gc.disable()
+    try:
+        del cache
+        assert buffer() is None
+    finally:
+        gc.enable()

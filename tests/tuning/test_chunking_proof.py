@@ -1,0 +1,79 @@
+"""Which prompts are cut into chunks, and so may use the prefix cache."""
+
+import argparse
+
+import pytest
+import torch
+from torch import nn
+
+from aitune_triton import RefusedError
+from aitune_triton.backends.target import choose_target
+from aitune_triton.export.inspected_inputs import inspected_inputs
+from aitune_triton.records.options import TuneOptions
+from aitune_triton.runtime.graphs.chunks import ChunkRunner
+from aitune_triton.runtime.worker.cache_budget import CacheBudget
+from aitune_triton.runtime.worker.prompts import Prompts
+from aitune_triton.runtime.worker.tally import Tally
+from aitune_triton.runtime.worker.turns import Turns
+from aitune_triton.tuning.replay import open_routes
+from tests.support.modules import ONNX, tuned
+
+
+class Decoder(nn.Module):
+    """From a length of `stretches_from` on, its positions depend on the whole length, as with dynamic NTK."""
+
+    def __init__(self, stretches_from):
+        super().__init__()
+        self.table, self.stretches_from = nn.Embedding(9, 2), stretches_from
+
+    def forward(self, ids, cache):
+        length = ids.shape[1] + sum(keys.shape[1] for keys in cache.keys)
+        positions = torch.arange(length - ids.shape[1], length)
+        stretch = torch.full((1,), length).clamp(min=self.stretches_from) / self.stretches_from
+        cache.keys = (torch.cat([*cache.keys, self.table(ids) + (positions / stretch).sin()[:, None]], 1),)
+        return cache.keys[0].mean(1)
+
+
+def tuned_decoder(stretches_from, folder):
+    def run(model, ids):
+        return model(ids[None], argparse.Namespace(keys=()))[0]  # Any class of a library will do for a cache.
+
+    samples = [torch.randint(9, (length,)) for length in (3, 8)]
+    (module,) = tuned(Decoder(stretches_from), samples, folder, steps={"run": run}, layout="glue").modules
+    return module
+
+
+def test_prompts_are_cut_only_up_to_the_length_where_positions_change_and_refused_past_the_memory(tmp_path):
+    module, tally = tuned_decoder(700, tmp_path), Tally()
+    chunking, routes = module.graphs[0].chunking, open_routes(module, choose_target(TuneOptions(device="cpu"), ONNX))
+    assert (chunking.most, chunking.position_bytes) == (512, 8)
+    whole, uncut = routes[0][1], []
+
+    def run_whole(feed, _):
+        uncut.append(feed["input.ids"].shape[1])
+        return whole(feed)
+
+    prompts = Prompts(Turns(None, None, 60), CacheBudget(8000, 0), tally)
+    run = prompts.runner(ChunkRunner(chunking, routes[0], routes[chunking.graph]), run_whole, None)
+    for length in (9, 65, 129, 500, 900):
+        feed = {"input.ids": torch.randint(9, (1, length))}
+        torch.testing.assert_close(run(feed), whole(feed))
+    assert uncut == [9, 900]
+    with pytest.raises(RefusedError, match="has 1001 tokens, and the memory for caches holds 1000"):
+        run({"input.ids": torch.randint(9, (1, 1001))})
+
+
+def test_the_report_says_why_prompts_run_whole(tmp_path):
+    first = tuned_decoder(1, tmp_path).graphs[0]
+    assert first.chunking is None
+    assert "its outputs differ when it is given a prompt in chunks" in first.notes[-1]
+
+
+def test_code_that_treats_one_token_apart_is_seen_in_the_trace():
+    class Reader(nn.Module):
+        def forward(self, ids, positions, table):
+            with torch.autocast("cpu", enabled=False):
+                return table[ids] * (ids != 7)[:, None] + (positions + 2)[:, None].float()
+
+    graph = torch.export.export(Reader(), (torch.arange(3), torch.arange(3), torch.ones(9, 2))).graph
+    assert inspected_inputs(graph, {node: node.name for node in graph.find_nodes(op="placeholder")}) == {"ids"}
