@@ -50,6 +50,8 @@ class Job:
     """It takes sequences that are long enough for the memory of attention to matter."""
     cache_outputs: Sequence[str] = ()
     """The outputs that go into a library's cache, and so may be views."""
+    runs_beside_module: bool = False
+    """The graph will run only in the process that holds its module, and so may read that module's weights."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,10 @@ class Backend(abc.ABC):
     def why_unavailable(self, device: str) -> str | None:
         """Says what this machine lacks to compile and run graphs on that device, or returns None."""
         return None
+
+    def why_cannot_run(self, device: str) -> str | None:
+        """Says what this machine lacks to run graphs that are compiled already, or returns None."""
+        return self.why_unavailable(device)
 
     def conversions(self, precision: str, device: str, release: Release) -> Sequence[Conversion]:
         """Returns the ways from full precision to `precision` that compete."""

@@ -62,6 +62,8 @@ class Target:
     notes: tuple[str, ...]
     reserves: tuple[Backend, ...] = ()
     """For the modules that `backends` leave in PyTorch."""
+    keeps_graphs_beside_modules: bool = False
+    """Nothing asks for Triton models of their own, so a backend need not make files that stand alone."""
 
     @property
     def every_backend(self) -> tuple[Backend, ...]:
@@ -138,4 +140,5 @@ def _target_on(device: str, options: TuneOptions, table: Sequence[Backend]) -> T
         raise MissingError(f"--precision {TF32} needs TensorRT on a GPU.")
     usual_backends = tuple(b for b in backends if options.backends or not b.is_reserve) or tuple(backends)
     reserves = tuple(backend for backend in backends if backend not in usual_backends)
-    return Target(device, release, usual_backends, precisions, races_pytorch, tuple(notes), reserves)
+    beside_modules = options.allows_pytorch
+    return Target(device, release, usual_backends, precisions, races_pytorch, tuple(notes), reserves, beside_modules)

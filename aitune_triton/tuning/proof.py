@@ -65,9 +65,9 @@ def compile_and_prove(
         files.append(file)
         runners.append(open_file(file, target))
     exported, largest_error, notes = _prove(exported, chain(runners), replayer, tolerance)
-    if files[0].why_only_in_glue:
+    if files[0].why_only_in_glue and not target.keeps_graphs_beside_modules:
         notes.append(f"a graph runs in the Python model's process, as {files[0].why_only_in_glue}")
-    elif candidate.backend.has_triton_model(target.release):
+    if target.has_triton_model(files[0]):
         reason = exported.why_not_merged or candidate.backend.rules.why_no_batches(target.release)
         exported = replace(exported, why_not_merged=reason)
     files = _with_batching(exported, candidate, files, runners)
@@ -98,6 +98,7 @@ def _compile(
     backend, into = candidate.backend, folder / "compiled"
     job = Job(piece.path, piece.inputs, piece.outputs, into, target.device, candidate.conversion, feeds, shapes)
     job = replace(job, may_be_long=exported.may_be_long, cache_outputs=sorted(cache_outputs_of(exported.contract)))
+    job = replace(job, runs_beside_module=target.keeps_graphs_beside_modules)
     compiled = run_in_child(backend.compile, job, seconds=COMPILE_SECONDS)
     for path in feeds[1:]:
         path.unlink()

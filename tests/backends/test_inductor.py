@@ -12,14 +12,17 @@ import torch
 import tritonclient.grpc as triton
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from aitune_triton.backends.inductor import Inductor, compiler, cuda_toolkit
+from aitune_triton.backends.inductor.runner import WEIGHTS_FOLDER, PackageRunner
 from aitune_triton.backends.table import BACKENDS
 from aitune_triton.backends.target import choose_target
 from aitune_triton.errors import AttemptFailedError, BadInputError, MissingError
 from aitune_triton.records.options import TuneOptions
 from aitune_triton.records.tuning import GraphFile
 from aitune_triton.runtime.graphs.hardware import cpu_flags, torch_version, why_unmet
+from aitune_triton.runtime.graphs.lent_weights import lending
 from aitune_triton.runtime.specs import Needs, Port
 from aitune_triton.server.lifetime import running_server
 from aitune_triton.tuning import module_tuner, reserves
@@ -213,3 +216,43 @@ def test_a_package_in_the_glue_and_in_an_ensemble(flag, tmp_path):
     build(tmp_path, AWKWARD, flag, base=FLAGS).ok()
     (part,) = (model for model in read_report(tmp_path)["models"] if model["backend"] == "inductor")
     assert part["in_process"] == ("release" in flag)
+
+
+TIED = """
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(100, 64), nn.Linear(64, 100)
+        self.head.weight = self.table.weight
+        self.register_buffer("shift", torch.randn(3, 100)[1], persistent=False)
+
+    def forward(self, ids):
+        return self.head(self.table(ids)) + self.shift + torch.tensor([float(n) for n in range(100)])
+
+def load_model(): return Tied().eval()
+def sample_inputs(): return [torch.randint(100, (2, n)) for n in (3, 5)]
+"""
+
+
+def without_a_race():
+    from aitune_triton.workflow import building
+
+    building.choose_target = lambda *given: replace(choose_target(*given), races_pytorch=False)
+
+
+@pytest.mark.models
+def test_in_the_glue_a_package_reads_the_modules_own_weights(tmp_path):
+    build(tmp_path, TIED, "--backend=torch", base=FLAGS, prepare=[without_a_race]).ok()
+    (package,) = (tmp_path / "repo").rglob("*.pt2")
+    files = sorted(package.with_name(WEIGHTS_FOLDER).iterdir(), key=lambda file: file.stat().st_size)
+    holder = nn.ParameterList([torch.load(files[-1])])
+    with lending(holder):
+        runner = PackageRunner(package)
+    feed = {"input.ids": torch.tensor([[1, 2]])}
+    before = runner(feed)["output.0"]
+    holder[0].data.zero_()
+    assert not torch.allclose(runner(feed)["output.0"], before)
+    torch.testing.assert_close(PackageRunner(package)(feed)["output.0"], before)
+    memory = StorageWeakRef(holder[0].untyped_storage())
+    del runner, holder
+    assert memory.expired()

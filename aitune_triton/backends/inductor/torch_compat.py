@@ -8,6 +8,8 @@ import sympy
 import torch
 import torch._inductor.config
 import torch.fx.experimental._config as shape_config
+from torch._inductor.package.package import package_aoti
+from torch.export.pt2_archive._package_weights import Weights
 from torch.utils._sympy.printers import PythonPrinter
 
 from ...errors import AttemptFailedError
@@ -15,11 +17,17 @@ from ...errors import AttemptFailedError
 CAN_CHOOSE_INSTRUCTIONS = hasattr(torch._inductor.config.cpp, "march")
 """Older versions always compile for the CPU at hand."""
 
+WEIGHTS_APART = {
+    "aot_inductor.package_constants_in_so": False,
+    "aot_inductor.package_constants_on_disk_format": "pickle_weights",
+}
+"""With these settings, a package holds no weights, and `compile_package` returns them."""
+
 
 def compile_package(
     program: Any, inputs: Mapping[str, torch.Tensor], path: Path, settings: dict[str, Any]
-) -> tuple[str, ...]:
-    """Writes a package, and returns what the compiler assumed of the sizes of `inputs`. A package does not check it."""
+) -> tuple[tuple[str, ...], dict[str, torch.Tensor]]:
+    """Writes a package. Returns what it assumes of the sizes of `inputs` without checking, and the weights it lacks."""
     sizes: dict[str, Any] = {
         f"shape[{name!r}][{axis}]": size
         for name, tensor in inputs.items()
@@ -33,12 +41,17 @@ def compile_package(
         environment.var_to_range.update({s: r for s, r in program.range_constraints.items() if s.is_Symbol})
     known = set(_assumptions(environment))
     with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=settings)
+        options = settings | {"aot_inductor.package": True}
+        made = torch._inductor.aot_compile(program.module(check_guards=False), *program.example_inputs, options=options)
+    assert isinstance(made, list)
+    package_aoti(str(path), [file for file in made if not isinstance(file, Weights)])
+    weights = {name: tensor for part in made if isinstance(part, Weights) for name, (tensor, _) in part.items()}
     assumed = [expression for expression in _assumptions(environment) if expression not in known]
     names = {symbol: sympy.Symbol(text, integer=True) for text, symbol in before.items() if symbol.is_Symbol}
     if unknown := next((expression for expression in assumed if not expression.free_symbols <= names.keys()), None):
         raise AttemptFailedError(f"the compiler assumed {unknown}, which cannot be checked before a call")
-    return tuple(dict.fromkeys(str(PythonPrinter().doprint(expression.xreplace(names))) for expression in assumed))
+    conditions = (str(PythonPrinter().doprint(expression.xreplace(names))) for expression in assumed)
+    return tuple(dict.fromkeys(conditions)), weights
 
 
 def _assumptions(environment: Any) -> Iterator[Any]:

@@ -48,7 +48,9 @@ def assemble(
     make_first_call(pipeline, serving, folder, source)
     budget, routed = cache_budget(serving.device, serving.instances), pipeline
     if serving.role == Role.GLUE:
-        routed = route_modules(pipeline, serving, folder, link, turns, budget)
+        # A graph runs during other requests' turns, so it must not read weights that they write to.
+        lends_weights = not (copies_weights or serving.written_objects)
+        routed = route_modules(pipeline, serving, folder, link, turns, budget, lends_weights)
     usual = take_snapshot(pipeline, source, None if copies_weights else serving.written_objects)
     sequences = Sequences(routed, usual, link.tally, turns.check) if serving.interface.has_sequences else None
     if not sequences:  # A sequence draws on from where a newly loaded model would.

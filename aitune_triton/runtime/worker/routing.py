@@ -13,6 +13,7 @@ import torch
 from ..graphs.chunks import ChunkRunner
 from ..graphs.guard import Runner, Tensors, chain
 from ..graphs.hardware import why_unmet
+from ..graphs.lent_weights import lending
 from ..graphs.proxy import Proxy
 from ..graphs.run_step import WHOLE_RUN, through_run_step
 from ..graphs.stand_in import ForwardStandIn
@@ -34,7 +35,13 @@ _Link = TypeVar("_Link", Joining, Chunking)
 
 
 def route_modules(
-    pipeline: Pipeline, serving: Serving, folder: Path, link: TritonLink, turns: Turns, budget: CacheBudget
+    pipeline: Pipeline,
+    serving: Serving,
+    folder: Path,
+    link: TritonLink,
+    turns: Turns,
+    budget: CacheBudget,
+    lends_weights: bool,
 ) -> Pipeline:
     """Puts the graphs in place of the tuned modules, and returns the pipeline that calls them."""
     found = pipeline.modules
@@ -56,7 +63,9 @@ def route_modules(
     for path, proven in serving.modules.items():
         log = _ModuleLog(path or "(root)", link, turns)
         graphs = _for_this_machine(proven, serving.device, log.on_unfit)
-        runners = _scheduled(turns, prompts, modules[path], graphs, [chain(list(map(runner, g.steps))) for g in graphs])
+        with lending(modules[path] if lends_weights else None):
+            opened = [chain(list(map(runner, graph.steps))) for graph in graphs]
+        runners = _scheduled(turns, prompts, modules[path], graphs, opened)
         routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
     in_graphs = {member for path in serving.modules for member in modules[path].modules()}
