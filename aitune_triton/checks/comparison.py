@@ -21,6 +21,8 @@ class Difference:
 
     largest: float = 0.0
     problem: str | None = None
+    has_other_tokens: bool = False
+    """The integers or the text differ, and the tolerance allows for that."""
 
 
 Compare = Callable[[Arrays, Arrays], Difference]
@@ -57,6 +59,25 @@ def compare(
         if tolerance is not None and (errors > _atol(tolerance, sizes, inner) + tolerance.rtol * sizes).any():
             return Difference(largest, f"{name!r} differs from PyTorch's by up to {errors.max():.3g}")
     return Difference(largest)
+
+
+def has_other_tokens(expected: Arrays, actual: Arrays, tolerance: Tolerance | None) -> bool:
+    """Tells whether two answers differ in their integers or text, under a tolerance that allows for near ties."""
+    if tolerance is None or tolerance.min_equal_share is None:
+        return False
+    want, got = (
+        {name: array for name, array in side.items() if array.dtype.kind != "f"} for side in (expected, actual)
+    )
+    return compare(want, got, tolerance).problem is not None
+
+
+def compare_answers(
+    expected: Arrays, actual: Arrays, tolerance: Tolerance | None, json_names: Collection[str]
+) -> Difference:
+    """Compares two whole answers that are not streams."""
+    if has_other_tokens(expected, actual, tolerance):
+        return Difference(0, _compare_forms(expected, actual, False, json_names).problem, has_other_tokens=True)
+    return compare(expected, actual, tolerance, json_names)
 
 
 def _atol(tolerance: Tolerance, sizes: Array, inner: bool) -> float:
@@ -102,6 +123,8 @@ class Judge:
         json_names = json_keys(expected, json_outputs, streams)
         if self.tolerance is None and self.accept is None:
             return _compare_forms(expected, actual, streams, json_names)
+        if has_other_tokens(expected, actual, self.tolerance):
+            return Difference(0, _compare_forms(expected, actual, streams, json_names).problem, has_other_tokens=True)
         if streams and (count := len(responses_in(actual))) != (wanted := len(responses_in(expected))):
             return Difference(0, f"there are {count} responses, but PyTorch gives {wanted}")
         if self.accept is None:

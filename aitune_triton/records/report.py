@@ -39,6 +39,8 @@ class Validation:
     accuracy: Accuracy | None = None
     compares_values: bool = True
     """False where only `accuracy` speaks of values."""
+    with_other_tokens: int = 0
+    """Of the requests, those in which generation in 16 bits took another turn than PyTorch's."""
 
 
 @dataclass(frozen=True)

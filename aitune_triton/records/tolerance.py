@@ -11,3 +11,5 @@ class Tolerance:
     atol: float
     scaled: bool = False
     """`atol` is a fraction of the largest magnitude in the output."""
+    min_equal_share: float | None = None
+    """For generation in 16 bits, where a near tie may change the tokens: the share of answers that must be the same."""

@@ -52,6 +52,7 @@ class _Glue:
     options: TuneOptions
     pipeline: Pipeline
     seen: set[str] = field(default_factory=set)
+    equal_share: float = 1
 
     def heavy_under(self, caller: str | None) -> list[ModuleInfo]:
         found = []
@@ -90,15 +91,18 @@ class _Glue:
     def first_problem(self, tolerance: Tolerance | None, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
         survey = self.surveyed.survey
         judge = Judge(survey.interface, tolerance, self.surveyed.model.accept, self.pipeline.classes)
+        equal = 0
         for call in sorted(survey.calls, key=lambda call: call.is_beyond):
             try:
-                problem = judge(call.answer, self.pipeline.answer(call.request, survey.interface, SEED)).problem
+                difference = judge(call.answer, self.pipeline.answer(call.request, survey.interface, SEED))
+                problem, equal = difference.problem, equal + (not difference.has_other_tokens)
             except Exception as error:
                 if isinstance(error, AituneError) or is_our_fault(error):
                     raise
                 problem = summarize(error)
             if problem := problem or self._refusal(call, take_fallbacks()):
                 return Problem(f"on {call.origin}, {problem}", call.is_beyond)
+        self.equal_share = equal / len(survey.calls)
         return None
 
     def _refusal(self, call: EntryCall, fallbacks: Sequence[str]) -> str | None:

@@ -13,6 +13,7 @@ from ..records.inspection import display_path
 from ..records.options import PYTORCH, TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
+from ..runtime.graphs.lent_weights import lending
 from ..runtime.state.frozen import CHANGED_STATE
 from .context import TuningContext
 from .goals import Goal
@@ -76,6 +77,11 @@ class ModuleSearch:
     @property
     def notes(self) -> list[str]:
         notes = [self._stopped] if self._stopped else []
+        if self.tolerance.min_equal_share is not None:
+            notes.append(
+                "In 16 bits, a near tie can give another token than PyTorch's. Every step's logits and cache were "
+                f"within the tolerance, and {self._whole.equal_share:.0%} of the answers were the same to the end."
+            )
         for tuned in self.chosen:
             name = display_path(tuned.path)
             notes += self._notes[tuned.path]
@@ -96,7 +102,8 @@ class ModuleSearch:
         """Whether that settles it. Where the whole is not worth a graph, its parts are worth one even less."""
         path = recording.path
         self._tried[path] = (recording, context)
-        result = ModuleTuner(recording, context, self._goal, self._whole.try_out).tune()
+        with lending(recording.module):
+            result = ModuleTuner(recording, context, self._goal, self._whole.try_out).tune()
         for reason in (*(attempt.reason for attempt in result.attempts), *result.gaps):
             require_sound_storage(reason)
         self._attempts |= {(path, attempt.candidate): attempt for attempt in result.attempts}
@@ -119,7 +126,8 @@ class ModuleSearch:
             if not context.target.reserves or any(self._is_within(path, tuned) for tuned in self._ranked):
                 continue
             has_tuned_parts = any(self._is_within(tuned, path) for tuned in self._ranked)
-            result = try_reserves(recording, context, self._goal, has_tuned_parts)
+            with lending(recording.module):
+                result = try_reserves(recording, context, self._goal, has_tuned_parts)
             self._attempts |= {(path, attempt.candidate): attempt for attempt in result.attempts}
             if result.ranked:
                 self._take(path, result)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from ..backends.precisions import tolerance_for
+from ..backends.precisions import FULL_PRECISION, tolerance_for
 from ..errors import AttemptFailedError
 from ..host.machine import release_memory
 from ..records.accuracy import Accuracy
@@ -15,14 +15,19 @@ from ..records.options import TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import TunedModule
 from ..runtime.graphs.index_guard import guarding_probes
+from ..runtime.graphs.lent_weights import lending
 from ..runtime.graphs.proxy import Proxy
 from ..runtime.graphs.stand_in import installed
 from ..runtime.state.frozen import CHANGED_STATE
 from ..runtime.values.dtypes import own_precision
 from .context import TuningContext
 from .replay import open_routes
+from .step_check import CheckedProxy
 
 logger = logging.getLogger(__name__)
+
+_SERVED_MARGIN = 3
+"""Batching flips further near ties, so a server need give only a third as many of PyTorch's answers as one process."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,9 @@ class Verdict:
 
 class Subject(Protocol):
     """The model as a whole."""
+
+    equal_share: float
+    """Of the answers in the last `first_problem` that found none, those with PyTorch's own integers and text."""
 
     @property
     def own_score(self) -> float | None:
@@ -74,6 +82,8 @@ class WholeAnswers:
         self._own_precisions = own_precisions
         self._tried = tried
         self._verdicts: dict[tuple[tuple[str, str], ...], Verdict] = {}
+        self.equal_share = 1.0
+        """Of the whole answers that were last found right, those with PyTorch's own tokens."""
         self.changed_state: set[str] = set()
         """The modules that ran in PyTorch for that reason. The other reasons show in the graphs' contracts."""
 
@@ -92,11 +102,24 @@ class WholeAnswers:
 
     def tolerance(self, chosen: Sequence[TunedModule]) -> Tolerance:
         precisions = [*self._own_precisions, *(tuned.precision for tuned in chosen)]
-        return tolerance_for(precisions, self._options.rtol, self._options.atol)
+        tolerance = tolerance_for(precisions, self._options.rtol, self._options.atol)
+        if self._is_judged_by_steps(chosen):
+            return replace(tolerance, min_equal_share=self.equal_share / _SERVED_MARGIN)
+        return tolerance
 
     def is_gated(self, chosen: Sequence[TunedModule]) -> bool:
-        has_no_tolerance = self._options.rtol is None and self._options.atol is None
-        return self._subject.own_score is not None and has_no_tolerance and self._loses_precision(chosen)
+        return self._subject.own_score is not None and self._has_default_tolerance and _is_inexact(chosen)
+
+    @property
+    def _has_default_tolerance(self) -> bool:
+        return self._options.rtol is None and self._options.atol is None
+
+    def _is_judged_by_steps(self, chosen: Sequence[TunedModule]) -> bool:
+        """Tells whether a loop runs on weights that came in 16 bits, and the user has not said how to judge it."""
+        if not self._has_default_tolerance or self._loses_precision(chosen):
+            return False
+        looping = [tuned for tuned in chosen if tuned.runs_in_a_loop and _is_inexact([tuned])]
+        return any(not self._tried[tuned.path][1].has_own_judge for tuned in looping)
 
     def _loses_precision(self, chosen: Sequence[TunedModule]) -> bool:
         return any(tuned.precision != own_precision(self._tried[tuned.path][0].module) for tuned in chosen)
@@ -104,11 +127,17 @@ class WholeAnswers:
     def _first_wrong_answer(self, chosen: Sequence[TunedModule]) -> Problem | None:
         logger.info("Checking whole answers")
         tolerance = None if self.is_gated(chosen) else self.tolerance(chosen)
-        with self._in_graphs(chosen) as take_fallbacks:
-            return self._subject.first_problem(tolerance, take_fallbacks)
+        wrong_steps: list[str] = []
+        with self._in_graphs(chosen, wrong_steps if self._is_judged_by_steps(chosen) else None) as take_fallbacks:
+            problem = self._subject.first_problem(tolerance, take_fallbacks)
+        if problem is None and wrong_steps:
+            return Problem(f"in one step, {wrong_steps[0]}")
+        if problem is None:
+            self.equal_share = self._subject.equal_share
+        return problem
 
     def _gates_verdict(self, chosen: Sequence[TunedModule]) -> Verdict:
-        if self._subject.own_score is None or not self._loses_precision(chosen):
+        if self._subject.own_score is None or not _is_inexact(chosen):
             return Verdict(score=self._subject.own_score)
         if (key := tuple((tuned.path, tuned.candidate) for tuned in chosen)) not in self._verdicts:
             logger.info("Measuring the accuracy")
@@ -122,8 +151,13 @@ class WholeAnswers:
         return self._verdicts[key]
 
     @contextlib.contextmanager
-    def _in_graphs(self, chosen: Sequence[TunedModule]) -> Iterator[Callable[[], list[str]]]:
-        """Yields a function that says why calls ran in PyTorch since it was last asked."""
+    def _in_graphs(
+        self, chosen: Sequence[TunedModule], wrong_steps: list[str] | None = None
+    ) -> Iterator[Callable[[], list[str]]]:
+        """Puts the graphs in place, and yields a function that says why calls ran in PyTorch since it was last asked.
+
+        With `wrong_steps`, each call of a graph is compared with PyTorch, and the differences are added to that list.
+        """
         release_memory()
         fallbacks: list[str] = []
 
@@ -140,7 +174,16 @@ class WholeAnswers:
                 if reason == CHANGED_STATE:
                     self.changed_state.add(tuned.path)
 
-            return Proxy(recording.module, open_routes(tuned, context.target), context.classes, on_fallback)
+            with lending(recording.module):
+                parts = recording.module, open_routes(tuned, context.target), context.classes, on_fallback
+            if wrong_steps is None:
+                return Proxy(*parts)
+            return CheckedProxy(*parts, tolerance=tolerance_for([tuned.precision]), problems=wrong_steps)
 
         with installed(list(map(proxy, chosen))), guarding_probes():
             yield take_fallbacks
+
+
+def _is_inexact(chosen: Sequence[TunedModule]) -> bool:
+    """Tells whether any module runs below full precision, be it converted or as its weights came."""
+    return any(tuned.precision != FULL_PRECISION for tuned in chosen)

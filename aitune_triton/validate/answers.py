@@ -39,7 +39,7 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowde
         crowd = _crowd(calls, entry.interface.max_batch_size) if crowded else []
         failures: dict[str, None] = {}
         refused: dict[str, None] = {}
-        largest, answered = 0.0, 0
+        largest, answered, with_other_tokens = 0.0, 0, 0
         for how, batch, clients in (("alone", calls, 1), ("among others", crowd, CLIENTS)):
             with ThreadPoolExecutor(clients) as pool:
                 for call, answer in zip(batch, pool.map(ask, batch), strict=True):
@@ -48,13 +48,25 @@ def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowde
                         largest, answered = max(largest, difference.largest), answered + 1
                         if difference.problem:
                             failures[f"{call.origin}, {how}: {difference.problem}"] = None
+                        with_other_tokens += difference.has_other_tokens
                     elif call.must_answer or not is_refusal(answer):
                         failures[f"{call.origin}, {how}: {answer.message()}"] = None
                     else:
                         refused[f"{call.origin}: {answer.message()}"] = None
         executions = {name: model.execution_count for name, model in entry.statistics(client).items()}
+    share = judge.tolerance.min_equal_share if judge.tolerance else None
+    if share is not None and (equal := answered - with_other_tokens) < int(share * answered):
+        failures[f"only {equal} of {answered} have PyTorch's tokens, which near ties do not explain"] = None
     compares_values = judge.tolerance is not None or judge.accept is not None
-    return Validation(answered, tuple(refused), tuple(failures), largest, executions, compares_values=compares_values)
+    return Validation(
+        answered,
+        tuple(refused),
+        tuple(failures),
+        largest,
+        executions,
+        compares_values=compares_values,
+        with_other_tokens=with_other_tokens,
+    )
 
 
 def _crowd(calls: Sequence[EntryCall], max_batch_size: int) -> list[EntryCall]:

@@ -10,7 +10,7 @@ import torch
 
 from ..capture.loading.samples import MOST_SAMPLES, bind_sample
 from ..capture.recording.recorder import Recorder
-from ..checks.comparison import compare
+from ..checks.comparison import compare_answers
 from ..errors import is_our_fault, summarize, user_code
 from ..records.capture import Recording
 from ..records.stored_calls import SEED
@@ -33,6 +33,7 @@ class LiveSubject:
     """The subject of a search: an object with no entry model, and perhaps a dataset to check whole answers on."""
 
     own_score = None
+    equal_share = 1.0
 
     def __init__(self) -> None:
         self._calls: list[tuple[Pipeline, dict[str, Any], Arrays]] = []
@@ -52,16 +53,19 @@ class LiveSubject:
         return None
 
     def first_problem(self, tolerance: Tolerance | None, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
+        equal = 0
         for number, (pipeline, arguments, expected) in enumerate(self._calls, 1):
             json_names = [name for name in expected if name.startswith(f"{Kind.JSON_ROWS} ")]
             try:
-                problem = compare(expected, _answer(pipeline, arguments), tolerance, json_names).problem
+                difference = compare_answers(expected, _answer(pipeline, arguments), tolerance, json_names)
+                problem, equal = difference.problem, equal + (not difference.has_other_tokens)
             except Exception as error:  # It ran without the graphs, so it is not the user's.
                 if is_our_fault(error):
                     raise
                 problem = summarize(error)
             if problem:
                 return Problem(f"on sample {number}, {problem}")
+        self.equal_share = equal / len(self._calls) if self._calls else 1
         return None
 
 
