@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.jobs import build, inspect
     from .api.recording import RecordingModule, wrap
-    from .api.tune import tune
+    from .api.tune import load, tune
     from .errors import AituneError
     from .records.inspection import ModuleInfo
     from .runtime.accuracy_gate import AccuracyGate
@@ -29,6 +29,7 @@ __all__ = [
     "RefusedError",
     "build",
     "inspect",
+    "load",
     "tune",
     "wrap",
 ]
@@ -45,6 +46,7 @@ _HOMES = {
     "RefusedError": ".runtime.values.refusal",
     "build": ".api.jobs",
     "inspect": ".api.jobs",
+    "load": ".api.tune",
     "tune": ".api.tune",
     "wrap": ".api.recording",
 }

@@ -47,7 +47,7 @@ def _describe(value: Any, reads_all_values: bool) -> Iterator[Any]:
     elif cls is types.FunctionType:
         yield f"{value.__module__}.{value.__qualname__}"
         if "<" in value.__qualname__:  # Nothing but its code tells one lambda from another.
-            yield from _describe_code(value.__code__)
+            yield from describe_code(value.__code__)
     elif issubclass(cls, type):
         yield f"{value.__module__}.{value.__qualname__}"
     elif cls in (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType):
@@ -58,11 +58,12 @@ def _describe(value: Any, reads_all_values: bool) -> Iterator[Any]:
         yield str(len(value))
 
 
-def _describe_code(code: types.CodeType) -> Iterator[Any]:
+def describe_code(code: types.CodeType) -> Iterator[Any]:
+    """Yields what a function does, without its file and its line numbers."""
     yield from (code.co_code, *code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _describe_code(constant)
+            yield from describe_code(constant)
         else:
             yield repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
 
