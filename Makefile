@@ -2,12 +2,15 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
+GPU_READY := .venv/gpu-ready
+HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m 1 -o '^GPU')
 PEERS := build/benchmarks/peers
 export PATH := $(BIN):$(PATH)
 
 # The versions that the project is developed and measured with. The package itself only bounds them.
 PINS := torch==2.13.0 onnx==1.24.0 onnxruntime==1.32.0 onnxscript==0.7.2 transformers==5.27.1 diffusers==0.43.0 \
 	openvino==2026.4.1 tritonclient==2.75.0 ruff==0.17.8 mypy==2.5.0
+GPU_PIN := $(subst onnxruntime,onnxruntime-gpu,$(filter onnxruntime==%,$(PINS)))
 
 .PHONY: demo test gpu-check test-models lint example stored-format bench sweep
 
@@ -18,7 +21,13 @@ $(READY): pyproject.toml Makefile
 	-"$(BIN)/python" -m compileall -qq -j 0 -x '/tests/' .venv/lib
 	touch $@
 
-demo: $(READY)
+# onnxruntime-gpu has the same files as onnxruntime, so it is installed last.
+$(GPU_READY): $(READY)
+	"$(BIN)/python" -m pip install --quiet $(PINS) $(GPU_PIN) --editable ".[gpu]"
+	"$(BIN)/python" -m pip install --quiet --force-reinstall --no-deps $(GPU_PIN)
+	touch $@
+
+demo: $(READY) $(if $(HAS_GPU),$(GPU_READY))
 	"$(BIN)/aitune-triton" build examples/text_embedding/model.py --name embed --out build/model_repository
 
 test: $(READY)
@@ -26,7 +35,7 @@ test: $(READY)
 
 # It installs nothing: it takes .venv's Python if there is one, or else yours. `make gpu-check PYTHON=...` names another.
 gpu-check:
-	$(PYTHON) -m tests.gpu
+	$(PYTHON) -m tests.gpu $(FLAGS)
 
 test-models: $(READY)
 	"$(BIN)/pytest" -m models

@@ -9,6 +9,7 @@ from aitune_triton.errors import MissingError
 from aitune_triton.host.devices import device_choices, device_of
 from aitune_triton.host.machine import hardware
 from aitune_triton.records.options import TuneOptions
+from aitune_triton.runtime.graphs import onnx_session
 
 
 def test_a_gpu_that_cuda_cannot_start_is_not_chosen(monkeypatch):
@@ -41,6 +42,7 @@ def test_auto_follows_the_model_unless_a_named_backend_needs_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(tensorrt, "_installed_version", lambda: "10.13.3.9")
+    monkeypatch.setattr(onnx_session, "has_cuda_provider", lambda: False)
     on_the_cpu = choose_target(TuneOptions(), BACKENDS, "cpu")
     assert on_the_cpu.device == "cpu"
     assert any("To use the GPU, move it" in note for note in on_the_cpu.notes)

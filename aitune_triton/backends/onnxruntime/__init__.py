@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ...host.libraries import library_versions
 from ...records.releases import Release
 from ..base import Backend, Compiled, Job, SourceFormat
 from ..conversion import Conversion
@@ -39,7 +38,7 @@ class OnnxRuntime(Backend):
         from ...runtime.graphs.onnx_session import has_cuda_provider
 
         if device != "cpu" and not has_cuda_provider():
-            return "this onnxruntime has no CUDA provider (pip uninstall onnxruntime; pip install onnxruntime-gpu)"
+            return "this onnxruntime has no CUDA provider (pip install --force-reinstall --no-deps onnxruntime-gpu)"
         return None
 
     def conversions(self, precision: str, device: str, release: Release) -> Sequence[Conversion]:
@@ -54,14 +53,6 @@ class OnnxRuntime(Backend):
         from ...runtime.graphs.onnx_session import CUDA_OPTIONS
 
         return CUDA_OPTIONS
-
-    def early_advice(self, device: str, release: Release) -> Iterator[str]:
-        if set(self.distributions) <= library_versions(self.distributions).keys():
-            kept = "onnxruntime" if device == "cpu" else "onnxruntime-gpu"
-            yield (
-                "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files. "
-                f"Keep one: pip uninstall onnxruntime onnxruntime-gpu; pip install {kept}"
-            )
 
     def release_problems(self, path: Path, release: Release) -> Iterator[str]:
         from ..onnx_files import opset_of, read_structure
