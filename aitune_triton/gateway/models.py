@@ -5,8 +5,6 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tritonclient.grpc.model_config_pb2 import DataType
-
 SIGNATURE_PARAMETER = "aitune_signature"
 """In an entry's config: a JSON object that says what its tensors stand for. Later releases may only add keys."""
 
@@ -64,6 +62,8 @@ class Model:
 
 def model_of(config: Any) -> Model:
     """Reads a `ModelConfig`. Without a signature, as in other people's models, the tensors are taken as they are."""
+    from tritonclient.grpc.model_config_pb2 import DataType  # Tuning imports this file, and needs no client.
+
     signature = {}
     if SIGNATURE_PARAMETER in config.parameters:
         signature = json.loads(config.parameters[SIGNATURE_PARAMETER].string_value)

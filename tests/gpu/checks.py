@@ -1,114 +1,104 @@
-"""What only a GPU can show. They need no test framework, so that `make gpu-check` runs wherever the package does."""
+"""The list of checks, and what each needs. It imports only what every machine has."""
 
-import functools
 import importlib.util
+import pkgutil
+from dataclasses import dataclass
 
-import numpy as np
-import torch
-from tritonclient.utils import InferenceServerException
-
-import aitune_triton
+from aitune_triton.backends.base import versions_with
 from aitune_triton.backends.table import BACKENDS
-from aitune_triton.runtime.graphs.gpu_settings import without_tf32
-from tests.support import networks
-from tests.support.clients import connected, infer
-from tests.support.commands import build, read_report, run
+from aitune_triton.host.devices import gpu_count
+from aitune_triton.host.libraries import library_versions
+from aitune_triton.host.machine import hardware
+from aitune_triton.runtime.values.device_names import gpu_index
 
-TOKENS = """
-def load_model(): return nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 64)).to({device!r})
-def sample_inputs(): return [torch.randint(50, (2, length), device={device!r}) for length in (4, 9)]
-"""
+TRITON, SECOND_GPU = "Triton", "a second GPU"
 
 
-class SkippedError(Exception):
-    """This machine lacks what the message names."""
+@dataclass(frozen=True)
+class Check:
+    """A function of this package, as `module:name`. It is given `arguments`, the device and an empty folder."""
+
+    function: str
+    arguments: tuple = ()
+    needs: tuple[str, ...] = ()
+    """Backends, Python packages, `TRITON` or `SECOND_GPU`."""
+    seconds: float = 180
+
+    def run(self, device, folder):
+        pkgutil.resolve_name(f"{__package__}.{self.function}")(*self.arguments, device, folder)
+
+    def why_skipped(self, device):
+        if device != "cpu" and gpu_count() <= (gpu_index(device) or 0):
+            return f"PyTorch does not see {device}"
+        return next(filter(None, (_why_lacking(need, device) for need in self.needs)), None)
 
 
-def require(name, device):
+def _why_lacking(need, device):
     for backend in BACKENDS:
-        if backend.name == name and (reason := backend.why_unavailable(device)):
-            raise SkippedError(f"{backend.title}: {reason}")
+        if backend.name == need:
+            reason = backend.why_unavailable(device)
+            return reason and f"{backend.title}: {reason}"
+    if need == SECOND_GPU:
+        return None if gpu_count() > 1 else "there is no second GPU"
+    if need == TRITON:
+        return _why_lacking("tritonclient", device) or _why_no_server()
+    return None if importlib.util.find_spec(need) else f"{need} is not installed"
 
 
-def placed(network, device):
-    module, calls = network()
-    return module.to(device), [tuple(tensor.to(device) for tensor in call) for call in calls]
+def _why_no_server():
+    """Fetches nothing, as the machine may have no network."""
+    from aitune_triton.server import wheels
+    from aitune_triton.server.programs import installed_program
+
+    if installed_program("tritonserver", None) or wheels.SERVER.folder.is_dir():
+        return None
+    return "there is no Triton; any build fetches one"
 
 
-def inspection_and_recording(device, folder):
-    module, calls = placed(networks.transformer, device)
-    (root,) = aitune_triton.inspect(module, calls).get_modules()
-    assert root.total_execution_time > 0
-    aitune_triton.wrap(module, [root])(*calls[0])
-    (sample,) = aitune_triton.RecordingModule.of(module).samples()
-    torch.testing.assert_close(tuple(sample.values()), calls[0])
+def describe_machine(device):
+    import torch
+
+    versions = versions_with(BACKENDS) | library_versions(["transformers", "triton", "tritonclient"])
+    lines = [", ".join(f"{name} {version}" for name, version in versions.items())]
+    lines += [f"{name}: {value}" for name, value in hardware().items()]
+    lines.append(f"PyTorch is built for CUDA {torch.version.cuda}" if torch.version.cuda else "PyTorch has no CUDA")
+    lines += [f"{backend.title}: {backend.why_unavailable(device) or 'can run'}" for backend in BACKENDS]
+    return "\n".join(lines)
 
 
-def runner(backend, network, device, folder):
-    """Its answers are PyTorch's, and on the same device."""
-    require(backend, device)
-    module, calls = placed(network, device)
-    with torch.no_grad(), without_tf32():
-        expected = [module(*call) for call in calls]
-    wrapped = aitune_triton.wrap(module, [""])
-    result = aitune_triton.tune(wrapped, calls, backends=backend, precisions="fp32", device=device)
-    assert result.tuned == {"": f"{backend} fp32"}, result
-    assert device == "cpu" or any(a.candidate == "torch fp16" and a.speedup for a in result.attempts), result
-    torch.testing.assert_close([module(*call) for call in calls], expected, rtol=1e-3, atol=1e-4)
+def _served(layout, *backends, function="served:tokens", needs=()):
+    flags = (f"--layout={layout}", *(f"--backend={backend}" for backend in backends))
+    return Check(function, (flags,), (TRITON, *backends, *needs))
 
 
-def lower_precisions(backend, precisions, device, folder):
-    require(backend, device)
-    if "bf16" in precisions and not importlib.util.find_spec("modelopt"):
-        raise SkippedError("the modelopt extra is not installed")
-    module, calls = placed(networks.cnn, device)
-    wrapped = aitune_triton.wrap(module, [""])
-    result = aitune_triton.tune(wrapped, calls, backends=backend, precisions=precisions, device=device)
-    right = {attempt.candidate for attempt in result.attempts if attempt.status in ("passed", "chosen")}
-    assert right >= {f"{backend} {precision}" for precision in precisions}, result
-
-
-def served(flags, device, folder):
-    """A build, and then a token that is out of range, which must not cost the next request its answer."""
-    require(flags[-1].removeprefix("--backend="), device)
-    source = TOKENS.format(device=device)
-    build(folder, source, *flags, f"--device={device}", "--no-perf", "--min-share=0", "--no-cache", base=()).ok()
-    assert all(read_report(folder)["validation"]["executions"].values())
-    with connected(folder / "repo") as client:
-        try:
-            answer = infer(client, {"input": np.array([[1, 50, 2, 3]])})
-        except InferenceServerException:
-            run("verify", folder / "repo", "--url", client.server.url).ok()
-        else:
-            raise AssertionError(f"a token out of range was answered: {answer}")
-
-
-def second_gpu(device, folder):
-    if torch.cuda.device_count() < 2:
-        raise SkippedError("there is no second GPU")
-    served(["--layout=glue", "--backend=onnxruntime"], "cuda:1", folder)
-
-
-# The likeliest to matter come first, as the time may run out.
+# The longest of those that every GPU can run come first, as the time may run out.
 CHECKS = {
-    "inspection and recording": inspection_and_recording,
-    **{
-        f"{backend} runs a {network.__name__}": functools.partial(runner, backend, network)
-        for backend in ("onnxruntime", "tensorrt")
-        for network in (networks.cnn, networks.transformer)
-    },
-    **{
-        f"{backend} served in {layout}": functools.partial(served, [f"--layout={layout}", f"--backend={backend}"])
-        for backend, layout in (("onnxruntime", "ensemble"), ("tensorrt", "ensemble"), ("tensorrt", "glue"))
-    },
-    "onnxruntime or pytorch served, whichever is faster": functools.partial(
-        served, ["--backend=torch", "--backend=onnxruntime"]
+    "inductor batches concurrent generation": Check(
+        "generation:concurrent", ("inductor", "bfloat16"), ("inductor", "transformers"), 540
     ),
-    "pytorch served": functools.partial(served, ["--backend=torch"]),
-    "inductor runs a transformer": functools.partial(runner, "inductor", networks.transformer),
-    "inductor served in glue": functools.partial(served, ["--layout=glue", "--backend=inductor"]),
-    "onnxruntime in fp16": functools.partial(lower_precisions, "onnxruntime", ["fp16"]),
-    "tensorrt in tf32 and fp16": functools.partial(lower_precisions, "tensorrt", ["tf32", "fp16"]),
-    "tensorrt in bf16": functools.partial(lower_precisions, "tensorrt", ["bf16"]),
-    "the second gpu": second_gpu,
+    "inductor tunes a llama in bf16": Check(
+        "generation:tuned", ("inductor", "bfloat16"), ("inductor", "transformers"), 420
+    ),
+    "inductor tunes a bert": Check("encoders:bert", ("inductor",), ("inductor", "transformers"), 300),
+    "inspection and recording": Check("encoders:inspection_and_recording", seconds=60),
+    "a bad index reaches no kernel": Check("encoders:bad_index", seconds=60),
+    **{
+        name: check
+        for backend in ("onnxruntime", "tensorrt")
+        for name, check in {
+            f"{backend} tunes a bert": Check("encoders:bert", (backend,), (backend, "transformers")),
+            f"{backend} tunes a cnn, also in fp16": Check("encoders:cnn", (backend, ["fp32", "fp16"]), (backend,)),
+            f"{backend} batches concurrent generation": Check(
+                "generation:concurrent", (backend, "float32"), (backend, "transformers"), 300
+            ),
+            f"{backend} served in an ensemble": _served("ensemble", backend),
+            f"{backend} served behind a glue": _served("glue", backend),
+        }.items()
+    },
+    "a stream is served": _served("glue", "torch", "onnxruntime", function="served:stream", needs=["transformers"]),
+    "inductor served behind a glue": _served("glue", "inductor"),
+    "pytorch served": _served("glue", "torch"),
+    "tensorrt in tf32": Check("encoders:cnn", ("tensorrt", ["tf32"]), ("tensorrt",)),
+    "tensorrt in bf16": Check("encoders:cnn", ("tensorrt", ["bf16"]), ("tensorrt", "modelopt")),
+    "the second gpu": _served("glue", "torch", "onnxruntime", function="served:on_the_second_gpu", needs=[SECOND_GPU]),
 }
