@@ -52,6 +52,8 @@ class Job:
     """The outputs that go into a library's cache, and so may be views."""
     runs_beside_module: bool = False
     """The graph will run only in the process that holds its module, and so may read that module's weights."""
+    store: Path | None = None
+    """A folder that all jobs of a build share, for weights that their graphs have in common."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Compiled:
     built_with: dict[str, str] | None = None
     needs: Needs | None = None
     why_only_in_glue: str | None = None
+    shared: Path | None = None
     conditions: tuple[str, ...] = ()
     """What the compiler assumed beyond the trace, as Python expressions over `shape[input's name][axis]`."""
 
@@ -161,7 +164,7 @@ class Backend(abc.ABC):
         return ()
 
     def write_for_glue(self, graphs: Mapping[str, Path], folder: Path, device: str) -> None:
-        """Writes each graph into `folder`, under its key."""
+        """Writes each graph into `folder`, under its key. The saved PyTorch model is there already."""
         for file_name, path in graphs.items():
             shutil.copyfile(path, folder / file_name)
 

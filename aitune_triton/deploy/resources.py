@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..records.configs import instances_of
 from ..records.manifest import Manifest
+from ..runtime.specs import WEIGHTS_FOLDER
 from ..runtime.values.device_names import gpu_index
 from ..runtime.values.limits import MOST_REQUEST_BYTES
 from .requirements import has_gateway
@@ -68,8 +69,10 @@ def _cores(repository: Path, manifest: Manifest) -> int:
 def _graph_bytes(repository: Path, manifest: Manifest) -> int:
     """Estimates the graphs' memory: twice their files for each instance, as loading repacks the weights."""
     python_models = {Path(folder).parts[0] for folder in manifest.python_folders}
+    # The first folder is that of formats 1 and 2.
+    own_graphs = [("graphs",), (WEIGHTS_FOLDER,)] if manifest.settings.in_process else [("graphs",)]
     return sum(
         2 * (repository / name).stat().st_size * instances_of(repository / model)
         for name in manifest.checksums
-        if (model := Path(name).parts[0]) not in python_models or Path(name).parts[2:3] == ("graphs",)
+        if (model := Path(name).parts[0]) not in python_models or Path(name).parts[2:3] in own_graphs
     )

@@ -1,6 +1,7 @@
 """Fills the folder of a Python model with all that it needs: the runtime, the user's files and the saved model."""
 
 import contextlib
+import hashlib
 import importlib
 import shutil
 import sys
@@ -19,6 +20,8 @@ from ..host.library_globals import registrations_of
 from ..records.capture import UserModel
 from ..records.source import UserFiles
 from ..runtime.full_precision import is_converted
+from ..runtime.state.digest import digest_of
+from ..runtime.state.walker import Place
 from ..runtime.worker.bundle import HUB_FOLDER, SAVED_FILE, SOURCE_FOLDER, load_saved, weights_of
 
 
@@ -29,6 +32,8 @@ class Bundle:
     source_file: str | None
     model_is_saved: bool
     python: str | None
+    weights_digest: str
+    weights_origins: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """What the server needs beyond the repository."""
@@ -40,9 +45,11 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
     )
     shutil.copyfile(PACKAGE_FOLDER / "__init__.py", folder / "aitune_triton" / "__init__.py")
     shutil.copyfile(PACKAGE_FOLDER / "runtime" / "relay" / "triton_model.py", folder / "model.py")
+    (folder / SAVED_FILE).parent.mkdir()
+    digest = _weights_digest(model)
     if model.source is None:
         _save_live_object(folder, model)
-        return Bundle(None, True, _python_needed(folder))
+        return Bundle(None, True, _python_needed(folder), digest)
     source = model.source()
     notes, warnings = list(source.notes), list[str]()
     files, hub_folders = source.files, set(source.hub_folders)
@@ -73,7 +80,18 @@ def write_bundle(folder: Path, model: UserModel) -> Bundle:
         f"The code reads {path}, outside its own folder. The server needs that file too."
         for path in source.outside_files
     ]
-    return Bundle(source.main_file, problem is None, _python_needed(folder), tuple(notes), tuple(warnings))
+    python = _python_needed(folder)
+    return Bundle(source.main_file, problem is None, python, digest, source.origins, tuple(notes), tuple(warnings))
+
+
+def _weights_digest(model: UserModel) -> str:
+    """Digests the names, types, shapes and values of all parameters and buffers, on whichever device they are."""
+    digest = hashlib.sha256()
+    for key, tensor in weights_of(model.pipeline.model):
+        has_values = not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+        place = Place(".".join(key), tensor.detach().cpu() if has_values else None)
+        digest.update(digest_of([place], reads_all_values=True).encode())
+    return digest.hexdigest()
 
 
 def bundle_runner(folder: Path, runner: str) -> None:
@@ -98,7 +116,7 @@ def _whole(model: UserModel) -> dict[str, Any]:
 def _try_save(folder: Path, content: dict[str, Any]) -> str | None:
     try:
         torch.save(content, folder / SAVED_FILE, pickle_module=cloudpickle)
-        load_saved(folder)
+        load_saved(folder, weights_on_host=True)  # Or a GPU would have to hold the model twice.
     except OSError:
         raise
     except Exception as error:

@@ -16,6 +16,7 @@ from ..runtime.specs import (
     ROWS,
     TICKET,
     TIME_LIMIT_PARAMETER,
+    WEIGHTS_FOLDER,
     Field,
     GraphModel,
     Interface,
@@ -29,8 +30,6 @@ from ..runtime.values.dtypes import DTYPES
 from ..runtime.values.limits import MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS
 from ..runtime.values.wire import input_shape, wire_shape
 from .signature import signature_parameters
-
-GRAPHS_FOLDER = "graphs"
 
 
 @dataclass(frozen=True)
@@ -164,7 +163,7 @@ class Arranger:
                 return model
             name = own_model.name.removeprefix(self._prefix)
             own_graphs[name + file.path.suffix] = file
-            return replace(model, name=name, file=f"{GRAPHS_FOLDER}/{name}{file.path.suffix}", runner=backend.runner)
+            return replace(model, name=name, file=f"{WEIGHTS_FOLDER}/{name}{file.path.suffix}", runner=backend.runner)
 
         def served(graph: TunedGraph, module: TunedModule) -> ServedGraph:
             steps = tuple(place(file, module) for file in graph.files)

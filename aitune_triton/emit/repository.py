@@ -18,16 +18,16 @@ from ..records.report import ServedModel
 from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
 from ..records.tuning import GraphFile, Tuning
-from ..runtime.specs import SERVING_FILE, Role, Serving, SetUp
+from ..runtime.specs import SERVING_FILE, WEIGHTS_FOLDER, Role, Serving, SetUp
 from ..runtime.values.limits import MAX_IN_FLIGHT, MOST_REQUEST_BYTES
 from ..runtime.values.messages import encode
 from ..runtime.values.storage import write_json
 from ..runtime.values.wire import count_rows
-from ..runtime.worker.bundle import SOURCE_FOLDER
+from ..runtime.worker.bundle import SAVED_FILE, SOURCE_FOLDER
 from ..runtime.worker.usual_state import FIRST_CALL_FILE
 from .bundling import bundle_runner, write_bundle
 from .configs import write_config
-from .layout import GRAPHS_FOLDER, Arranger, TritonModel
+from .layout import Arranger, TritonModel
 from .step_weights import steps_without_weights
 
 _MOST_STORED_BYTES = 32 << 20
@@ -89,7 +89,8 @@ class Emitter:
                 on_host = model.serving.role in self._steps_without_weights
                 write_json(version / SERVING_FILE, replace(model.serving, weights_on_host=on_host))
                 if model.own_graphs:
-                    shutil.copytree(self._graphs_of(model), version / GRAPHS_FOLDER, copy_function=link)
+                    shutil.rmtree(version / WEIGHTS_FOLDER)
+                    shutil.copytree(self._weights_with_graphs(model), version / WEIGHTS_FOLDER, copy_function=link)
             else:
                 version.mkdir(parents=True)
             # A warm-up request belongs to no sequence.
@@ -132,6 +133,8 @@ class Emitter:
             has_workers=True,
             needs={model.name: model.graph.needs for model in models if model.graph and model.graph.needs},
             checksums={str(path.relative_to(folder)): file_digest(path) for path in files},
+            weights_digest=self.bundle.weights_digest,
+            weights_origins=self.bundle.weights_origins,
         )
         write_json(entry_folder / MANIFEST_FILE, manifest)
         return Emitted(manifest, self._describe(models))
@@ -161,12 +164,14 @@ class Emitter:
             set_up=replace(set_up, is_in_saved_model=False) if has_set_up and not bundle.model_is_saved else set_up,
         )
 
-    def _graphs_of(self, model: TritonModel) -> Path:
+    def _weights_with_graphs(self, model: TritonModel) -> Path:
+        """Returns a folder with the saved model and the graphs of a glue, which is written once."""
         if (key := tuple(model.own_graphs)) not in self._graph_folders:
             folder = self._graph_folders[key] = self._scratch / f"graphs-{len(self._graph_folders)}"
             folder.mkdir()
+            shutil.copyfile(self._scratch / "bundle" / SAVED_FILE, folder / SAVED_FILE.name)  # A backend may add to it.
             for backend in self._backends:
-                if paths := {name: g.path for name, g in model.own_graphs.items() if g.backend == backend.name}:
+                if paths := {n: g.in_process for n, g in model.own_graphs.items() if g.backend == backend.name}:
                     backend.write_for_glue(paths, folder, self._tuning.device)
         return self._graph_folders[key]
 
@@ -199,7 +204,7 @@ class Emitter:
                 fed_by=() if source is entry else fed_by or (entry.name,),
             )
 
-        own = (describe(f"{GRAPHS_FOLDER}/{name}", file, file) for name, file in entry.own_graphs.items())
+        own = (describe(f"{WEIGHTS_FOLDER}/{name}", file, file) for name, file in entry.own_graphs.items())
         return (*(describe(model.name, model, model.graph) for model in models), *own)
 
 

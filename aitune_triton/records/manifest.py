@@ -62,6 +62,10 @@ class Manifest:
     """The copy of the user's file that defines it, if its samples are stored too."""
     serves_alone: bool = False
     """It failed to load under one config with the other versions."""
+    weights_digest: str = ""
+    """Of the model's parameters and buffers. It is the same for every build of one checkpoint."""
+    weights_origins: tuple[str, ...] = ()
+    """The files that `load_model()` read, and the hub checkpoints, as `hf:ORG/NAME@REVISION`."""
 
     @property
     def folder(self) -> Path:

@@ -29,3 +29,5 @@ class UserFiles:
     notes: tuple[str, ...] = ()
     placeholders: tuple[str, ...] = ()
     """Files that are left out of a folder which the code lists. Empty ones keep that list as it was."""
+    origins: tuple[str, ...] = ()
+    """The files that `load_model()` read, and the hub checkpoints with their revisions."""

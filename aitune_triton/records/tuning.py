@@ -60,6 +60,13 @@ class GraphFile:
     """On a machine without that, a glue passes over it."""
     why_only_in_glue: str | None = None
     """Why it cannot be a Triton model, though others of its backend can."""
+    shared: Path | None = None
+    """The same graph, with weights that it shares with the build's other graphs. It lasts as long as the build."""
+
+    @property
+    def in_process(self) -> Path:
+        """Is the file that a build or a glue runs itself."""
+        return self.shared or self.path
 
 
 @dataclass(frozen=True)

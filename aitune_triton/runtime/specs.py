@@ -11,6 +11,8 @@ Node = tuple[Any, ...]
 Shape = tuple[int, ...]
 """A whole shape, batch axis included; -1 is a dynamic axis."""
 
+WEIGHTS_FOLDER = "weights"
+"""In a Python model's version folder: the saved model, and the graphs that read their weights from it."""
 SERVING_FILE = "serving.json"
 
 SEED = 20_240_229

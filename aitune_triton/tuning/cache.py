@@ -208,7 +208,7 @@ def _with_files(tuning: Tuning, change: Callable[[GraphFile], GraphFile]) -> Tun
 def _as_stored(tuning: Tuning, file: GraphFile) -> GraphFile:
     """With paths from the entry's folder."""
     folder = Path(str(tuning.files.index(file)))
-    return replace(file, path=folder / file.path.name, warmup=folder.with_suffix(".npz"))
+    return replace(file, path=folder / file.path.name, warmup=folder.with_suffix(".npz"), shared=None)
 
 
 def _copy_files(tuning: Tuning, stored: Tuning, entry: Path) -> None:

@@ -98,7 +98,7 @@ def _compile(
     backend, into = candidate.backend, folder / "compiled"
     job = Job(piece.path, piece.inputs, piece.outputs, into, target.device, candidate.conversion, feeds, shapes)
     job = replace(job, may_be_long=exported.may_be_long, cache_outputs=sorted(cache_outputs_of(exported.contract)))
-    job = replace(job, runs_beside_module=target.keeps_graphs_beside_modules)
+    job = replace(job, runs_beside_module=target.keeps_graphs_beside_modules, store=folder.with_name("weights"))
     compiled = run_in_child(backend.compile, job, seconds=COMPILE_SECONDS)
     for path in feeds[1:]:
         path.unlink()

@@ -33,7 +33,7 @@ def as_array(tensor: torch.Tensor) -> Array:
 def open_file(file: GraphFile, target: Target) -> Runner:
     """What the backend raises ends the attempt. An error anywhere else is ours, and ends the build."""
     with _failing_the_attempt():
-        runner = target.backend(file.backend).open_runner(file.path, target.device)
+        runner = target.backend(file.backend).open_runner(file.in_process, target.device)
     return _failing_the_attempt()(runner)
 
 

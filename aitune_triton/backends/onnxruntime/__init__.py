@@ -62,6 +62,7 @@ class OnnxRuntime(Backend):
         yield from (f"its {what} is {version}, above {limit}" for what, version, limit in versions if version > limit)
 
     def write_for_glue(self, graphs: Mapping[str, Path], folder: Path, device: str) -> None:
+        from ...runtime.worker.bundle import SAVED_FILE
         from .shared_weights import write_with_shared_weights
 
-        write_with_shared_weights(graphs, folder, packs=device == "cpu")
+        write_with_shared_weights(graphs, folder / SAVED_FILE.name, packs=device == "cpu")

@@ -10,15 +10,28 @@ from ..base import Compiled, Job
 from ..conversion import ConversionJob
 from ..precisions import FULL_PRECISION
 
+_MIN_SHARED_BYTES = 512 << 20
+"""A build holds several graphs of a module open at once. Above this, they do not each get a copy of its weights."""
+
 
 def compile_job(job: Job) -> Compiled:
     path = _prepared(job)
-    session = open_session(path, gpu_index(job.device))
+    shared = None
+    if job.store and job.device == "cpu" and _size_of(path) > _MIN_SHARED_BYTES:
+        from .packing import pack_into  # Its imports take longer than most jobs.
+
+        shared, session = pack_into(path, job.store)
+    else:
+        session = open_session(path, gpu_index(job.device))
     inputs, outputs = session_ports(session)
     if all(port.dtype != "bfloat16" for port in (*inputs, *outputs)):  # NumPy has no such type.
         with np.load(job.feeds[0]) as feed:
             session.run(None, {port.name: feed[port.name] for port in inputs})
-    return Compiled(path, inputs, outputs)
+    return Compiled(path, inputs, outputs, shared=shared)
+
+
+def _size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in path.parent.iterdir())
 
 
 def _prepared(job: Job) -> Path:

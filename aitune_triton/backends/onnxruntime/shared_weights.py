@@ -1,84 +1,86 @@
-"""Writes the graphs that a glue runs itself, with one file of weights for all of them.
+"""Writes the graphs that a glue runs itself, so that they read their weights from the saved PyTorch model.
 
-ONNX Runtime maps that file, so the graphs of one module, and all instances, share one copy in memory. On the CPU it
-multiplies by its own repacked weights, so those are stored too. It uses them only where it would have packed the same
-bytes itself, which keeps the files right on any other processor.
+That file is a zip archive, in which the bytes of each tensor lie as they are. One more member is added to it, for the
+packed weights and those that only a graph has. PyTorch, the graphs and all instances then map one file.
 """
 
-import hashlib
-import re
+import functools
+import struct
 import tempfile
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
+import numpy as np
 import onnx
-import onnxruntime
 
-from ...runtime.graphs.onnx_session import open_session
-from ...runtime.values.onnx_graphs import all_graphs
+from ..onnx_files import read_structure
+from .packing import is_packed, write_packed
+from .transposing import Transposer
+from .weight_store import PAGE, Place, WeightStore, digest_of, external_tensors, place_of, read_bytes
 
-WEIGHTS_FILE = "weights.data"
-_PAGE = 1 << 12
-
-
-class _Weights:
-    """The shared file, which holds equal bytes once."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._offsets: dict[bytes, int] = {}
-
-    def take(self, source: Path, offset: int, length: int) -> int:
-        with source.open("rb") as file:
-            file.seek(offset)
-            data = file.read(length)
-        if (digest := hashlib.sha256(data).digest()) not in self._offsets:
-            self._offsets[digest] = self._file.tell()
-            self._file.write(data)
-            self._file.write(bytes(-length % _PAGE))
-        return self._offsets[digest]
-
-    def adopt(self, tensor: onnx.TensorProto, source: Path) -> None:
-        length = next(int(entry.value) for entry in tensor.external_data if entry.key == "length")
-        for entry in tensor.external_data:
-            if entry.key == "location":
-                entry.value = WEIGHTS_FILE
-            elif entry.key == "offset":
-                entry.value = str(self.take(source, int(entry.value), length))
-            elif entry.key.startswith("prepacked"):  # A key, then `|offset;length;checksum` for each buffer.
-                entry.value = re.sub(
-                    r"\|(\d+);(\d+);", lambda m: f"|{self.take(source, int(m[1]), int(m[2]))};{m[2]};", entry.value
-                )
+_MEMBER = "graph-weights"
+_HEADER = struct.Struct("<26xHH")
+"""What a zip archive has before each member: at its end, the lengths of the name and of the padding that follow."""
 
 
-def write_with_shared_weights(graphs: Mapping[str, Path], folder: Path, packs: bool) -> None:
-    with (folder / WEIGHTS_FILE).open("wb") as file:
-        weights = _Weights(file)
+def write_with_shared_weights(graphs: Mapping[str, Path], saved_model: Path, packs: bool) -> None:
+    """Writes each graph beside the saved model, under its key."""
+    offsets = dict(_saved_tensors(saved_model))
+    in_pytorch = dict(offsets)
+
+    @functools.cache
+    def offset_if_transposed(place: Place, shape: tuple[int, ...]) -> int | None:
+        values = read_bytes(place).view(f"u{place[2] // np.prod(shape)}").reshape(shape)
+        return in_pytorch.get(digest_of(np.ascontiguousarray(values.T)))
+
+    with (
+        saved_model.open("r+b") as file,
+        zipfile.ZipFile(file, "a") as archive,
+        archive.open(_new_member(archive), "w", force_zip64=True) as member,
+    ):
+        store = WeightStore(saved_model.name, member, file.tell, offsets)
         for name, path in graphs.items():
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                split = Path(scratch) / "model.onnx"
-                (_split_packed if packs else _split)(path, split)
-                model = onnx.load(split, load_external_data=False)
-                for tensor in _external_tensors(model.graph):
-                    weights.adopt(tensor, split.with_name(WEIGHTS_FILE))
-            (folder / name).write_bytes(model.SerializeToString())
+            with tempfile.TemporaryDirectory(dir=saved_model.parent) as scratch:
+                split = _with_external_weights(path, Path(scratch) / "model.onnx", packs)
+                model = read_structure(split)
+                transposer = Transposer(model, packs)
+                for tensor in external_tensors(model):
+                    offset = None
+                    if _has_whole_bytes(tensor, split.parent) and transposer.can_transpose(tensor):
+                        offset = offset_if_transposed(place_of(tensor, split.parent), tuple(tensor.dims))
+                    if offset is not None:
+                        transposer.transpose(tensor)
+                    store.adopt(tensor, split.parent, offset)
+            saved_model.with_name(name).write_bytes(model.SerializeToString())
 
 
-def _split(source: Path, target: Path) -> None:
-    onnx.save(onnx.load(source), target, save_as_external_data=True, location=WEIGHTS_FILE, size_threshold=_PAGE)
+def _saved_tensors(path: Path) -> Iterator[tuple[str, int]]:
+    """Yields the digest and the offset of each storage that is large enough to be external in a graph."""
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if "/data/" in member.filename and member.compress_type == zipfile.ZIP_STORED and member.file_size >= PAGE:
+                file.seek(member.header_offset)
+                offset = member.header_offset + _HEADER.size + sum(_HEADER.unpack(file.read(_HEADER.size)))
+                yield digest_of(read_bytes((path, offset, member.file_size))), offset
 
 
-def _split_packed(source: Path, target: Path) -> None:
-    options = onnxruntime.SessionOptions()
-    # The last level is the only one whose result depends on the processor.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(target)
-    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", WEIGHTS_FILE)
-    options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", str(_PAGE))
-    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
-    open_session(source, options=options)
+def _new_member(archive: zipfile.ZipFile) -> zipfile.ZipInfo:
+    """Describes it without a date, and in the one folder that PyTorch allows."""
+    return zipfile.ZipInfo(f"{archive.namelist()[0].partition('/')[0]}/{_MEMBER}")
 
 
-def _external_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
-    return [tensor for inner in all_graphs(graph) for tensor in inner.initializer if tensor.external_data]
+def _with_external_weights(source: Path, target: Path, packs: bool) -> Path:
+    """Returns the graph in a form whose weights lie beside it: `source` if it is such, or else `target`."""
+    if is_packed(source) or (not packs and external_tensors(read_structure(source))):
+        return source
+    if packs:
+        write_packed(source, target)
+    else:
+        onnx.save(onnx.load(source), target, save_as_external_data=True, location="weights.data", size_threshold=PAGE)
+    return target
+
+
+def _has_whole_bytes(tensor: onnx.TensorProto, folder: Path) -> bool:
+    """Tells whether each value has a size that NumPy knows. One of four bits has not."""
+    return place_of(tensor, folder)[2] / np.prod(tensor.dims) in (1, 2, 4, 8)

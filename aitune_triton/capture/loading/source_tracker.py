@@ -4,6 +4,7 @@ import ast
 import functools
 import itertools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -185,7 +186,14 @@ class SourceTracker:
             find_left_out(roots, files | data, self._listed, lambda p: p in self._written or self._is_ignored(p)),
             tuple(notes),
             tuple(placeholders_in(self._listed, roots, files | data)),
+            self._origins(opened["load"] | named.loading, roots),
         )
+
+    def _origins(self, loaded: set[Path], roots: Mapping[Path, Path]) -> tuple[str, ...]:
+        checkpoints = filter(None, map(_hub_revision, loaded))
+        own = [place for place in self._placed(loaded, roots) if not place.endswith(".py")]
+        outside = [str(path) for path in loaded - _module_files() if self._is_outside(path, roots)]
+        return tuple(sorted({*checkpoints, *own, *outside}))
 
     def _packages_of(self, modules: Iterable[ModuleType]) -> dict[Path, Path]:
         """Finds the folder of each of the user's top-level packages, and its place in a repository."""
@@ -289,6 +297,12 @@ def _module_files() -> set[Path]:
     """Returns the files of all imported modules, which tracebacks and warnings open too."""
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return {Path(file) for file in files if isinstance(file, str)}
+
+
+def _hub_revision(path: Path) -> str | None:
+    """Names the checkpoint that a file in Hugging Face's cache belongs to."""
+    found = re.search(r"/models--([^/]+)/snapshots/([^/]+)/", str(path))
+    return f"hf:{found[1].replace('--', '/')}@{found[2]}" if found else None
 
 
 def _hub_folder(path: Path) -> Path | None:

@@ -9,7 +9,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-_WEIGHTS = ("model.pt", "graphs", "hub")
+from ..specs import WEIGHTS_FOLDER
+
+_WEIGHTS = (WEIGHTS_FOLDER, "hub")
 _NOT_FOR_THE_WORKER = "aitune-*"
 
 
@@ -24,7 +26,7 @@ class HeldFiles:
         for path in original.iterdir():
             if path.name in _WEIGHTS:
                 (self.folder / path.name).symlink_to(path)
-                files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+                files = [file for file in path.rglob("*") if file.is_file()]
                 self._weights |= {file.relative_to(original): os.open(file, os.O_RDONLY) for file in files}
             elif path.is_dir():  # A hard link would change the file's time, which Triton's polling takes for an edit.
                 shutil.copytree(path, self.folder / path.name, copy_function=shutil.copyfile)

@@ -12,7 +12,7 @@ import torch
 from ..full_precision import convert_to_fp32
 from ..graphs.gpu_settings import large_ones_on_host
 from ..pipeline import Pipeline, seed_everything
-from ..specs import SEED, Serving
+from ..specs import SEED, WEIGHTS_FOLDER, Serving
 from ..values.class_names import ClassTable
 from ..values.discovery import find_modules
 from .left_out import GuardedPipeline, LeftOut, LeftOutGuard
@@ -20,7 +20,7 @@ from .user_source import import_source, load_arguments, steps_of
 
 SOURCE_FOLDER = "source"
 HUB_FOLDER = "hub"
-SAVED_FILE = "model.pt"
+SAVED_FILE = Path(WEIGHTS_FOLDER, "model.pt")
 
 
 def import_bundled_source(folder: Path, source_file: str) -> ModuleType:
@@ -32,7 +32,10 @@ def import_bundled_source(folder: Path, source_file: str) -> ModuleType:
 def load_saved(folder: Path, weights_on_host: bool = False) -> Any:
     # Mapped, not read: the weights of a tuned module take no memory unless a call falls back to PyTorch.
     placing: Any = large_ones_on_host if weights_on_host else None
-    return torch.load(folder / SAVED_FILE, placing, mmap=True, weights_only=False)
+    path = folder / SAVED_FILE
+    if not path.parent.is_dir():  # `verify --requests` also loads the models of formats 1 and 2.
+        path = folder / SAVED_FILE.name
+    return torch.load(path, placing, mmap=True, weights_only=False)
 
 
 def load_pipeline(folder: Path, serving: Serving, weights_on_host: bool = False) -> Pipeline:

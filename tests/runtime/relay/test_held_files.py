@@ -2,7 +2,7 @@ import shutil
 
 from aitune_triton.runtime.relay.held_files import HeldFiles
 
-FILES = ("model.pt", "graphs/net.onnx", "source/labels.json")
+FILES = ("weights/model.pt", "weights/net.onnx", "source/labels.json")
 
 
 def write_version(folder, text):
@@ -16,7 +16,7 @@ def test_a_rebuild_changes_nothing_that_a_worker_reads(tmp_path):
     write_version(tmp_path / "1", "old")
     held = HeldFiles(tmp_path / "1")
     assert not held.rescue_replaced_weights()
-    assert (held.folder / "model.pt").is_symlink(), "weights are not copied for nothing"
+    assert (held.folder / "weights").is_symlink(), "weights are not copied for nothing"
     write_version(tmp_path / "1", "new")
     assert (held.folder / "source/labels.json").read_text() == "old"
     assert [held.rescue_replaced_weights(), held.rescue_replaced_weights()] == [True, False]

@@ -1,0 +1,53 @@
+"""Writes a graph with its weights as ONNX Runtime packs them for the CPU.
+
+A session maps those instead of making its own copy, so graphs and instances share them. It uses them only where it
+would have packed the same bytes itself, which keeps the files right on any other processor.
+"""
+
+import json
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from ...runtime.graphs.onnx_session import open_session
+from ..onnx_files import read_structure
+from .weight_store import PAGE, WeightStore, external_tensors
+
+_WEIGHTS_FILE, _OFFSETS_FILE = "weights.data", "offsets.json"
+
+
+def write_packed(source: Path, target: Path) -> Any:
+    """Writes the graph, with a file of weights beside it, and returns the session that did that."""
+    options = onnxruntime.SessionOptions()
+    # The last level is the only one whose result depends on the processor.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(target)
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", _WEIGHTS_FILE)
+    options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", str(PAGE))
+    options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
+    return open_session(source, options=options)
+
+
+def pack_into(source: Path, folder: Path) -> tuple[Path, Any]:
+    """Adds a graph to a folder whose graphs share one file of weights. Returns its new file, and a session of it."""
+    folder.mkdir(exist_ok=True)
+    index, target = folder / _OFFSETS_FILE, folder / f"{uuid.uuid4().hex}.onnx"
+    offsets = json.loads(index.read_text()) if index.exists() else {}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, (folder / _WEIGHTS_FILE).open("ab") as file:
+        session = write_packed(source, Path(scratch, target.name))
+        model, store = read_structure(Path(scratch, target.name)), WeightStore(_WEIGHTS_FILE, file, file.tell, offsets)
+        for tensor in external_tensors(model):
+            store.adopt(tensor, Path(scratch))
+    target.write_bytes(model.SerializeToString())
+    # A process that is killed for lack of memory must not leave half an index.
+    (draft := index.with_suffix(".draft")).write_text(json.dumps(offsets))
+    draft.replace(index)
+    return target, session
+
+
+def is_packed(path: Path) -> bool:
+    """Tells whether `pack_into` wrote this graph."""
+    return path.with_name(_OFFSETS_FILE).exists()

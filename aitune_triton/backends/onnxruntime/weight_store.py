@@ -1,0 +1,75 @@
+"""Moves the weights of ONNX graphs into one file, which holds equal bytes once."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+
+from ...runtime.values.onnx_graphs import all_graphs
+
+PAGE = 1 << 12
+PACKED_PREFIX = "prepacked"
+"""Of the entries of external data that hold a key, and then `|offset;length;checksum` for each packed buffer."""
+
+Bytes = np.ndarray[Any, Any]
+Place = tuple[Path, int, int]
+"""A file, an offset and a length."""
+
+
+def read_bytes(place: Place) -> Bytes:
+    file, offset, length = place
+    return np.memmap(file, np.uint8, "r", offset, (length,))
+
+
+def digest_of(data: Bytes) -> str:
+    return hashlib.sha256(data.data).hexdigest()
+
+
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    return [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer if tensor.external_data]
+
+
+def place_of(tensor: onnx.TensorProto, folder: Path) -> Place:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return folder / entries["location"], int(entries["offset"]), int(entries["length"])
+
+
+class WeightStore:
+    """Appends to a file of that name. `position` tells how far into the file the next write will be."""
+
+    def __init__(self, name: str, sink: IO[bytes], position: Callable[[], int], offsets: dict[str, int]) -> None:
+        """`offsets` says, by digest, what the file holds already. It is kept up to date."""
+        self._name = name
+        self._sink = sink
+        self._position = position
+        self._offsets = offsets
+        self._taken: dict[Place, int] = {}
+
+    def adopt(self, tensor: onnx.TensorProto, folder: Path, offset: int | None = None) -> None:
+        """Points a tensor of a graph in `folder` at this file: at `offset` if that is given, or else at its bytes."""
+        place = place_of(tensor, folder)
+
+        def moved(buffer: re.Match[str]) -> str:
+            return f"|{self._take((place[0], int(buffer[1]), int(buffer[2])))};{buffer[2]};"
+
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = self._name
+            elif entry.key == "offset":
+                entry.value = str(self._take(place) if offset is None else offset)
+            elif entry.key.startswith(PACKED_PREFIX):
+                entry.value = re.sub(r"\|(\d+);(\d+);", moved, entry.value)
+
+    def _take(self, place: Place) -> int:
+        if place not in self._taken:
+            data = read_bytes(place)
+            if (digest := digest_of(data)) not in self._offsets:
+                self._sink.write(bytes(-self._position() % PAGE))
+                self._offsets[digest] = self._position()
+                self._sink.write(data.data)
+            self._taken[place] = self._offsets[digest]
+        return self._taken[place]
