@@ -1,5 +1,7 @@
 """Turns a trace into ONNX files."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -22,9 +24,25 @@ from .trace import Trace
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
+@dataclass(frozen=True)
+class Translation:
+    """A trace in ONNX's operators. Nothing has been computed from the weights yet."""
+
+    model: ir.Model
+    notes: Sequence[str]
+
+
 def write_onnx(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -> Source:
-    notes = notes_on_operators(trace.program)
-    model = _translate(trace, module)
+    return write_translation(translate(trace, module), trace, module, path, folder)
+
+
+def write_translation(
+    translation: Translation, trace: Trace, module: torch.nn.Module, path: str, folder: Path
+) -> Source:
+    model = translation.model
+    with exporting(module):
+        optimise(model)
+    _name_ports(model, trace)
     outputs = [name for name, _, _ in trace.outcome.outputs] + [CHECKS_HOLD] * bool(trace.checks.messages)
     pieces: list[Piece] = []
     for owner, part in cut(model, tap_names(trace) or [(path, [])], outputs):
@@ -34,10 +52,11 @@ def write_onnx(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -
             raise AttemptFailedError("it draws random numbers")
         names = ([str(value.name) for value in values] for values in (part.graph.inputs, part.graph.outputs))
         pieces.append(Piece(owner, save_model(part, folder / f"step-{len(pieces)}"), *names))
-    return Source(pieces, notes)
+    return Source(pieces, translation.notes)
 
 
-def _translate(trace: Trace, module: torch.nn.Module) -> ir.Model:
+def translate(trace: Trace, module: torch.nn.Module) -> Translation:
+    notes = notes_on_operators(trace.program)
     for rewrite in REWRITES:
         rewrite(trace.program.graph, trace.checks)
     trace.program.graph_module.recompile()
@@ -49,7 +68,10 @@ def _translate(trace: Trace, module: torch.nn.Module) -> ir.Model:
         model = exporter_stages.translate(program, translations)
         # The metadata holds stack traces, with the paths of the machine that built it.
         ClearMetadataAndDocStringPass()(model)
-        optimise(model)
+    return Translation(model, notes)
+
+
+def _name_ports(model: ir.Model, trace: Trace) -> None:
     graph = model.graph
     for value, name in zip((*graph.inputs, *graph.outputs), (*trace.input_names, *output_names(trace)), strict=True):
         value.name = name
@@ -57,7 +79,6 @@ def _translate(trace: Trace, module: torch.nn.Module) -> ir.Model:
     ClearMetadataAndDocStringPass()(model)
     for value in ir.convenience.create_value_mapping(model.graph).values():
         value.metadata_props.clear()
-    return model
 
 
 def _take_numbers_as_vectors(graph: ir.Graph) -> None:

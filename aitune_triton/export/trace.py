@@ -46,6 +46,19 @@ class Trace:
     inspected_inputs: frozenset[str] = frozenset()
 
 
+def observe_call(module: torch.nn.Module, group: CallGroup, example: RecordedCall, classes: ClassTable) -> Observation:
+    """Runs a call in PyTorch to see what its Python reads, and refuses one that no trace could stand for."""
+    if any(isinstance(member, OnnxModule) for member in module.modules()):
+        raise AttemptFailedError("it holds an ONNX file, which is tuned on its own")
+    if not any(tensor.numel() for tensor in example.tensors()):
+        raise AttemptFailedError("it is given no tensor, or only empty ones")
+    eager = Observation()
+    _run_eagerly(module, group, example, classes, eager.watching_everything())
+    if eager.outside_read:
+        raise AttemptFailedError(f"{eager.outside_read}, which a graph would freeze")
+    return eager
+
+
 def trace_module(
     module: torch.nn.Module,
     group: CallGroup,
@@ -53,18 +66,11 @@ def trace_module(
     variables: Variables,
     classes: ClassTable,
     cut_at: Mapping[str, torch.nn.Module] | None = None,
+    eager: Observation | None = None,
 ) -> Trace:
-    if any(isinstance(member, OnnxModule) for member in module.modules()):
-        raise AttemptFailedError("it holds an ONNX file, which is tuned on its own")
+    eager = eager or observe_call(module, group, example, classes)
     tensors = {place: t if t.ndim else t.reshape(1) for place, t in enumerate(example.tensors()) if t.numel()}
-    if not tensors:
-        raise AttemptFailedError("it is given no tensor, or only empty ones")
     run_eagerly = functools.partial(_run_eagerly, module, group, example, classes)
-    eager = Observation()
-    run_eagerly(eager.watching_everything())
-    if eager.outside_read:
-        raise AttemptFailedError(f"{eager.outside_read}, which a graph would freeze")
-
     number_place, auto = len(example.shapes), torch.export.Dim.AUTO
     numbers = {
         index: value if (number_place, index) in variables.axes else number_tensor(value)

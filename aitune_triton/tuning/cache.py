@@ -29,7 +29,7 @@ from .fingerprint import code_without, fingerprint
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_MOST_BYTES = 10 << 30
+_MAX_BYTES = 10 << 30
 _RESULT_FILE, _DIGESTS_FILE = "result.pickle", "digests.txt"
 
 
@@ -121,6 +121,26 @@ class BuildCache(NoCache):
     def keep_measurement(self, evidence: object, measured: object) -> None:
         self._write(self._root / self._key_of_speed(evidence), measured, lambda _: None)
 
+    def find_trace(self, evidence: object) -> Any:
+        """Returns what `keep_trace` was given, whatever the weights were then, or None."""
+        found = self._read(self._root / self._key_of_trace(evidence), None)
+        return found[0] if found else None
+
+    def keep_trace(self, evidence: object, trace: object) -> None:
+        self._write(self._root / self._key_of_trace(evidence), trace, lambda _: None)
+
+    def _key_of_trace(self, evidence: object) -> str:
+        """The main file is left out, as it names the checkpoint. `evidence` has those of its functions that ran."""
+        main_file = self._source.main_file if self._source else None
+        code = [digest for place, digest in self._file_digests.items() if place.endswith(".py") and place != main_file]
+        return fingerprint((self._installation_key, code, evidence))
+
+    @functools.cached_property
+    def _installation_key(self) -> str:
+        ours = sorted(map(file_digest, PACKAGE_FOLDER.rglob("*.py")))
+        libraries = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions())
+        return fingerprint((libraries, sys.version, hardware(), ours))
+
     def _key_of_speed(self, evidence: object) -> str:
         return fingerprint((self._survey_key, self._graphs_key, evidence))
 
@@ -130,13 +150,11 @@ class BuildCache(NoCache):
         model, files = self._model, dict(self._file_digests)
         if source := self._source:
             files[source.main_file] = code_without(source.files[source.main_file], "postprocess")
-        ours = sorted(map(file_digest, PACKAGE_FOLDER.rglob("*.py")))
-        libraries = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions())
         data = [
             {name: value for name, value in space.items() if not name.startswith("__") and name != "postprocess"}
             for space in model.namespaces.values()
         ]
-        facts = (libraries, sys.version, hardware(), ours, files, self._options)
+        facts = (self._installation_key, files, self._options)
         return fingerprint((facts, model.pipeline.model, model.dynamic_shapes, data))
 
     @functools.cached_property
@@ -188,7 +206,7 @@ class BuildCache(NoCache):
         size = 0
         for entry in sorted(filter(Path.is_dir, self._root.iterdir()), key=lambda path: -path.stat().st_mtime):
             size += sum(path.stat().st_size for path in entry.rglob("*"))
-            if size > _MOST_BYTES and entry != newest:
+            if size > _MAX_BYTES and entry != newest:
                 shutil.rmtree(entry)
 
 

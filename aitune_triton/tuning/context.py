@@ -8,6 +8,7 @@ from ..backends.target import Target
 from ..records.capture import Recording
 from ..records.options import TuneOptions
 from ..runtime.values.class_names import ClassTable
+from .cache import BuildCache
 from .dtype_refusals import DtypeRefusals
 
 
@@ -30,6 +31,8 @@ class TuningContext:
     """The calls of different requests will be batched."""
     batch_requests: bool = False
     """Whole requests are merged, and so PyTorch gets their rows in one call too."""
+    traces: BuildCache | None = None
+    """Where traces are kept for the next checkpoint."""
     refusals: DtypeRefusals = field(default_factory=DtypeRefusals)
     started: float = field(default_factory=time.monotonic)
 

@@ -3,20 +3,13 @@
 import collections
 import enum
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
-from ..backends.base import SourceFormat
 from ..errors import AttemptFailedError
 from ..export.conditions import Condition, satisfies, spell_axis
 from ..export.flat_module import Variables
-from ..export.formats import WRITERS
-from ..export.onnx_adoption import adopt_file
-from ..export.sources import Source
-from ..export.trace import Trace, trace_module
+from ..export.trace import Trace
 from ..records.capture import CallGroup, RecordedCall, Recording
-from ..runtime.onnx_module import OnnxModule
 from .context import TuningContext
 from .exported_graph import ExportedGraph, open_contract, why_batches_are_limited
 from .goals import Goal
@@ -25,12 +18,11 @@ from .later_steps import with_later_steps
 from .made_up_batches import joined_calls
 from .made_up_chunks import ChunkGroup, chunk_calls, find_prompt_graph
 from .replay import Replayer
-from .row_mixing import why_trace_mixes_rows
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
+from .tracing import Tracer
 
 _MOST_FIXED_SIZES = 3
 _MIN_JOINED_REQUESTS = 8
-Sources = dict[SourceFormat, Source | AttemptFailedError]
 
 
 class _FixedSizeError(AttemptFailedError):
@@ -85,7 +77,11 @@ class GraphChooser:
         self._given_up: list[CallGroup] = []
         self.gaps: list[str] = list(recording.skipped)
         """Why some calls stay in PyTorch."""
-        self.has_a_trace = False
+        self._tracer = Tracer(recording, context, goal.cut_at)
+
+    @property
+    def has_a_trace(self) -> bool:
+        return self._tracer.has_a_trace
 
     def choose(self) -> list[ExportedGraph]:
         """Those that the samples need come first."""
@@ -179,49 +175,29 @@ class GraphChooser:
             self._require_worthwhile(trace, group, taken, variables)
             return moving
 
-        example = min(calls, key=preference)
-        module, classes = self._recording.module, self._context.classes
-        folder = Path(tempfile.mkdtemp(dir=self._context.scratch))
-        if isinstance(module, OnnxModule):
-            release = self._context.target.release
-            trace, source = adopt_file(module, self._recording.path, group, example, classes, release, folder)
-            sources: Sources = {SourceFormat.ONNX: source}
-        else:
-            trace = trace_module(module, group, example, variables, classes, self._goal.cut_at)
-            for _, taken in itertools.islice(_choices(trace.conditions(), calls), 1):  # Before the slow part.
+        def check_before_writing(trace: Trace) -> None:
+            for _, taken in itertools.islice(_choices(trace.conditions(), calls), 1):
                 check(trace, taken)
-            self.has_a_trace = True
-            sources = self._write(trace, folder)
+
         failure = AttemptFailedError("the trace does not take its own example")
-        for texts, taken in _choices(trace.conditions(), calls):
-            gaps = conditions_with_gaps(texts, check(trace, taken), taken[0].sizes)
-            contract = open_contract(trace, group, taken, variables, texts)
-            why_not_merged = self._why_not_merged(trace, group, taken, gaps)
-            graph = ExportedGraph(
-                sources, contract, group, taken, variables.axes, why_not_merged, trace.inspected_inputs
-            )
-            try:
-                self._prove(graph)
-            except AttemptFailedError as error:
-                failure = error
-            else:
+        for written in self._tracer.ways(group, min(calls, key=preference), variables, check_before_writing):
+            trace = written.trace
+            for texts, taken in _choices(trace.conditions(), calls):
+                gaps = conditions_with_gaps(texts, check(trace, taken), taken[0].sizes)
+                contract = open_contract(trace, group, taken, variables, texts)
+                reason = self._why_not_merged(trace, group, taken, gaps) or written.why_rows_mix
+                graph = ExportedGraph(
+                    written.sources, contract, group, taken, variables.axes, reason, trace.inspected_inputs
+                )
+                try:
+                    self._prove(graph)
+                except AttemptFailedError as error:
+                    failure = error
+                    continue
+                if written.keep:
+                    written.keep()
                 return graph
         raise failure
-
-    def _write(self, trace: Trace, folder: Path) -> Sources:
-        wanted = {backend.source for backend in self._context.target.backends}
-        sources: Sources = {}
-        for source_format, write in WRITERS.items():
-            if source_format in wanted:
-                (own_folder := folder / source_format.name).mkdir()
-                try:
-                    sources[source_format] = write(trace, self._recording.module, self._recording.path, own_folder)
-                except AttemptFailedError as error:
-                    sources[source_format] = error
-        failures = [source for source in sources.values() if isinstance(source, AttemptFailedError)]
-        if len(failures) == len(sources):
-            raise failures[-1]
-        return sources
 
     def _require_worthwhile(
         self, trace: Trace, group: CallGroup, taken: Sequence[RecordedCall], variables: Variables
@@ -245,7 +221,7 @@ class GraphChooser:
             return "the chunks of a prompt run on their own"
         if trace.checks.fails_together:
             return "an index out of range in one request would fail the others"
-        return why_batches_are_limited(gaps) or self._goal.why_not_merged(calls) or why_trace_mixes_rows(trace)
+        return why_batches_are_limited(gaps) or self._goal.why_not_merged(calls)
 
 
 def _is_ever_more(calls: Sequence[RecordedCall], place: int, axis: int) -> bool:

@@ -25,7 +25,7 @@ from .graph_choice import GraphChooser
 from .half_baseline import half_baseline
 from .joining_proof import with_joinings
 from .proof import Proof, compile_and_prove
-from .race import TimedCandidate, busiest_call, race, rank, speedup
+from .race import TimedCandidate, busiest_calls, race, rank, speedup
 from .replay import Function, Replayer, open_routes
 from .state_choice import StateChooser
 from .whole_answers import Verdict
@@ -75,7 +75,6 @@ class ModuleTuner:
         obstacle = self._recording.obstacle or self._context.why_not_exported(self._recording)
         if obstacle:
             return ModuleResult((), [Attempt(path, "export", Status.NOT_RUN, obstacle)], obstacle)
-        logger.info("Exporting %s", display_path(path))
         chooser = StateChooser(
             self._recording,
             lambda part: GraphChooser(part, self._context, self._goal, self._replayer, self._require_provable),
@@ -84,7 +83,7 @@ class ModuleTuner:
             self._goal.check_recording(self._recording)
             graphs = chooser.choose()
         except AttemptFailedError as error:
-            logger.info("  It cannot be one graph: %s", error)
+            logger.info("  It gets no graph: %s", error)
             failed = Attempt(path, "export", Status.FAILED, str(error))
             return ModuleResult((), [failed], str(error), has_a_trace=chooser.has_a_trace)
         usual = [graph for graph in graphs if graph.is_usual]
@@ -147,13 +146,16 @@ class ModuleTuner:
             raise NotRunError(f"{candidate.exact.name} is wrong already")
         if candidate.loses_precision or not (plain := proven.get(replace(candidate, conversion=None))):
             return
-        # A change that keeps the precision often gains nothing, and timing one call is far cheaper than a proof.
-        place, call = busiest_call(graphs)
-        trial = [replace(graphs[place], calls=[call], why_not_merged="it is a trial")]
+        # A change that keeps the precision often gains nothing, and timing a few calls is far cheaper than a proof.
+        rows = self._timed(plain).rows
+        place, calls = busiest_calls(graphs, rows)
+        trial = [replace(graphs[place], calls=calls, why_not_merged="it is a trial")]
         both = (replace(plain, graphs=(plain.graphs[place],)), self._tuned(trial, candidate))
-        timed = {tuned.candidate: replace(self._timed(tuned), rows=[1]) for tuned in both}
+        timed = {tuned.candidate: replace(self._timed(tuned), rows=rows) for tuned in both}
         if rank(race(timed, trial, self._replayer, self._context.target.device))[0] == plain.candidate:
-            raise NotRunError(f"on the usual call, it is not clearly faster than {plain.candidate}")
+            reason = f"on the usual calls, it is not clearly faster than {plain.candidate}"
+            logger.info("  Dropped: %s", reason)
+            raise NotRunError(reason)
 
     def _tolerance(self, candidate: Candidate) -> Tolerance | None:
         options = self._context.options

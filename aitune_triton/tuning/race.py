@@ -74,10 +74,10 @@ def rank(costs: Mapping[str, Sequence[float]]) -> list[str]:
     return ranked
 
 
-def busiest_call(graphs: Sequence[ExportedGraph]) -> tuple[int, RecordedCall]:
-    """Returns the place of the graph that is called most, and its usual call for one row."""
+def busiest_calls(graphs: Sequence[ExportedGraph], rows: Sequence[int]) -> tuple[int, list[RecordedCall]]:
+    """Returns the place of the graph that is called most, and its usual call for each number of rows."""
     place = max(range(len(graphs)), key=lambda index: _weight(graphs[index]))
-    return place, _usual_call(graphs[place].calls, 1)
+    return place, list(dict.fromkeys(_usual_call(graphs[place].calls, count) for count in rows))
 
 
 class _Timer:

@@ -112,6 +112,7 @@ def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path
         joins_calls=survey.why_not_interleaved is None
         and 1 not in (interface.max_batch_size, options.tuning.max_batch_size),
         batch_requests=model.batch_requests,
+        traces=cache if isinstance(cache, BuildCache) else None,
     )
     surveyed = SurveyedModel(model, survey, inspection, record, evaluation)
     obstacle = _declared_obstacle(declared) or why_no_ensemble(model, survey, options.tuning)

@@ -20,31 +20,31 @@ def sample_inputs(): return [torch.ones(2, 4)]
 
 
 def test_a_new_postprocess_or_a_damaged_entry(tmp_path):
-    def exports(factor):
+    def tunes(factor):
         said = build(tmp_path, linear(3, width=6) + f"def postprocess(model, y): return y * {factor}").ok().said
-        return "Exporting" in said
+        return "It agrees with PyTorch" in said
 
-    assert exports(1)
+    assert tunes(1)
     with (tmp_path / "repo" / "model" / "config.pbtxt").open("a") as config:
         config.write("# an operator was here\n")
-    assert not exports(2)
+    assert not tunes(2)
     assert "model/config.pbtxt had been edited, and was overwritten." in read_report(tmp_path)["warnings"][0]
     for graph in (cache_folder() / "tuning").rglob("model.onnx"):
         graph.write_bytes(graph.read_bytes()[:50])
-    assert exports(2)
+    assert tunes(2)
 
 
 def test_only_an_unchanged_rebuild_reuses_its_graphs(tmp_path):
-    def exports(weight, factor, *flags):
+    def tunes(weight, factor, *flags):
         torch.save(torch.tensor(float(weight)), tmp_path / "weight.pt")
         (tmp_path / "neighbour.py").write_text(f"FACTOR = {factor}")
         said = build(tmp_path, SOURCE, *flags, prepare=[without_validation]).ok().said
         with connected(tmp_path / "repo") as client:
             assert scale_of(client) == weight * factor
-        return "Exporting" in said
+        return "It agrees with PyTorch" in said
 
-    assert exports(2, 1)
-    assert not exports(2, 1)
-    assert exports(2, 1, "--no-cache")
-    assert exports(3, 1)
-    assert exports(3, 5)
+    assert tunes(2, 1)
+    assert not tunes(2, 1)
+    assert tunes(2, 1, "--no-cache")
+    assert tunes(3, 1)
+    assert tunes(3, 5)

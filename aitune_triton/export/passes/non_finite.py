@@ -148,6 +148,30 @@ class NonFinite:
         return 0 if name in _NEVER_NEGATIVE else -math.inf
 
 
+def roughly(weight: torch.Tensor) -> Values:
+    """Returns what is likely to hold for the same weight in another checkpoint too."""
+    values = _measured(weight)
+    if values.low < 0 or isinstance(weight, torch.nn.Parameter):
+        return replace(values, low=-math.inf)
+    return replace(values, low=2 * _LEAST_POSITIVE if values.low > 2 * _LEAST_POSITIVE else 0)
+
+
+def rests_on_lows(weights: Mapping[Node, torch.Tensor], assumed: Mapping[Node, Values | None]) -> bool:
+    """Tells whether NaN or inf could arise elsewhere in the weights' graph, if only this were known of them."""
+    if not weights:
+        return False
+    graph = next(iter(weights)).graph
+    exact, rough = (NonFinite(graph, weights, inputs_are_finite=True) for _ in range(2))
+    rough._known |= {node: values for node, values in assumed.items() if values is not None}
+    for node in (node for node in graph.nodes if node.op == "call_function"):
+        name = operator_name(node)
+        if exact._outside_domain(name, node.args) != rough._outside_domain(name, node.args):
+            return True
+        exact.visit(node)
+        rough.visit(node)
+    return False
+
+
 def _measured(weight: torch.Tensor) -> Values:
     if not weight.numel() or weight.is_complex() or weight.dtype == torch.bool:
         return Values()
