@@ -25,6 +25,8 @@ from ..runtime.values.wire import Array, Arrays
 
 Function = Callable[[Mapping[str, Any]], Any]
 
+_MAX_KEPT_BYTES = 128 << 20
+
 
 def as_array(tensor: torch.Tensor) -> Array:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
@@ -57,6 +59,8 @@ class Replayer:
         self._binder = Binder(signature_of(module.forward))
         self._classes = classes
         self._sees_arguments = sees_arguments
+        self._answers: dict[object, tuple[list[Node], Arrays]] = {}
+        self._room = _MAX_KEPT_BYTES
 
     def arguments(self, group: CallGroup, call: RecordedCall) -> dict[str, Any]:
         """Returns a fresh copy of a call's arguments, and puts the module in the state for that call."""
@@ -82,12 +86,21 @@ class Replayer:
     def difference(
         self, group: CallGroup, call: RecordedCall, graph: Function, tolerance: Tolerance | None
     ) -> Difference:
-        (structure, expected), (graph_structure, actual) = (
-            self._observe(f, group, call) for f in (self.in_pytorch, graph)
-        )
+        structure, expected = self._pytorchs_answer(group, call)
+        graph_structure, actual = self._observe(graph, group, call)
         if structure != graph_structure:
             return Difference(0, "the result has another structure than PyTorch's")
         return compare(expected, actual, tolerance, inner=True)
+
+    def _pytorchs_answer(self, group: CallGroup, call: RecordedCall) -> tuple[list[Node], Arrays]:
+        """Computes it once for all candidates, as far as there is room to keep it."""
+        if (key := (call, group.enter_state)) in self._answers:
+            return self._answers[key]
+        structure, arrays = self._observe(self.in_pytorch, group, call)
+        if (size := sum(array.nbytes for array in arrays.values())) <= self._room:
+            self._room -= size
+            self._answers[key] = structure, {name: array.copy() for name, array in arrays.items()}
+        return structure, arrays
 
     def _observe(self, function: Function, group: CallGroup, call: RecordedCall) -> tuple[list[Node], Arrays]:
         arguments = self.arguments(group, call)

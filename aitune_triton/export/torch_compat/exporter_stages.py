@@ -1,7 +1,8 @@
 """The stages of PyTorch's ONNX exporter, one at a time, so that our own work can go between them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -9,8 +10,11 @@ import torch
 from onnxscript import version_converter
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch.fx import Graph, map_arg
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.proxy_tensor import maybe_enable_thunkify
 from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
+from torch.onnx._internal.fx.passes import type_promotion
 
 OPSET = 20
 """Every Triton release in `releases` loads it, and so does TensorRT 10.12."""
@@ -44,7 +48,27 @@ def lower(program: Any, lowerings: Sequence[ByOperator], stock: ByOperator | Non
     running: set[Any] = set()
     for group in reversed(lowerings):
         table |= {op: _before(table.get(op), lowering, running) for op, lowering in group.items()}
-    return program.run_decompositions(table)
+    with _lazy_size_arithmetic():
+        return program.run_decompositions(table)
+
+
+@contextlib.contextmanager
+def _lazy_size_arithmetic() -> Iterator[None]:
+    """Keeps the sums by which each tensor's storage is sized out of the graph, unless a node reads them.
+
+    The tracer would add a dozen nodes for each tensor, only to delete them later.
+    """
+    make = vars(FunctionalTensor)["__new__"]
+
+    def make_lazily(*args: Any, **kwargs: Any) -> Any:
+        with maybe_enable_thunkify():
+            return make(*args, **kwargs)
+
+    FunctionalTensor.__new__ = staticmethod(make_lazily)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        FunctionalTensor.__new__ = make  # type: ignore[method-assign]
 
 
 def _before(stock: Callable[..., Any] | None, lowering: Callable[..., Any], running: set[Any]) -> Callable[..., Any]:
@@ -63,8 +87,24 @@ def _before(stock: Callable[..., Any] | None, lowering: Callable[..., Any], runn
     return lowered
 
 
+class _Promoter(type_promotion._TypePromotionInterpreter):
+    """Takes each node's result from the trace. The exporter's own pass would compute all of them again."""
+
+    def run_node(self, n: Node) -> Any:
+        if n.op != "call_function" or not isinstance(n.meta.get("val"), torch.Tensor):
+            return super().run_node(n)
+        with self._set_current_node(n):
+            if rule := type_promotion.get_type_promotion_rule(n, self.type_promotion_table):
+                self._maybe_promote_node(n, rule)
+        return n.meta["val"]
+
+
 def promote_types(program: Any) -> None:
-    _fx_passes.insert_type_promotion_nodes(program.graph_module)
+    """Inserts the casts that PyTorch makes implicitly."""
+    for part in program.graph_module.modules():
+        promotion = type_promotion.InsertTypePromotion(part)
+        promotion.interpreter = _Promoter(part, promotion.interpreter.type_promotion_table)
+        promotion.run()
 
 
 def infer_new_values(graph: Graph) -> None:
