@@ -51,7 +51,7 @@ def measure_with_gain(
             gains[str(clients)] = Ratio.of(load.throughput_rounds, eager.throughput_rounds)
         else:
             ((load,),) = measure([ours], [clients], _SECONDS_FOR_A_LOAD, window=SHORT_WINDOW_SECONDS)
-        logger.info("  Concurrency %s is done", clients)
+        logger.info("  %s rounds at concurrency %s are done", len(load.throughput_rounds), clients)
         loads.append(load)
     if gains and is_busy():  # That slows PyTorch's threads most, and so would flatter the graphs.
         gains, why_no_gain = {}, BUSY

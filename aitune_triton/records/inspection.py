@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
 
 def display_path(path: str) -> str:
-    return path or "the model"
+    """Names a module for a user. A path in brackets is one that no module of theirs has."""
+    return path.strip("()") or "the model"
 
 
 @dataclass(frozen=True)

@@ -128,8 +128,8 @@ def tune_for_serving(surveyed: SurveyedModel, context: TuningContext, obstacle: 
     heavy = glue.heavy_under(None)
     precisions = sorted({own_precision(found.module) for found in pipeline.modules.values()})
     reason = (
-        ("--layout glue" if options.layout == Layout.GLUE else None)
-        or (None if context.target.backends else f"--backend {PYTORCH}")
+        ("--layout glue was given" if options.layout == Layout.GLUE else None)
+        or (None if context.target.backends else f"only --backend {PYTORCH} was given")
         or (None if heavy else "no module is heavy at this --min-share and these depths")
         or obstacle
     )
@@ -145,7 +145,7 @@ def tune_for_serving(surveyed: SurveyedModel, context: TuningContext, obstacle: 
     if context.target.backends:
         search.run([(recording, context) for recording in glue.record(heavy)])
     else:
-        search.left_in_pytorch |= {info.object_path: f"--backend {PYTORCH}" for info in heavy}
+        search.left_in_pytorch |= {info.object_path: f"only --backend {PYTORCH} was given" for info in heavy}
     return _tuning(search, context, Layout.GLUE, reason, earlier)
 
 
@@ -174,6 +174,7 @@ def _try_ensemble(
     cut_at = {info.object_path: info.module for info in heavy}
     subject.goal = EnsembleGoal(cut_at, surveyed.survey, context.options.layout == Layout.ENSEMBLE)
     search = ModuleSearch(subject, context.options, precisions, subject.goal)
+    logger.info("Recording all of run(), to see whether it can be an ensemble")
     search.run([(recording, context) for recording in surveyed.record(pipeline, {WHOLE_RUN: step})])
     if not search.chosen:
         return search, search.left_in_pytorch[WHOLE_RUN]

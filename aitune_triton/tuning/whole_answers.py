@@ -131,7 +131,8 @@ class WholeAnswers:
         with self._in_graphs(chosen, wrong_steps if self._is_judged_by_steps(chosen) else None) as take_fallbacks:
             problem = self._subject.first_problem(tolerance, take_fallbacks)
         if problem is None and wrong_steps:
-            return Problem(f"in one step, {wrong_steps[0]}")
+            problem = Problem(f"in one step, {wrong_steps[0]}")
+        logger.info("  %s", f"No: {problem.text}" if problem else "They agree with PyTorch's")
         if problem is None:
             self.equal_share = self._subject.equal_share
         return problem
@@ -147,6 +148,7 @@ class WholeAnswers:
             except AttemptFailedError as error:
                 return Verdict(str(error))
             assert accuracy is not None
+            logger.info("  With these graphs, %s", accuracy.describe())
             self._verdicts[key] = Verdict(None if accuracy.passed else accuracy.describe(), accuracy.score)
         return self._verdicts[key]
 
