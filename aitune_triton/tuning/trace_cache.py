@@ -23,7 +23,7 @@ from ..export.trace import Trace, reads_of
 from ..host.files import is_installed_code
 from ..runtime.graphs.stateful_step import entries_passed_in
 from ..runtime.specs import Reads
-from ..runtime.state.digest import digest_of
+from ..runtime.state.digest import describe_code, digest_of
 from ..runtime.state.frozen import ENVIRONMENT_PREFIX
 from ..runtime.state.walker import Place, Scope, walk
 from .cache import BuildCache
@@ -129,13 +129,4 @@ def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
 def _users_code(codes: Iterable[CodeType]) -> list[str]:
     """Describes the code that is in no library, apart from where in its file it stands."""
     own = [code for code in codes if not (is_installed_code(code.co_filename) or "<frozen" in code.co_filename)]
-    return sorted(set(map(_describe_code, own)))
-
-
-def _describe_code(code: CodeType) -> str:
-    def describe(constant: object) -> object:
-        if isinstance(constant, CodeType):
-            return _describe_code(constant)
-        return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
-
-    return repr((code.co_name, code.co_code, code.co_names, code.co_varnames, list(map(describe, code.co_consts))))
+    return sorted({repr((code.co_name, code.co_varnames, *describe_code(code))) for code in own})
