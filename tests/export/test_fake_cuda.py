@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from aitune_triton.export.flat_module import Variables
 from aitune_triton.export.onnx_export import write_onnx
+from aitune_triton.export.passes.index_checks import add_index_checks
 from aitune_triton.export.passes.value_checks import ValueChecks
 from aitune_triton.export.trace import trace_module
 from aitune_triton.records.capture import CallGroup, RecordedCall
@@ -52,6 +53,22 @@ def test_a_trace_on_the_second_gpu_becomes_a_right_graph(module, arguments, tmp_
     answer = OnnxRunner(piece.path)({input_name(key): tensor for key, tensor in arguments.items()})
     assert device == "cuda:1"
     torch.testing.assert_close(answer[name], module(**arguments), rtol=1e-3, atol=1e-4)
+
+
+def test_a_graph_on_a_gpu_checks_an_input_that_it_uses_as_an_index():
+    """The guard does not, as that would take a wait."""
+    graph, mode = torch.fx.Graph(), FakeTensorMode()
+    ids, table = graph.placeholder("ids"), graph.placeholder("table")
+    rows = graph.call_function(torch.ops.aten.embedding.default, (table, ids))
+    flags = graph.call_function(torch.ops.aten.ones.default, ([3],))
+    graph.output((rows, flags))
+    with mode:
+        for node, shape, dtype in ((ids, [3], torch.int64), (table, [10, 2], torch.float32), (flags, [3], torch.bool)):
+            node.meta["val"] = torch.empty(shape, dtype=dtype, device="cuda:0")
+    checks = ValueChecks(graph, {ids: "ids"})
+    assert add_index_checks(graph, checks) == {0: 10}
+    assert list(checks.messages) == ["the values of 'ids' lead to an index past the end of a table of length 10"]
+    assert rows.args[1] is not ids
 
 
 def test_checks_on_two_devices_join_in_one_flag():

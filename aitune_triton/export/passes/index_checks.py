@@ -1,9 +1,9 @@
 """Keeps an index that is out of range from becoming a wrong answer, or the error of other requests.
 
 PyTorch raises on such an index. ONNX Runtime wraps a negative one and fails the whole merged batch on a large one;
-TensorRT reads zeros. An input that is used as an index gets a limit that is checked before the call. An index that
-the graph computes from values, or from sizes to look up weights, is clamped, and the graph reports, row by row,
-whether it was in range.
+TensorRT reads zeros. An input that is used as an index gets a limit that is checked before the call, unless it is
+on a GPU, where that would take a wait. Such an input, and an index that the graph computes from values, or from sizes
+to look up weights, is clamped, and the graph reports, row by row, whether it was in range.
 """
 
 from collections.abc import Iterator
@@ -63,7 +63,8 @@ def add_index_checks(graph: Graph, checks: ValueChecks, *, every: bool = False) 
             length = table if isinstance(table, int) else (table.meta["val"].shape or [1])[axis]
             if (origin := _origin(index)) in inputs and isinstance(length, int) and not (may_count_back or every):
                 limits[inputs.index(origin)] = min(length, limits.get(inputs.index(origin), length))
-                continue
+                if origin.meta["val"].is_cpu:
+                    continue
             with graph.inserting_before(node):
                 end = length if isinstance(length, int) else call(aten.sym_size.int, table, axis)
                 shifted = call(aten.add.Tensor, index, end) if may_count_back else index

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..specs import Chunking, Contract
-from .finite import names_not_finite
+from .finite import names_not_finite, read_flags
 from .guard import CHECKS_HOLD, Guard
 from .kv_cache import with_room
 from .tensors import Runner, Tensors
@@ -32,7 +32,7 @@ class ChunkRunner:
         if not guard.takes_feed(feed):
             return None
         outputs = runner(feed)
-        checks_hold = CHECKS_HOLD not in outputs or outputs[CHECKS_HOLD].all()
+        checks_hold = read_flags([outputs[CHECKS_HOLD]] if CHECKS_HOLD in outputs else [], outputs.values())
         return outputs if checks_hold and not names_not_finite(self.cache_in(outputs)) else None
 
     def cache_in(self, outputs: Tensors) -> Tensors:

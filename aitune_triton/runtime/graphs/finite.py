@@ -4,6 +4,7 @@ That matters because runtimes differ in how NaN passes through max, relu or sort
 """
 
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +22,12 @@ class _Record(NamedTuple):
 
 
 _records: dict[int, _Record] = {}
+_SUMMED = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def note_as_finite(tensor: torch.Tensor, note: object = True) -> None:
     """Spares a tensor and its views further checks, until something writes to it."""
-    if not (tensor.is_inference() or _is_known(tensor)):  # The former do not count their changes.
+    if not (tensor.is_inference() or is_known(tensor)):  # The former do not count their changes.
         key = id(tensor)
         _records[key] = _Record(weakref.ref(tensor, lambda _: _records.pop(key, None)), tensor._version, note)
 
@@ -41,7 +43,7 @@ def names_not_finite(tensors: Tensors) -> list[str]:
     names: list[str] = []
     flags: Tensors = {}
     for name, tensor in tensors.items():
-        if not tensor.is_floating_point() or _is_known(tensor):
+        if not tensor.is_floating_point() or is_known(tensor):
             continue
         if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
             flags[name] = tensor.isfinite().all()
@@ -54,6 +56,30 @@ def names_not_finite(tensors: Tensors) -> list[str]:
     return names
 
 
+def read_flags(flags: Sequence[torch.Tensor], tensors: Iterable[torch.Tensor]) -> bool:
+    """Tells whether some tensors of booleans are all true. The same wait for a GPU finds which `tensors` are finite.
+
+    What passes there is noted, so that no request of a batch has to wait for its own part again.
+    """
+    if not all(flag.all() for flag in flags if flag.is_cpu):
+        return False
+    unread = [flag for flag in flags if not (flag.is_cpu or is_known(flag))]
+    floats = [tensor for tensor in tensors if not tensor.is_cpu and tensor.dtype in _SUMMED and not is_known(tensor)]
+    if not (unread or floats):
+        return True
+    device = (unread or floats)[0].device
+    verdicts = [flag.all().reshape(1).to(device) for flag in unread]
+    if floats:
+        # A few kernels for all of a cache. A sum that overflows is only left for `names_not_finite` to look at.
+        sums = torch._foreach_norm(floats, 1, dtype=torch.float32)
+        verdicts.append(torch.stack([total.to(device) for total in sums]).isfinite())
+    passed = torch.cat(verdicts).tolist()
+    for tensor, holds in zip((*unread, *floats), passed, strict=True):
+        if holds:
+            note_as_finite(tensor)
+    return all(passed[: len(unread)])
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
     """Reads all of one tensor."""
     if not tensor.is_floating_point():
@@ -64,7 +90,8 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return b"\0" not in np.isfinite(as_numpy(tensor)).tobytes()
 
 
-def _is_known(tensor: torch.Tensor) -> bool:
+def is_known(tensor: torch.Tensor) -> bool:
+    """Tells whether a tensor, or the one that it is a view of, has passed its check and not changed since."""
     if not _records:
         return False
     return note_of(tensor) is not None or (tensor._base is not None and note_of(tensor._base) is not None)

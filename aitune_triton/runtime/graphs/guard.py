@@ -11,7 +11,7 @@ from ..specs import Contract
 from ..values.refusal import RefusedError
 from ..values.tree import Builder, Flattener
 from .cache_outputs import cache_outputs_of
-from .finite import names_not_finite, note_as_finite
+from .finite import names_not_finite, note_as_finite, read_flags
 from .tensors import Runner as Runner
 from .tensors import Tensors as Tensors
 from .tensors import as_numpy
@@ -121,6 +121,8 @@ class Guard:
         if not self.takes(sizes := sizes_of(call)):
             raise UnprovenError(self.why_not_taken(sizes))
         for index, limit in contract.index_limits:
+            if not call.tensors[index].is_cpu:  # It would take a wait, so there the graph checks this itself.
+                continue
             least, most = extremes(call.tensors[index])
             if least < 0 or most >= limit:
                 raise UnprovenError(f"the values of {contract.tensor_names[index]!r} must be from 0 to {limit - 1}")
@@ -133,9 +135,9 @@ class Guard:
     def finish(self, call: Flattener, outputs: Tensors) -> Any:
         """Write back what the module changes in its arguments, and return its result."""
         contract, outcome = self.contract, self.contract.outcome
-        if contract.value_checks and not outputs[CHECKS_HOLD].all():
-            raise UnprovenError(", or ".join(contract.value_checks))
         checked = {name: outputs[name] for name in self._finite_outputs}
+        if not read_flags([outputs[CHECKS_HOLD]] if contract.value_checks else [], checked.values()):
+            raise UnprovenError(", or ".join(contract.value_checks))
         if names_not_finite(checked):
             raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
         for name in self._finite_cache:

@@ -1,7 +1,10 @@
 """Runs an ONNX file on torch tensors."""
 
+import contextlib
 import ctypes
 import json
+import math
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +39,8 @@ class OnnxRunner:
         self._binds_memory = self._device.type == "cuda" or has_bfloat16
         self._input_names = [port.name for port in self.inputs]
         appends = self._session.get_modelmeta().custom_metadata_map.get(APPENDS_KEY)
+        self._dropped: list[Any] = []
+        """Outputs that no tensor uses any more. A kernel may still read one, so the session must not reuse it yet."""
         self._appender = None
         if appends and not self._binds_memory:
             self._appender = CacheAppender(json.loads(appends))
@@ -61,25 +66,35 @@ class OnnxRunner:
             binding.bind_input(port.name, *place, element, tuple(tensor.shape), tensor.data_ptr())
         for name in self._output_names:
             binding.bind_output(name, *place)
-        self._wait_for_torch()  # The session has its own stream.
+        self._wait_for_torch()
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        values = binding.get_outputs()
-        outputs = {port.name: self._copy_of(value, port) for port, value in zip(self.outputs, values, strict=True)}
-        self._wait_for_torch()  # The values are freed on return.
+        values = binding.get_outputs_as_ortvaluevector()
+        outputs = {port.name: self._tensor_on(values[place], port) for place, port in enumerate(self.outputs)}
+        binding.clear_binding_outputs()  # Or an output that is kept, such as logits, would keep the whole cache.
         return outputs
 
-    def _copy_of(self, value: Any, port: Port) -> torch.Tensor:
-        """Copies an output as bytes, since the builds of ONNX Runtime differ in what they give through DLPack."""
-        copy = torch.empty(value.shape(), dtype=getattr(torch, port.dtype), device=self._device)
-        if copy.nbytes and copy.is_cuda:
-            memory = torch.as_tensor(_CudaMemory(value.data_ptr(), copy.nbytes), device=self._device)
-            copy.view(-1).view(torch.uint8).copy_(memory)
-        elif copy.nbytes:
-            ctypes.memmove(copy.data_ptr(), value.data_ptr(), copy.nbytes)
-        return copy
+    def _tensor_on(self, value: Any, port: Port) -> torch.Tensor:
+        """Wraps an output's memory. It goes as bytes, since the builds of ONNX Runtime differ in their DLPack."""
+        dtype, shape = getattr(torch, port.dtype), value.shape()
+        size = math.prod(shape) * dtype.itemsize
+        if not size:
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        if self._device.type == "cuda":
+            memory: Any = _CudaMemory(value.data_ptr(), size)
+            as_bytes = torch.as_tensor(memory, device=self._device)
+        else:
+            memory = (ctypes.c_uint8 * size).from_address(value.data_ptr())
+            as_bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        weakref.finalize(memory, self._dropped.append, value)
+        return as_bytes.view(dtype).view(shape).detach()  # Its own views then have it as their base.
 
     def _wait_for_torch(self) -> None:
+        """Waits for PyTorch's stream, as the session has another, and frees the outputs that were dropped before."""
+        dropped = []
+        with contextlib.suppress(IndexError):
+            while True:
+                dropped.append(self._dropped.pop())
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
 

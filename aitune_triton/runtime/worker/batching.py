@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..graphs.cache_outputs import cache_outputs_of
+from ..graphs.finite import is_known, note_as_finite, read_flags
 from ..graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, input_name
 from ..graphs.kv_cache import is_in_a_buffer, new_cache
 from ..graphs.tensors import as_numpy
@@ -63,7 +64,8 @@ class Batcher:
         sizes = [feed[name].shape[axis] for name, axis in self._equal_axes]
         for length in self._lengths:
             first, *others = (feed[name].shape[axis] for name, axis in length.inputs)
-            may_pad = first <= length.most and not any(has_an_empty_row(feed[name]) for name in length.masks)
+            masks_on_host = [feed[name] for name in length.masks if feed[name].is_cpu]
+            may_pad = first <= length.most and not any(map(has_an_empty_row, masks_on_host))
             sizes += [0 if may_pad else first, *(other - first for other in others)]
         return (*sizes, *(repr(feed[name].item()) for name in self._numbers))
 
@@ -95,14 +97,24 @@ class Batcher:
         if not self.takes(joined):
             return None
         outputs = self._runner(joined)
-        if CHECKS_HOLD in outputs and not outputs[CHECKS_HOLD].all():
+        flags = [outputs[CHECKS_HOLD]] if CHECKS_HOLD in outputs else []
+        for length in self._lengths:
+            # A mask on a GPU is looked at only now, when there is a wait anyway.
+            padded = [name for name in length.masks if any(name in part.gaps for part in parts)]
+            flags += [_shows_something(joined[name]) for name in padded if not joined[name].is_cpu]
+        if not read_flags(flags, outputs.values()):
             return None
         return [{name: self._own_part(name, tensor, part) for name, tensor in outputs.items()} for part in parts]
 
     def _own_part(self, name: str, tensor: torch.Tensor, part: "_Part") -> torch.Tensor:
         """Returns a tensor of its own, as a request gets alone. A cache stays a view, for the next step to reuse."""
         view = tensor[part.index(name)]
-        return view if name in self._cache_outputs else view.clone(memory_format=torch.contiguous_format)
+        if name in self._cache_outputs:
+            return view
+        copy = view.clone(memory_format=torch.contiguous_format)
+        if not copy.is_cpu and is_known(tensor):
+            note_as_finite(copy)
+        return copy
 
     def _rows_and_width(self, feed: Tensors) -> tuple[int, int]:
         return feed[self._names[0]].shape[0], 1 + sum(_size_of(length, feed) for length in self._lengths)
@@ -110,7 +122,12 @@ class Batcher:
 
 def has_an_empty_row(mask: torch.Tensor) -> bool:
     """Tells whether a mask hides all of a row. Attention may then spread over all positions, the padding included."""
-    return not mask.reshape(len(mask), -1).any(1).all()
+    return not _shows_something(mask).all()
+
+
+def _shows_something(mask: torch.Tensor) -> torch.Tensor:
+    """Returns, for each row of a mask, whether it leaves any position visible."""
+    return mask.reshape(len(mask), -1).any(1).bool()
 
 
 def _size_of(length: Length, feed: Tensors) -> int:

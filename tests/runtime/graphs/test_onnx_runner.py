@@ -33,6 +33,20 @@ def test_bfloat16_goes_through_bound_memory_as_tensors_on_a_gpu_do(length, path)
         OnnxRunner(path)({"x": x.half(), "flag": x > 0})
 
 
+def test_bound_outputs_are_not_copied_and_last_as_long_as_their_views(path):
+    runner, x = OnnxRunner(path), torch.arange(64).bfloat16()
+    first = runner({"x": x, "flag": x > 0})["y"]
+    view = first[1:]
+    assert view._base is first
+    assert not first.untyped_storage().resizable()  # It is the session's memory.
+    del first
+    for _ in range(3):
+        runner({"x": -x, "flag": x > 0})
+    assert len(runner._dropped) == 2
+    del runner
+    torch.testing.assert_close(view, 2 * x[1:])
+
+
 def test_the_embedded_backend_passes_bfloat16_as_two_bytes(path):
     def two_bytes(*values):
         return torch.tensor(values).bfloat16().view(torch.int16).numpy().view(BFLOAT16)
