@@ -20,5 +20,5 @@ def print_speedup(what, eager, tuned, rounds):
 
 
 def layers_on(device):
-    """Returns the depth of a model. A CPU compiles slowly, and is there only to try the checks themselves."""
-    return 1 if device == "cpu" else 4
+    """Returns the depth of a model. Compiling takes most of the time, and a CPU only tries the checks themselves."""
+    return 1 if device == "cpu" else 2
