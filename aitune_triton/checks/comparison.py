@@ -31,7 +31,10 @@ Compare = Callable[[Arrays, Arrays], Difference]
 def compare(
     expected: Arrays, actual: Arrays, tolerance: Tolerance | None, json_names: Collection[str] = (), inner: bool = False
 ) -> Difference:
-    """Without a tolerance, values may differ freely. For `inner` tensors, `atol` grows with magnitudes above 1."""
+    """Compares two answers, output by output.
+
+    Without a tolerance, values may differ freely. For `inner` tensors, `atol` grows with magnitudes above 1.
+    """
     if expected.keys() != actual.keys():
         return Difference(0, f"the outputs are {sorted(actual)}, but PyTorch's are {sorted(expected)}")
     largest = 0.0
@@ -87,7 +90,10 @@ def _atol(tolerance: Tolerance, sizes: Array, inner: bool) -> float:
 
 
 def _floats_apart(rows: Array) -> tuple[list[Any], Array]:
-    """All but the floats, and the floats. An object's members go by their keys, whatever their order."""
+    """Splits JSON rows into their floats and all the rest.
+
+    All but the floats, and the floats. An object's members go by their keys, whatever their order.
+    """
     floats: list[float] = []
 
     def visit(value: Any) -> Any:
@@ -141,7 +147,7 @@ class Judge:
 
 
 def _compare_forms(expected: Arrays, actual: Arrays, streams: bool, json_names: Collection[str]) -> Difference:
-    """Other tokens may make an output longer or shorter, and a stream too."""
+    """Compares only names, dtypes and ranks. Other tokens may make an output longer or shorter, and a stream too."""
 
     def is_comparable(name: str) -> bool:
         if name not in expected or name not in actual:
@@ -154,7 +160,7 @@ def _compare_forms(expected: Arrays, actual: Arrays, streams: bool, json_names: 
 
 
 def as_results(answer: Arrays, interface: Interface, classes: ClassTable | None) -> list[Any]:
-    """Each response, as the user's code returned it."""
+    """Rebuilds each response of an answer as the user's code returned it."""
     from ..runtime.values.leaves import from_array, rebuild  # It imports torch, which `verify` rarely needs.
 
     def as_result(arrays: Arrays) -> Any:

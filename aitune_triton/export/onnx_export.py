@@ -82,7 +82,7 @@ def _name_ports(model: ir.Model, trace: Trace) -> None:
 
 
 def _take_numbers_as_vectors(graph: ir.Graph) -> None:
-    """Triton has no rank 0."""
+    """Gives each input of rank 0 the shape [1], as Triton has no rank 0."""
     for value in [value for value in graph.inputs if value.shape is not None and value.shape.rank() == 0]:
         squeeze = ir.node("Squeeze", [None], name=f"{value.name}/squeeze")
         (number,) = squeeze.outputs

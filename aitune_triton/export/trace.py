@@ -135,7 +135,7 @@ def reads_of(module: torch.nn.Module, observation: Observation) -> Reads:
 def _run_eagerly(
     module: torch.nn.Module, group: CallGroup, call: RecordedCall, classes: ClassTable, watcher: Any
 ) -> None:
-    """`watcher` is a context manager."""
+    """Replays a recorded call in PyTorch, inside the context manager `watcher`."""
     group.enter_state()
     arguments = rebuild_call(group.signature, call.tensors(), call.numbers, classes)
     binder = Binder(signature_of(module.forward))

@@ -93,7 +93,7 @@ class Choices:
 
     @property
     def could_batch_requests(self) -> bool:
-        """The user has not set `batch_requests`, though its claim holds."""
+        """Whether the user has not set `batch_requests`, though its claim holds."""
         return self.survey.allows_batch_requests and not self.batch_requests and max(self.options.concurrency) > 1
 
     @property

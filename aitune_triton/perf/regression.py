@@ -79,5 +79,5 @@ def _against(load: Load, baseline: Load, max_regression: float) -> Iterator[Chec
 
 
 def _noise(rounds: Sequence[float]) -> float:
-    """Half the range of the rounds, as a part of their median."""
+    """Returns half the range of the rounds, as a part of their median."""
     return (max(rounds) - min(rounds)) / 2 / statistics.median(rounds) if rounds else 0

@@ -81,7 +81,7 @@ class RecordedCall:
 
     @property
     def is_wanted(self) -> bool:
-        """It is worth a graph of its own."""
+        """Whether the call is worth a graph of its own."""
         return self.must_answer or self.is_beyond
 
     @property

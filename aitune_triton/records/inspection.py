@@ -54,7 +54,7 @@ class Inspection:
     """The modules that each one calls; under None, those called from outside any module."""
 
     def get_modules(self, min_execution_percentage: float | None = None, limit: int | None = None) -> list[ModuleInfo]:
-        """The topmost modules that ran, slowest first. The threshold is a fraction of 1."""
+        """Returns the topmost modules that ran, slowest first. The threshold is a fraction of 1."""
         if not 0 <= (min_execution_percentage or 0) <= 1:
             raise ValueError("min_execution_percentage is a fraction from 0 to 1")
         heavy = heavy_modules(self, None, min_execution_percentage or 0)
@@ -87,7 +87,7 @@ def heavy_modules(inspection: Inspection, caller: str | None, min_share: float) 
 
 
 def module_rows(inspection: Inspection) -> tuple[dict[str, Any], ...]:
-    """The modules as JSON."""
+    """Returns the modules as JSON."""
     return tuple(
         {f.name: getattr(info, f.name) for f in fields(info) if f.repr}
         | {"average_execution_time": info.average_execution_time, "parent": info.parent and info.parent.object_path}

@@ -105,7 +105,7 @@ class TuneOptions:
 
     @property
     def allows_pytorch(self) -> bool:
-        """PyTorch is a candidate, and so is a glue that runs graphs in its own process."""
+        """Whether PyTorch is a candidate, and so a glue that runs graphs in its own process too."""
         return (not self.backends or PYTORCH in self.backends) and self.layout != Layout.ENSEMBLE
 
 

@@ -18,7 +18,10 @@ _SIGN = "<!-- Written by aitune-triton. -->"
 
 
 def report_file(folder: Path, name: str, repository: Path) -> Path:
-    """The JSON file for an entry's report. `report.json` belongs to the first entry, for as long as that exists."""
+    """Returns the JSON file for an entry's report.
+
+    `report.json` belongs to the first entry, for as long as that exists.
+    """
     own, first = folder / f"report-{name}.json", _read_if_ours(folder / "report.json")
     if first is None or first.name == name:
         return own if first is None and own.exists() else folder / "report.json"
@@ -27,7 +30,10 @@ def report_file(folder: Path, name: str, repository: Path) -> Path:
 
 
 def file_for_a_failure(file: Path) -> Path:
-    """A build that fails publishes nothing, so the report of what is still served has to stay."""
+    """Returns where a failed build's report goes.
+
+    A build that fails publishes nothing, so the report of what is still served has to stay.
+    """
     earlier = _read_if_ours(file)
     return file if earlier is None or earlier.failure else _failure_beside(file)
 
@@ -38,7 +44,10 @@ def remove_failure_beside(file: Path) -> None:
 
 
 def require_own_reports(file: Path) -> None:
-    """The default folder is the user's own, where a file of these names may be theirs."""
+    """Raises if writing a report would replace a file of the user's.
+
+    The default folder is the user's own, where a file of these names may be theirs.
+    """
     for path in (*_with_each_suffix(file), *_with_each_suffix(_failure_beside(file))):
         if path.exists() and not (path.is_file() and _is_ours(path)):
             raise BadInputError(f"{path} is not a report of aitune-triton, and would be lost. Choose a --report-dir.")
@@ -69,7 +78,7 @@ def _is_ours(path: Path) -> bool:
 
 
 def write_reports(report: Report, file: Path, junit: Path | None = None) -> None:
-    """`file` is the JSON one. The others go beside it."""
+    """Writes the JSON report to `file`, and the Markdown and HTML ones beside it."""
     words = {"findings": findings, "ratio": describe_ratio, "module_name": display_path}
     markdown = render("report.md.j2", report=report, **words)
     pictures = {
@@ -88,7 +97,7 @@ def write_reports(report: Report, file: Path, junit: Path | None = None) -> None
 
 
 def _replace(path: Path, text: str) -> None:
-    """A full disk must not leave half a baseline."""
+    """Replaces a file by one rename, as a full disk must not leave half a baseline."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

@@ -35,7 +35,7 @@ class ExportedGraph:
 
     @property
     def is_usual(self) -> bool:
-        """Requests like the samples reach it."""
+        """Whether requests like the samples reach this graph."""
         return any(call.must_answer for call in self.calls)
 
     @property
@@ -46,13 +46,13 @@ class ExportedGraph:
         return any(limit is None or limit > _LONG for limit in limits)
 
     def closed_around(self, calls: Sequence[RecordedCall]) -> "ExportedGraph":
-        """The same, for no sizes beyond those of these calls."""
+        """Returns the same graph, held to the sizes of these calls."""
         *ranges, number_ranges = size_ranges([call.sizes for call in calls])
         contract = replace(self.contract, ranges=tuple(ranges), number_ranges=number_ranges, proven=tuple(ranges))
         return replace(self, contract=contract, calls=calls)
 
     def assuming(self, conditions: Sequence[str]) -> "ExportedGraph":
-        """The same, under further conditions that name its inputs, as a compiler gives them."""
+        """Returns the same graph under further conditions, which name its inputs as a compiler does."""
         if not conditions:
             return self
         for place, name in enumerate(self.contract.tensor_names):
@@ -89,7 +89,7 @@ def why_batches_are_limited(gaps: Sequence[str]) -> str | None:
 def open_contract(
     trace: Trace, group: CallGroup, calls: Sequence[RecordedCall], variables: Variables, conditions: Sequence[str]
 ) -> Contract:
-    """It takes every size that the trace allows, but for those that `dynamic_shapes` rules out."""
+    """Returns a contract for every size that the trace allows, but for those that `dynamic_shapes` rules out."""
     *proven, seen_numbers = size_ranges([call.sizes for call in calls])
     ranges = [list(axes) for axes in proven]
     for place, axis in (axis for axis in variables.axes if axis[0] < len(ranges)):

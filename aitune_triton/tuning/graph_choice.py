@@ -40,7 +40,7 @@ class NumbersAs(enum.Enum):
 
 
 def choose_variables(group: CallGroup, calls: Sequence[RecordedCall], numbers_as: NumbersAs) -> Variables:
-    """A number that is not an input gets its commonest value among `calls`."""
+    """Decides which axes and numbers a trace leaves open. Any other number gets its commonest value in `calls`."""
     seen, number_place = [call.sizes for call in group.calls], len(group.tensor_names)
     varying = varying_axes(seen)
     numbers = [index for place, index in varying if place == number_place]
@@ -84,7 +84,7 @@ class GraphChooser:
         return self._tracer.has_a_trace
 
     def choose(self) -> list[ExportedGraph]:
-        """Those that the samples need come first."""
+        """Exports the graphs that the module needs, those for the samples first."""
         groups = [with_later_steps(group, self._replayer, self._context.classes) for group in self._recording.groups]
         groups.sort(key=lambda group: -_weight(group.calls))
         total, lost = sum(_weight(group.calls) for group in groups), 0
@@ -108,7 +108,7 @@ class GraphChooser:
         return [call for call in group.calls if call not in taken]
 
     def _take_other_sizes(self, group: CallGroup) -> None:
-        """Beyond the samples, and between them."""
+        """Exports graphs for the sizes beyond the samples, and between them."""
         lengths = [(place, axis) for place, axis in varying_axes([call.shapes for call in group.calls]) if axis]
         # A graph for a length of 1 alone would add a whole export to the build, and PyTorch is quick on so little.
         beyond = [c for c in self._left(group) if c.is_beyond and all(c.shapes[n][axis] > 1 for n, axis in lengths)]
@@ -119,7 +119,7 @@ class GraphChooser:
                 return
 
     def _take_joined_calls(self) -> None:
-        """A failure leaves no call in PyTorch. The report then says that the calls are not joined."""
+        """Exports a graph for batches of a loop's calls. If that fails, the report says that they are not batched."""
         is_exported = any(call.weight > 1 for graph in self._graphs for call in graph.calls)
         count = max(_MIN_JOINED_REQUESTS, self._context.merged_rows)
         if is_exported and (group := joined_calls(self._recording, self._replayer, self._context.classes, count)):
@@ -137,7 +137,7 @@ class GraphChooser:
         self.gaps = gaps
 
     def _take_all(self, group: CallGroup, needed: list[RecordedCall]) -> bool:
-        """Whether that went without a failure."""
+        """Exports graphs until the needed calls are all taken. Returns whether that went without a failure."""
         ways, gaps_before = list(NumbersAs), len(self.gaps)
         while needed and group not in self._given_up:
             if len(self._graphs) == self._goal.most_graphs:
@@ -165,7 +165,10 @@ class GraphChooser:
         calls = _fitting(list(dict.fromkeys([*self._left(group), *needed])), variables)
 
         def preference(call: RecordedCall) -> tuple[object, ...]:
-            """Sizes of 1, and sizes that are equal by chance, lead a trace to assume that they stay so."""
+            """Ranks a call as the example for a trace.
+
+            Sizes of 1, and sizes that are equal by chance, lead a trace to assume that they stay so.
+            """
             sizes = [call.sizes[place][axis] for place, axis in variables.axes]
             return call not in needed, sizes.count(1), not call.typical, -len(set(sizes)), call.elements
 
@@ -202,7 +205,10 @@ class GraphChooser:
     def _require_worthwhile(
         self, trace: Trace, group: CallGroup, taken: Sequence[RecordedCall], variables: Variables
     ) -> None:
-        """A graph for each size is worth it only for a few sizes, or where there are no parts to tune instead."""
+        """Raises if a trace fixes so many sizes that a graph for each is not worth it.
+
+        A graph for each size is worth it only for a few sizes, or where there are no parts to tune instead.
+        """
         if any(axis or place == len(group.tensor_names) for place, axis in varying_axes([c.sizes for c in taken])):
             return  # A cache that is full stays the same size, while its position moves on.
         texts = {condition.text for condition in trace.conditions()}
@@ -229,7 +235,7 @@ def _is_ever_more(calls: Sequence[RecordedCall], place: int, axis: int) -> bool:
 
 
 def _fitting(calls: Sequence[RecordedCall], variables: Variables) -> list[RecordedCall]:
-    """Those with the sizes and numbers that a trace with these variables fixes."""
+    """Returns the calls that have the sizes and numbers which a trace with these variables fixes."""
     fixed_at_1 = set(varying_axes([call.shapes for call in calls])) - set(variables.axes)
     return [
         call
@@ -246,7 +252,7 @@ def _weight(calls: Sequence[RecordedCall]) -> int:
 def _choices(
     conditions: Sequence[Condition], calls: Sequence[RecordedCall]
 ) -> Iterator[tuple[list[str], list[RecordedCall]]]:
-    """The conditions and the calls that meet them: first with those about layout lifted, then as the trace has them."""
+    """Yields conditions and the calls that meet them: first with those about layout lifted, then as traced."""
     relaxed = [condition.relaxed([call.sizes for call in calls]) for condition in conditions]
     strict = [condition.text for condition in conditions]
     for texts in [relaxed] if relaxed == strict else [relaxed, strict]:

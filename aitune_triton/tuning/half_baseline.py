@@ -19,7 +19,7 @@ _NAME = f"{PYTORCH} fp16"
 def half_baseline(
     path: str, graphs: Sequence[ExportedGraph], replayer: Replayer, rows: Sequence[int], device: str
 ) -> Attempt:
-    """Under autocast, which leaves the user's module as it is."""
+    """Times PyTorch in half precision, under autocast, which leaves the user's module as it is."""
     kind = torch.device(device).type
 
     def in_half(arguments: Mapping[str, Any]) -> Any:

@@ -122,7 +122,7 @@ class _Ensemble(_Glue):
 
 
 def tune_for_serving(surveyed: SurveyedModel, context: TuningContext, obstacle: str | None) -> Tuning:
-    """`obstacle` is what the caller knows to rule out an ensemble."""
+    """Tunes the model as an ensemble or as a glue. `obstacle` is what the caller knows to rule out an ensemble."""
     options, pipeline = context.options, surveyed.model.pipeline
     glue = _Glue(surveyed, options, pipeline)
     heavy = glue.heavy_under(None)
@@ -150,7 +150,7 @@ def tune_for_serving(surveyed: SurveyedModel, context: TuningContext, obstacle: 
 
 
 def gives_pytorchs_answers(surveyed: SurveyedModel, context: TuningContext, tuning: Tuning) -> bool:
-    """For graphs that an earlier build tuned."""
+    """Tells whether graphs that an earlier build tuned still give PyTorch's answers."""
     pipeline, step = through_run_step(surveyed.model.pipeline)
     modules = {path: found.module for path, found in surveyed.model.pipeline.modules.items()} | {WHOLE_RUN: step}
     proxies = [
@@ -168,7 +168,7 @@ def gives_pytorchs_answers(surveyed: SurveyedModel, context: TuningContext, tuni
 def _try_ensemble(
     surveyed: SurveyedModel, context: TuningContext, heavy: Sequence[ModuleInfo], precisions: Sequence[str]
 ) -> tuple[ModuleSearch, str | None]:
-    """The search, and why its result is no ensemble."""
+    """Tunes all of `run` as one module. Returns the search, and why its result is no ensemble, if it is not."""
     pipeline, step = through_run_step(surveyed.model.pipeline)
     subject = _Ensemble(surveyed, context.options, pipeline)
     cut_at = {info.object_path: info.module for info in heavy}

@@ -189,7 +189,10 @@ class ModuleTuner:
         return outcome
 
     def _as_far_as_exact(self, graph: ExportedGraph, candidate: Candidate) -> ExportedGraph:
-        """A lower precision takes no size at which full precision was wrong, which its own tolerance may hide."""
+        """Holds a lower precision to the sizes at which full precision was right.
+
+        Its own tolerance may hide a fault.
+        """
         exact = self._proofs.get((graph, candidate.exact)) if candidate.loses_precision else None
         if not isinstance(exact, Proof):
             return graph
@@ -240,7 +243,10 @@ class ModuleTuner:
         return replace(tuned, graphs=(*tuned.graphs, *backups))
 
     def _rank(self, proven: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
-        """Those that failed end to end are timed too, so that the report can show what accuracy costs."""
+        """Times the proven candidates, and returns them best first.
+
+        Those that failed end to end are timed too, so that the report can show what accuracy costs.
+        """
         target, costs = self._context.target, {}
         races_pytorch = target.races_pytorch and self._goal.is_optional
         if races_pytorch or len(proven) > 1:

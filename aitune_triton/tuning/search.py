@@ -99,7 +99,10 @@ class ModuleSearch:
         return self._tried[path]
 
     def _tune(self, recording: Recording, context: TuningContext) -> bool:
-        """Whether that settles it. Where the whole is not worth a graph, its parts are worth one even less."""
+        """Tunes one module. Returns False if its children should be tried instead.
+
+        Where the whole is not worth a graph, its parts are worth one even less.
+        """
         path = recording.path
         self._tried[path] = (recording, context)
         with lending(recording.module):
@@ -119,7 +122,10 @@ class ModuleSearch:
         self._notes[path] = [_gap_note(path, gap) for gap in result.gaps]
 
     def _call_on_reserves(self) -> bool:
-        """On the modules that no other backend took, from the top down. Whether any was taken."""
+        """Tries the reserve backends on the modules that no other took, from the top down.
+
+        Returns whether any was taken.
+        """
         count = len(self._ranked)
         for path in self._traced_in_vain:
             recording, context = self._tried[path]
@@ -165,7 +171,7 @@ class ModuleSearch:
         return dropped
 
     def _hold_to_samples(self, problem: Problem) -> bool:
-        """Whether any graph took more than that."""
+        """Narrows the graphs to the samples' sizes. Returns whether any took more than those."""
         wide = [path for path, ranked in self._ranked.items() if ranked[0].within_samples]
         for path in wide:
             best = self._ranked[path][0]
@@ -174,7 +180,7 @@ class ModuleSearch:
         return bool(wide)
 
     def _culprit(self) -> str:
-        """The roughest module whose next candidate, or PyTorch, cures the whole; else the roughest."""
+        """Returns the least accurate module, preferring one whose next candidate, or PyTorch, cures the whole."""
 
         def is_cure(path: str) -> bool:
             return not self._first_problem(self._ranked | {path: self._ranked[path][1:]})

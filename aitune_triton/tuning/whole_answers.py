@@ -55,13 +55,13 @@ class Subject(Protocol):
 
     @property
     def own_score(self) -> float | None:
-        """PyTorch's, by the user's gate. None without one."""
+        """PyTorch's own score by the user's gate, or None without one."""
 
     def accuracy(self) -> Accuracy | None:
-        """With the graphs in place. None without a gate."""
+        """Returns the gate's score with the graphs in place, or None without a gate."""
 
     def parts_of(self, recordings: Sequence[Recording], context: TuningContext) -> list[Recording]:
-        """The modules to try in place of these."""
+        """Returns the modules to try in place of these."""
 
     def first_problem(self, tolerance: Tolerance | None, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
         """Runs it with the graphs in place. `take_fallbacks` says why calls ran in PyTorch since it was last asked."""
@@ -93,7 +93,7 @@ class WholeAnswers:
         return Problem(text) if (text := self._gates_verdict(chosen).problem) else None
 
     def try_out(self, tuned: TunedModule) -> Verdict:
-        """With only this module tuned. Sizes beyond the samples are left to `first_problem`."""
+        """Checks whole answers with only this module tuned. Sizes beyond the samples are left to `first_problem`."""
         # Under a gate, this is the only place where single answers are held to a tolerance.
         if not self._loses_precision([tuned]) and self._subject.own_score is None:
             return Verdict()

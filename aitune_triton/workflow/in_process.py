@@ -39,7 +39,7 @@ class LiveSubject:
         self._calls: list[tuple[Pipeline, dict[str, Any], Arrays]] = []
 
     def run_dataset(self, pipeline: Pipeline, samples: Iterable[Any]) -> None:
-        """That records it. PyTorch's answers to its first calls are kept."""
+        """Runs the samples, which records the modules' calls. Keeps PyTorch's answers to the first few."""
         for number, sample in enumerate(itertools.islice(samples, MOST_SAMPLES), 1):
             arguments = bind_sample(pipeline, sample, number)
             with user_code(f"on sample {number}"):
@@ -82,7 +82,7 @@ def _answer(pipeline: Pipeline, arguments: dict[str, Any]) -> Arrays:
 
 
 def _record_children(parent: Recording, context: TuningContext) -> Iterator[Recording]:
-    """By making the parent's recorded calls again."""
+    """Records a module's children, by making the parent's recorded calls again."""
 
     def callable_children(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
         for name, child in module.named_children():

@@ -59,7 +59,7 @@ def move_together(first: Axis, second: Axis, requests: Sequence[Arrays]) -> bool
 
 
 def one_of_each_form(requests: Sequence[Arrays]) -> list[Arrays]:
-    """One request for each set of inputs and flags; one that is not empty, where there is a choice."""
+    """Picks one request for each set of inputs and flags; one that is not empty, where there is a choice."""
     forms: dict[Hashable, Arrays] = {}
     for request in sorted(
         requests, key=lambda r: not all(array.size and size_in_bytes({"": array}) for array in r.values())
@@ -107,7 +107,7 @@ class ProbeMaker:
         yield from _edge_values(fullest)
 
     def directions(self) -> Iterator[Direction]:
-        """Each dynamic axis and each text, in the fullest request that has it."""
+        """Yields each dynamic axis and each text, in the fullest request that has it."""
         largest_first = sorted(self._samples, key=lambda request: (-len(request), -size_in_bytes(request)))
         declared = {(bound.input, bound.axis) for bound in self._interface.bounds}
         for axes, (_, high) in self._ranges.items():
@@ -226,7 +226,7 @@ class ProbeMaker:
 
 
 def _with_a_zero(array: Array) -> Array:
-    """A library skips a mask that is all ones, and so would take one of any size."""
+    """Puts a zero into an array of ones. A library skips a mask that is all ones, and so would take one of any size."""
     if array.ndim < 2 or not array.size or array.dtype == object or (array != 1).any():
         return array
     marked = array.copy()

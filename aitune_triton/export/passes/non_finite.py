@@ -67,7 +67,7 @@ class NonFinite:
         return self._known.get(argument, Values())
 
     def rule_out(self, node: Node, *, inf: bool) -> None:
-        """A check has ruled out NaN there, and perhaps inf."""
+        """Notes that a check has ruled out NaN at a node, and perhaps inf."""
         self._known[node] = replace(self[node], nan=False, inf=self[node].inf and not inf)
 
     def same_as(self, node: Node, original: Node) -> None:
@@ -109,7 +109,7 @@ class NonFinite:
         return Values(self._low(name, node), nan or makes_nan or (inf and minds_inf), makes_inf or stays_inf)
 
     def _outside_domain(self, name: str, args: Any) -> tuple[bool, bool]:
-        """Whether it can make NaN, and inf, from finite values."""
+        """Tells whether an operator can make NaN, and whether inf, from finite values."""
         first = self[args[0]] if args and isinstance(args[0], Node | int | float) else Values()
         match name:
             case "div" | "true_divide" | "truediv" | "fmod":
@@ -180,7 +180,7 @@ def _measured(weight: torch.Tensor) -> Values:
 
 
 def _attention_behind_mask(node: Node) -> tuple[Node, Node] | None:
-    """The scores and values of an attention whose fully masked rows, the ones that are NaN, become zeros here."""
+    """Returns the scores and values of an attention whose fully masked rows, which are NaN, become zeros here."""
 
     def made_by(found: Any, *names: str) -> Any:
         return found.args if isinstance(found, Node) and operator_name(found) in names else (None, None, None)

@@ -27,7 +27,7 @@ ByOperator = Mapping[Any, Callable[..., Any]]
 
 @functools.cache
 def _stock_registry() -> Any:
-    """Filling it takes longer than exporting a small module."""
+    """Returns the exporter's translations, once: listing them takes longer than exporting a small module."""
     return _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
 
 
@@ -38,12 +38,12 @@ def _stock_decompositions() -> ByOperator:
 
 
 def decompose(program: Any, lowerings: Sequence[ByOperator], translations: ByOperator) -> Any:
-    """A program that writes nothing in place, and holds only operators that have a translation."""
+    """Returns a program that writes nothing in place, and holds only operators that have a translation."""
     return lower(program, lowerings, {op: way for op, way in _stock_decompositions().items() if op not in translations})
 
 
 def lower(program: Any, lowerings: Sequence[ByOperator], stock: ByOperator | None = None) -> Any:
-    """A program that writes nothing in place."""
+    """Applies the lowerings, and returns a program that writes nothing in place."""
     table = dict(stock or {})
     running: set[Any] = set()
     for group in reversed(lowerings):
@@ -72,7 +72,7 @@ def _lazy_size_arithmetic() -> Iterator[None]:
 
 
 def _before(stock: Callable[..., Any] | None, lowering: Callable[..., Any], running: set[Any]) -> Callable[..., Any]:
-    """What came before, in the end the exporter's own way, applies where the lowering declines or uses itself."""
+    """Puts a lowering in front of an earlier one, which applies where it declines or uses its own operator."""
 
     def lowered(*args: Any, **kwargs: Any) -> Any:
         result = NotImplemented

@@ -20,14 +20,17 @@ _OTHER_STRUCTURE = "no graph takes arguments of this structure"
 
 
 def unusual_mode(device: str) -> str | None:
-    """Why a graph cannot stand for the module in the caller's present mode."""
+    """Says why a graph cannot stand for a module in the caller's present mode, or returns None."""
     if torch.is_autocast_enabled(device):
         return "it is called under autocast"
     return "it is called with gradients enabled" if torch.is_grad_enabled() else None
 
 
 class Proxy(ForwardStandIn):
-    """Any call that no graph may answer runs in PyTorch, and `on_fallback` is told why."""
+    """Takes the place of a module's `forward`, and answers from a graph.
+
+    Any call that no graph may answer runs in PyTorch, and `on_fallback` is told why.
+    """
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class Proxy(ForwardStandIn):
         return self.original(*args, **kwargs)
 
     def through_graph(self, arguments: Mapping[str, Any]) -> Any:
+        """Answers a call with a graph, or raises `UnprovenError` with the reason why none may."""
         if reason := unusual_mode(self._device):
             raise UnprovenError(reason)
         if tuple(arguments) not in self._names:  # Known before any of them is taken apart.

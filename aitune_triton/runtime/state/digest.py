@@ -30,7 +30,10 @@ def digest_of(places: Iterable[Place], reads_all_values: bool = False) -> str:
 
 
 def _has_identity(value: Any) -> bool:
-    """Code is known by its name. A bound method is a new object each time that it is looked up."""
+    """Tells whether a value can be known by its id.
+
+    Code is known by its name. A bound method is a new object each time that it is looked up.
+    """
     return not issubclass(type(value), types.MethodType | types.BuiltinFunctionType | types.ModuleType | type)
 
 

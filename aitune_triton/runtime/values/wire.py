@@ -50,7 +50,10 @@ def to_wire(arrays: Arrays, batches: bool) -> Arrays:
 
 
 def input_shape(field: Field, interface: Interface) -> Shape:
-    """As the entry declares it. Beside a value that is sent once, the rows of a column may lie along axis 1."""
+    """Returns an input's shape as the entry declares it.
+
+    Beside a value that is sent once, the rows of a column may lie along axis 1.
+    """
     if interface.takes_values_once and len(field.shape) == 1:
         return (-1, -1)
     return wire_shape(field.shape, interface.max_batch_size > 0)
@@ -132,7 +135,7 @@ def numpy_dtype(field: Field) -> str:
 
 
 def _check_rows(request: Arrays, most: int) -> None:
-    """Triton checks only axis 0."""
+    """Refuses a request with too many rows, or with unequal numbers of them. Triton checks only axis 0."""
     rows = count_rows(request)
     for name, array in request.items():
         if array.ndim and not 1 <= len(array) <= most:
@@ -154,7 +157,10 @@ def _checked_size(array: Array, field: Field, interface: Interface) -> int:
 
 
 def response_to_wire(arrays: Arrays, rows: int, interface: Interface) -> Arrays:
-    """Triton checks neither the dtypes nor the rows of a response, and a client would trust both."""
+    """Checks a response, and gives it the wire's shapes.
+
+    Triton checks neither the dtypes nor the rows of a response, and a client would trust both.
+    """
     batches = interface.max_batch_size > 0
     for field in interface.outputs:
         if (array := arrays.get(field.name)) is None:

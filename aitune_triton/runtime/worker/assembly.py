@@ -43,7 +43,10 @@ def assemble(
     time_limit: float,
     copies_weights: bool = False,
 ) -> Runtime:
-    """With `copies_weights`, a write into any weight can be undone, for twice the memory."""
+    """Puts together all that a worker needs to answer requests.
+
+    With `copies_weights`, a write into any weight can be undone, for twice the memory.
+    """
     source, turns = folder / SOURCE_FOLDER, Turns(link, board, time_limit)
     make_first_call(pipeline, serving, folder, source)
     budget, routed = cache_budget(serving.device, serving.instances), pipeline

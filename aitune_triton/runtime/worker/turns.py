@@ -95,6 +95,7 @@ class Turns:
         return not (self._scheduler.in_flight or self._scheduler.queued)
 
     def submit(self, request: Request) -> None:
+        """Checks a request from the relay, and queues it for a turn."""
         try:
             request = self._job.read(request)
         except Exception as error:  # It is the request's answer.
@@ -272,6 +273,7 @@ class Turns:
             self._board[request.slot] = Activity(runs_python, runs_graph, since + self._time_limit - task.own_seconds)
 
     def _wait_in(self, task: RequestTask, call: GraphCall) -> None:
+        """Waits until a graph's call is done and its task has the turn again. It may run the batch itself meanwhile."""
         while not (call.is_done and (task.state is State.RUNNING or task.is_over)):
             if batch := call.to_lead:
                 call.to_lead = None
@@ -338,6 +340,7 @@ class Turns:
         return self._job.answer(task.requests)
 
     def _run(self, task: RequestTask) -> None:
+        """Runs one task in this thread, sends its answer, and undoes its changes to the model."""
         task.begin()
         set_up_request_thread()
         outcome: list[Arrays] | BaseException
