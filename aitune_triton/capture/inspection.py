@@ -17,13 +17,13 @@ from .observing import observe
 logger = logging.getLogger(__name__)
 
 
-class _Timer(ForwardStandIn):
+class _TimedForward(ForwardStandIn):
     """Not a hook: some modules leave their fast path when they see one."""
 
     def __init__(
         self,
         found: FoundModule,
-        running: list["_Timer"],
+        running: list["_TimedForward"],
         edges: dict[tuple[str | None, str], None],
         clock: Callable[[], float],
     ) -> None:
@@ -64,9 +64,11 @@ def inspect_modules(
     clock: Callable[[], float],
 ) -> Inspection:
     found = find_modules(model)
-    running: list[_Timer] = []
+    running: list[_TimedForward] = []
     edges: dict[tuple[str | None, str], None] = {}
-    timers = {path: _Timer(module, running, edges, clock) for path, module in found.items() if module.depth in depths}
+    timers = {
+        path: _TimedForward(module, running, edges, clock) for path, module in found.items() if module.depth in depths
+    }
     with torch.no_grad():
         for call in warmups:
             call()
@@ -92,7 +94,7 @@ def _seconds_of(call: Callable[[], object], clock: Callable[[], float]) -> float
     return clock() - start
 
 
-def _describe(timer: _Timer, parent: ModuleInfo | None, total: float) -> ModuleInfo:
+def _describe(timer: _TimedForward, parent: ModuleInfo | None, total: float) -> ModuleInfo:
     module = timer.module
     parameters = list(module.parameters())
     return ModuleInfo(

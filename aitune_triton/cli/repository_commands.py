@@ -111,8 +111,9 @@ def verify(
 
     for manifest, validation in verifying.verify(repository, url, tritonserver, name, model_version, requests):
         click.echo(f"{manifest.name}, version {manifest.version}: {findings.validation(validation)}")
-        for refusal in validation.refused if requests else ():
-            click.echo(f"  Refused: {refusal}")
+        if requests:
+            for refusal in validation.refused:
+                click.echo(f"  Refused: {refusal}")
 
 
 @click.command()

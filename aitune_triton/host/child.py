@@ -32,7 +32,8 @@ def run_in_child(function: Callable[..., T], *args: Any, seconds: float) -> T:
             raise AttemptFailedError(f"it was stopped after {seconds:g} s") from None
         if done.returncode < 0:
             name = signal.Signals(-done.returncode).name
-            raise AttemptFailedError(f"its process was ended by {name}" + " (out of memory?)" * (name == "SIGKILL"))
+            guess = " (out of memory?)" if name == "SIGKILL" else ""
+            raise AttemptFailedError(f"its process was ended by {name}{guess}")
         if done.returncode:
             last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             require_sound_storage(last_words)

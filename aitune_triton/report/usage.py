@@ -45,8 +45,13 @@ def describe_usage(
 
 
 def _tensor(field: Field, shape: Shape) -> WireTensor:
-    remarks = ["optional"] * field.optional + ["one value a request"] * (not field.shape)
-    remarks += ["one JSON text a row"] * (field.kind == Kind.JSON_ROWS)
+    remarks = []
+    if field.optional:
+        remarks.append("optional")
+    if not field.shape:
+        remarks.append("one value a request")
+    if field.kind == Kind.JSON_ROWS:
+        remarks.append("one JSON text a row")
     return WireTensor(field.name, DTYPES[field.dtype].wire, shape, ", ".join(remarks))
 
 

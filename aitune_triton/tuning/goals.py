@@ -83,19 +83,21 @@ class EnsembleGoal(Goal):
             text = describe_condition(condition.text, group.tensor_names, group.number_names)
             place = f" ({condition.place})" if condition.place else ""
             raise AttemptFailedError(f"the code depends on sizes: {text}{place}")
-        for path, count in collections.Counter(path for path, _ in trace.taps).items() if self.is_optional else ():
-            if count > _MAX_STEPS_PER_MODULE:
-                raise AttemptFailedError(
-                    f"{path or 'the model'} runs {count} times, and each step would hold its weights"
-                )
+        if self.is_optional:
+            for path, count in collections.Counter(path for path, _ in trace.taps).items():
+                if count > _MAX_STEPS_PER_MODULE:
+                    raise AttemptFailedError(
+                        f"{path or 'the model'} runs {count} times, and each step would hold its weights"
+                    )
 
     def _leaves_sizes_out(self, condition: str, moving: Sequence[Family], base: RecordedCall) -> bool:
         if conditions_with_gaps([condition], moving, base.sizes):
             return True
-        for family in moving if self.is_optional else ():
-            _, highest = family.reach(lambda sizes: satisfies(sizes, [condition]), base.sizes)
-            if highest is not None and not (self._model_has_limit and highest == family.high):
-                return True
+        if self.is_optional:
+            for family in moving:
+                _, highest = family.reach(lambda sizes: satisfies(sizes, [condition]), base.sizes)
+                if highest is not None and not (self._model_has_limit and highest == family.high):
+                    return True
         return False
 
     def why_not_merged(self, calls: Sequence[RecordedCall]) -> str | None:

@@ -95,8 +95,9 @@ class GraphChooser:
                 break
         if not self._graphs or lost * 2 > total:
             raise AttemptFailedError(self.gaps[-1] if self.gaps else "only probes beyond the samples call it")
-        for group in groups if self._goal.most_graphs > 1 else ():
-            self._take_other_sizes(group)
+        if self._goal.most_graphs > 1:
+            for group in groups:
+                self._take_other_sizes(group)
         if self._context.joins_calls and self._goal.most_graphs > 1:
             self._take_joined_calls()
         if self._context.is_served and self._goal.most_graphs > 1:

@@ -231,8 +231,10 @@ class ModuleTuner:
         backend = self._context.target.backend(first.backend)
         unlimited = [c for c in self._candidates if not c.conversion and not c.backend.has_size_profiles]
         others = [candidate for candidate in unlimited if candidate.backend is not backend]
+        if not unlimited or self._goal.most_graphs <= 1:
+            return tuned
         backups = []
-        for graph in graphs if unlimited and self._goal.most_graphs > 1 else ():
+        for graph in graphs:
             is_limited = first.needs is not None or (backend.has_size_profiles and bool(graph.axes))
             candidates = others if graph.is_usual else unlimited
             if candidates and (is_limited or not graph.is_usual):

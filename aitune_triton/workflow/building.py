@@ -57,7 +57,7 @@ class Build:
         model_device = device_of(found.module for found in model.pipeline.modules.values())
         self._target = choose_target(options.tuning, self._table, model_device)
         version = options.model_version or 1
-        naming = Naming(options.name, version, f"v{version}__" * (version != 1))
+        naming = Naming(options.name, version, "" if version == 1 else f"v{version}__")
         with staging_beside(options.out) as scratch:
             tuned = tune_model(model, options, self._target, scratch / "tuning", self._stopwatch)
             tuned = _accepting_as_many_rows(tuned, self._kept)

@@ -150,17 +150,19 @@ class ProbeMaker:
         alike = [r for r in self._samples if self._batch_axes and _same_but_for_rows(r, base, self._batch_axes)]
         axis_of = dict(self._batch_axes)
         pool = base | {n: np.concatenate([r[n] for r in [base, *alike]], axis_of[n]) for n in base if n in axis_of}
-        for rows in (1, 2, 5, self._max_batch_size) if self._batch_axes else ():
-            yield Probe(self._with_rows(pool, rows), f"batch size {min(rows, self._max_batch_size)}", typical=True)
-        if self._batch_axes:  # Libraries take another path where no row is padded.
+        if self._batch_axes:
+            for rows in (1, 2, 5, self._max_batch_size):
+                yield Probe(self._with_rows(pool, rows), f"batch size {min(rows, self._max_batch_size)}", typical=True)
+            # Libraries take another path where no row is padded.
             yield Probe(self._with_rows(self._with_rows(base, 1), 2), "two rows of the same size")
             yield from (Probe(self._with_rows(r, 1), "one row of a sample", typical=True) for r in self._samples[:4])
 
     def _sizes(self, base: Arrays) -> Iterator[Probe]:
         for end, word in enumerate(("smallest", "largest")):
             sized = resize(base, {axis: limits[end] for axes, limits in self._ranges.items() for axis in axes})
-            for rows in (1, self._max_batch_size) if self._ranges else ():
-                yield Probe(self._with_rows(sized, rows), f"the {word} sizes at batch size {rows}")
+            if self._ranges:
+                for rows in (1, self._max_batch_size):
+                    yield Probe(self._with_rows(sized, rows), f"the {word} sizes at batch size {rows}")
         for axes, (low, high) in self._ranges.items():
             name, index = axes[0]
             for size in (low, (low + high) // 2, (low + high) // 2 + 1, high):
@@ -169,14 +171,16 @@ class ProbeMaker:
                 origin = f"size {size} on axis {index} of {name!r} at batch size {rows}"
                 yield Probe(self._at_size(base, axes, size, rows), origin, must_answer=False, is_beyond=True)
             # Code that treats odd and even sizes apart needs a second graph, with a range as wide as the first.
-            for size, rows in ((low + 1, self._max_batch_size), (high - 1, 1)) if high - low > 3 else ():
-                sized = self._with_rows(resize(base, dict.fromkeys(axes, size)), rows)
-                yield Probe(sized, f"size {size} on axis {index} of {name!r} at batch size {rows}")
+            if high - low > 3:
+                for size, rows in ((low + 1, self._max_batch_size), (high - 1, 1)):
+                    sized = self._with_rows(resize(base, dict.fromkeys(axes, size)), rows)
+                    yield Probe(sized, f"size {size} on axis {index} of {name!r} at batch size {rows}")
             # Axes may have been equal in the samples by chance.
-            for axis in axes if 1 < len(axes) <= 8 else ():
-                sizes = dict.fromkeys(axes, high) | {axis: max(low, 2) if high > 2 else low}
-                uneven = {name: _with_a_zero(array) for name, array in resize(base, sizes).items()}
-                yield Probe(uneven, f"axis {axis[1]} of {axis[0]!r} shorter than its peers")
+            if 1 < len(axes) <= 8:
+                for axis in axes:
+                    sizes = dict.fromkeys(axes, high) | {axis: max(low, 2) if high > 2 else low}
+                    uneven = {name: _with_a_zero(array) for name, array in resize(base, sizes).items()}
+                    yield Probe(uneven, f"axis {axis[1]} of {axis[0]!r} shorter than its peers")
 
     def _declared_bounds(self, base: Arrays) -> Iterator[Probe]:
         bounds = self._interface.bounds

@@ -55,10 +55,11 @@ def find_weights(digests: set[str], load: Callable[[str], torch.Tensor]) -> dict
 def _on_offer() -> Iterator[torch.Tensor]:
     """Yields the lender's large parameters. A request may write to a small one, while another's graph is running."""
     module = _lender.get()
-    for weight in module.parameters() if module is not None else ():
-        is_large = is_dense(weight) and weight.numel() > MAX_COMPARED_ITEMS
-        if is_large and type(weight) is torch.nn.Parameter and weight.data_ptr() % _ALIGNMENT == 0:
-            yield weight
+    if module is not None:
+        for weight in module.parameters():
+            is_large = is_dense(weight) and weight.numel() > MAX_COMPARED_ITEMS
+            if is_large and type(weight) is torch.nn.Parameter and weight.data_ptr() % _ALIGNMENT == 0:
+                yield weight
 
 
 def _remembered_digest(weight: torch.Tensor) -> str:

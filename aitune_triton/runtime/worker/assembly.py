@@ -14,7 +14,7 @@ from .isolation import Isolation
 from .routing import route_modules
 from .sequences import Sequences
 from .triton_link import TritonLink
-from .turns import Job, Turns
+from .turns import RequestHandler, Turns
 from .usual_state import make_first_call, take_snapshot
 
 
@@ -58,16 +58,16 @@ def assemble(
     sequences = Sequences(routed, usual, link.tally, turns.check) if serving.interface.has_sequences else None
     if not sequences:  # A sequence draws on from where a newly loaded model would.
         routed.seed_own_generators = usual.seed_generators
-    job: Job
+    handler: RequestHandler
     if serving.role == Role.GLUE:
-        job = Glue(routed, serving.interface, turns.send_response, serving.batch_requests, sequences)
+        handler = Glue(routed, serving.interface, turns.send_response, serving.batch_requests, sequences)
     elif serving.role == Role.PREPROCESS:
-        job = Preprocess(pipeline, serving, link, turns)
+        handler = Preprocess(pipeline, serving, link, turns)
     else:
-        job = Postprocess(pipeline, serving)
+        handler = Postprocess(pipeline, serving)
     max_in_flight = serving.most_in_flight
     if max_in_flight > 1 and usual.shared_resource:
         link.log_warning(f"requests run one after the other, as all of them would use {usual.shared_resource!r}")
         max_in_flight = 1
-    turns.open(job, Isolation(usual), max_in_flight, serving.batch_requests, budget.requests)
+    turns.open(handler, Isolation(usual), max_in_flight, serving.batch_requests, budget.requests)
     return Runtime(turns, link, sequences)

@@ -36,7 +36,7 @@ _PATIENCE_SECONDS = 0.05
 _SECONDS_TO_WIND_DOWN = 5
 
 
-class Job(Protocol):
+class RequestHandler(Protocol):
     """What a Python model does in its role."""
 
     def read(self, request: Request) -> Request:
@@ -61,14 +61,14 @@ class Turns:
 
     def open(
         self,
-        job: Job,
+        handler: RequestHandler,
         isolation: Isolation,
         max_in_flight: int,
         merges_requests: bool,
         max_held_bytes: int = sys.maxsize,
     ) -> None:
-        """Gets ready for requests. The job is made after this object, as its graphs are called through it."""
-        self._job = job
+        """Gets ready for requests. The handler is made after this object, as its graphs are called through it."""
+        self._handler = handler
         self._context_of_loading = contextvars.copy_context()
         self._isolation = isolation
         self._scheduler = Scheduler(max_in_flight, merges_requests, max_held_bytes)
@@ -97,7 +97,7 @@ class Turns:
     def submit(self, request: Request) -> None:
         """Checks a request from the relay, and queues it for a turn."""
         try:
-            request = self._job.read(request)
+            request = self._handler.read(request)
         except Exception as error:  # It is the request's answer.
             self._link.answer(request.slot, error)
             return
@@ -202,7 +202,9 @@ class Turns:
             task.busy_threads += 1
         if isinstance(call.outcome, dict):
             return call.outcome
-        raise call.outcome or Stopped(CANCELLED)
+        if call.outcome is None:
+            raise Stopped(CANCELLED)
+        raise call.outcome
 
     def on_thread_stopped(self, task: RequestTask) -> None:
         if task.is_answered:
@@ -255,7 +257,7 @@ class Turns:
 
     def _merge_into(self, task: RequestTask) -> None:
         queued = cast(list[RequestTask], list(self._scheduler.queued))
-        for place in self._job.choose([other.requests[0] for other in queued]):
+        for place in self._handler.choose([other.requests[0] for other in queued]):
             if queued[place] is not task:
                 task.requests += queued[place].requests
                 self._scheduler.finish(queued[place])
@@ -337,7 +339,7 @@ class Turns:
 
     def _answer_in_own_context(self, task: RequestTask) -> list[Arrays]:
         decimal.setcontext(decimal.getcontext().copy())  # Unlike other context variables, it is changed in place.
-        return self._job.answer(task.requests)
+        return self._handler.answer(task.requests)
 
     def _run(self, task: RequestTask) -> None:
         """Runs one task in this thread, sends its answer, and undoes its changes to the model."""
