@@ -145,7 +145,7 @@ class Interface:
 
     @property
     def has_many_responses(self) -> bool:
-        """A stored answer is that of a whole stream or sequence."""
+        """Tells whether a stored answer is that of a whole stream or sequence."""
         return self.streams or self.has_sequences
 
     @property

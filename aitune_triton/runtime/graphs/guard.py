@@ -133,7 +133,7 @@ class Guard:
         return feed
 
     def finish(self, call: Flattener, outputs: Tensors) -> Any:
-        """Write back what the module changes in its arguments, and return its result."""
+        """Checks the graph's outputs, writes back what the module changes in its arguments, and returns its result."""
         contract, outcome = self.contract, self.contract.outcome
         checked = {name: outputs[name] for name in self._finite_outputs}
         if not read_flags([outputs[CHECKS_HOLD]] if contract.value_checks else [], checked.values()):
