@@ -14,7 +14,7 @@ from benchmarks.soaking import soak
 from benchmarks.workloads import WORK, build
 from tests.support.clients import counted
 
-_CLIENTS, _PROMPTS, _MOST_TOKENS = 32, 100, 40
+_CLIENTS, _PROMPTS, _MAX_TOKENS = 32, 100, 40
 _BAD = [
     {"ids": np.array([[5, 4000]]), "count": np.array(5)},
     {"ids": np.array([[5, 6]]), "count": np.array(-1)},
@@ -50,7 +50,7 @@ def sample_inputs():
 
 def outcome_of_one(entry, draw, expected):
     """A tenth of the requests are bad, and a fifth of the clients leave early."""
-    chance, (ids, tokens), count = draw.random(), draw.choice(expected), draw.randint(1, _MOST_TOKENS)
+    chance, (ids, tokens), count = draw.random(), draw.choice(expected), draw.randint(1, _MAX_TOKENS)
     is_bad, wanted = chance < 0.1, draw.randint(1, count) if chance > 0.8 else None
     responses = entry.stream(draw.choice(_BAD) if is_bad else {"ids": ids, "count": np.array(count)})
     try:
@@ -73,7 +73,7 @@ def main(minutes):
     source = runpy.run_path(str(folder / "model.py"))
     model = source["load_model"]()
     prompts = [torch.randint(3, 99, (1, 2 + number % 40)) for number in range(_PROMPTS)]
-    expected = [(ids.numpy(), [r["token"].item() for r in source["run"](model, ids, _MOST_TOKENS)]) for ids in prompts]
+    expected = [(ids.numpy(), [r["token"].item() for r in source["run"](model, ids, _MAX_TOKENS)]) for ids in prompts]
     with running_server(repository) as server:
         entry = server.entry(*read_manifests(repository))
         outcomes = soak(server, _CLIENTS, minutes, lambda draw: outcome_of_one(entry, draw, expected))

@@ -10,14 +10,14 @@ from ..records.configs import instances_of
 from ..records.manifest import Manifest
 from ..runtime.specs import WEIGHTS_FOLDER
 from ..runtime.values.device_names import gpu_index
-from ..runtime.values.limits import MOST_REQUEST_BYTES
+from ..runtime.values.limits import MAX_REQUEST_BYTES
 from .requirements import has_gateway
 
 _MIB = 1 << 20
 _TRITON_BYTES, _TRITON_BYTES_ON_GPU, _RELAY_BYTES = 256 * _MIB, 1024 * _MIB, 64 * _MIB
 # At rest, and the copies that it makes of the requests that it may hold.
 _GATEWAY_BYTES, _GATEWAY_PEAK_BYTES = 128 * _MIB, 1536 * _MIB
-_USUAL_THREADS, _MOST_REQUESTED_CORES = 2, 8
+_USUAL_THREADS, _MAX_REQUESTED_CORES = 2, 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def resources_for(repository: Path, manifests: Sequence[Manifest], worker_bytes:
     workers = sum(instances_of(folder.parent) for folder in folders)
     usual_shared = sum(manifest.shared_memory_bytes for manifest in manifests)
     # The largest request crosses /dev/shm, and so does its answer.
-    shared = usual_shared + 2 * MOST_REQUEST_BYTES * workers
+    shared = usual_shared + 2 * MAX_REQUEST_BYTES * workers
     memory = usual_shared + (_TRITON_BYTES_ON_GPU if indices else _TRITON_BYTES)
     memory += workers * (worker_bytes + _RELAY_BYTES) + sum(_graph_bytes(repository, m) for m in manifests)
     memory += _GATEWAY_BYTES if has_gateway(manifests) else 0
@@ -51,7 +51,7 @@ def resources_for(repository: Path, manifests: Sequence[Manifest], worker_bytes:
     gpu = next((built_with["gpu"] for manifest in manifests for built_with in manifest.plans.values()), None)
     return Resources(
         # No node has all its cores to give, and the build may have used all of a large one's.
-        requested_cores=min(math.ceil(cores / 2), _MOST_REQUESTED_CORES),
+        requested_cores=min(math.ceil(cores / 2), _MAX_REQUESTED_CORES),
         most_cores=cores,
         requested_mib=math.ceil(memory / _MIB),
         most_mib=math.ceil(peak / _MIB),

@@ -19,7 +19,7 @@ from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
 from ..records.tuning import GraphFile, Tuning
 from ..runtime.specs import SERVING_FILE, WEIGHTS_FOLDER, Role, Serving, SetUp
-from ..runtime.values.limits import MAX_IN_FLIGHT, MOST_REQUEST_BYTES
+from ..runtime.values.limits import MAX_IN_FLIGHT, MAX_REQUEST_BYTES
 from ..runtime.values.messages import encode
 from ..runtime.values.storage import write_json
 from ..runtime.values.wire import count_rows
@@ -30,7 +30,7 @@ from .configs import write_config
 from .layout import Arranger, TritonModel
 from .step_weights import steps_without_weights
 
-_MOST_STORED_BYTES = 32 << 20
+_MAX_STORED_BYTES = 32 << 20
 _SHARED_MEMORY_FLOOR = 64 << 20
 
 
@@ -183,7 +183,7 @@ class Emitter:
             for call in self._survey.calls
             if count_rows(call.request)
         )
-        batch = min(batch, 2 * MOST_REQUEST_BYTES)
+        batch = min(batch, 2 * MAX_REQUEST_BYTES)
         graph = sum(model.graph.largest_exchange for model in models if model.graph)
         return _SHARED_MEMORY_FLOOR + 2 * (batch + graph) * sum(model.instances for model in models if model.serving)
 
@@ -225,7 +225,7 @@ def _worth_storing(calls: Sequence[EntryCall]) -> list[EntryCall]:
     total = 0
     for call in calls:
         size = size_in_bytes(call.request) + size_in_bytes(call.answer)
-        if not stored or total + size <= _MOST_STORED_BYTES:
+        if not stored or total + size <= _MAX_STORED_BYTES:
             stored.append(call)
             total += size
     return stored

@@ -12,13 +12,13 @@ from ..records.stored_calls import EntryCall
 from ..runtime.specs import Field, Interface, Kind, Shape
 from ..runtime.values.dtypes import DTYPES
 from ..runtime.values.limits import (
+    MAX_REQUEST_BYTES,
     MAX_REQUEST_TEXT_BYTES,
+    MAX_RESPONSES,
     MAX_SEQUENCE_BYTES,
     MAX_SEQUENCES,
-    MOST_REQUEST_BYTES,
-    MOST_RESPONSES,
-    MOST_STREAM_BYTES,
-    MOST_TEXT_BYTES,
+    MAX_STREAM_BYTES,
+    MAX_TEXT_BYTES,
     SEQUENCE_IDLE_SECONDS,
 )
 from ..runtime.values.wire import input_shape, wire_shape
@@ -60,14 +60,14 @@ def _limits(interface: Interface) -> Iterator[str]:
         yield f"{interface.accepted_rows} rows a request"
     for bound in interface.bounds:
         yield f"axis {bound.axis} of {bound.input!r} from {bound.low} to {bound.high}"
-    yield f"{MOST_REQUEST_BYTES >> 20} MiB a request"
+    yield f"{MAX_REQUEST_BYTES >> 20} MiB a request"
     if any(field.kind in (Kind.TEXT_ROWS, Kind.STRING) for field in interface.inputs):
-        yield f"{MOST_TEXT_BYTES >> 20} MiB a text, and {MAX_REQUEST_TEXT_BYTES >> 20} MiB all texts"
+        yield f"{MAX_TEXT_BYTES >> 20} MiB a text, and {MAX_REQUEST_TEXT_BYTES >> 20} MiB all texts"
     if interface.has_sequences:
         yield f"{MAX_SEQUENCES} live sequences of {MAX_SEQUENCE_BYTES >> 20} MiB each"
         yield f"{SEQUENCE_IDLE_SECONDS} s between the requests of one"
     if interface.streams:
-        yield f"{MOST_RESPONSES} responses and {MOST_STREAM_BYTES >> 20} MiB a stream"
+        yield f"{MAX_RESPONSES} responses and {MAX_STREAM_BYTES >> 20} MiB a stream"
 
 
 def _headers(example: ExampleRequest) -> dict[str, str]:

@@ -16,7 +16,7 @@ from .values.calls import Binder
 from .values.class_names import ClassTable
 from .values.discovery import FoundModule, find_modules
 from .values.leaves import result_arrays, to_arguments
-from .values.limits import MOST_RESPONSES
+from .values.limits import MAX_RESPONSES
 from .values.refusal import RefusedError
 from .values.signatures import signature_of
 from .values.streams import joined, responses_in
@@ -102,8 +102,8 @@ class Pipeline:
             return
         with thread_errors_raised(), contextlib.closing(result):
             for count, value in enumerate(result):
-                if count == MOST_RESPONSES:
-                    raise RefusedError(f"the stream is over its limit of {MOST_RESPONSES} responses")
+                if count == MAX_RESPONSES:
+                    raise RefusedError(f"the stream is over its limit of {MAX_RESPONSES} responses")
                 yield value
 
     def respond(self, arguments: Mapping[str, Any], send: Callable[[Any], object]) -> bool:

@@ -15,7 +15,7 @@ from ..runtime.graphs.guard import Guard, describe_condition, input_name
 from ..runtime.specs import UNBOUNDED, Contract
 from .sizes import conditions_with_gaps, families, size_ranges
 
-_MOST_CONDITIONS_SHOWN = 2
+_MAX_CONDITIONS_SHOWN = 2
 _LONG = 1024
 
 
@@ -75,7 +75,7 @@ class ExportedGraph:
             proof = "" if highest == family.high else f" (proven to {family.high})"
             parts.append(f"{self._name(spell_axis(family.leader))} {lowest if lowest == highest else span}{proof}")
         gaps = conditions_with_gaps(contract.conditions, moving, base)
-        parts += [f"where {self._name(gap)}" for gap in gaps[:_MOST_CONDITIONS_SHOWN]]
+        parts += [f"where {self._name(gap)}" for gap in gaps[:_MAX_CONDITIONS_SHOWN]]
         return ", ".join(parts) or "only the sizes of the samples"
 
     def _name(self, text: str) -> str:

@@ -21,7 +21,7 @@ from .replay import Replayer
 from .sizes import Family, conditions_with_gaps, equal_axes, families, varying_axes
 from .tracing import Tracer
 
-_MOST_FIXED_SIZES = 3
+_MAX_FIXED_SIZES = 3
 _MIN_JOINED_REQUESTS = 8
 
 
@@ -216,7 +216,7 @@ class GraphChooser:
         has_parts = any(True for _ in self._recording.module.children())
         for place, axis in (axis for axis in variables.axes if axis[0] < len(group.tensor_names)):
             size = taken[0].shapes[place][axis]
-            is_one_of_many = len({call.shapes[place][axis] for call in group.calls}) > _MOST_FIXED_SIZES
+            is_one_of_many = len({call.shapes[place][axis] for call in group.calls}) > _MAX_FIXED_SIZES
             is_optional = has_parts or not any(call.must_answer for call in taken)
             if f"{spell_axis((place, axis))} == {size}" in texts and size > 1 and is_one_of_many and is_optional:
                 raise _FixedSizeError(f"the code fixes the size of axis {axis} of {group.tensor_names[place]!r}")

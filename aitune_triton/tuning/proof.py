@@ -27,7 +27,7 @@ from .exported_graph import ExportedGraph
 from .replay import Replayer, as_array, open_file
 
 COMPILE_SECONDS = 1800
-_MOST_FEEDS = 32
+_MAX_FEEDS = 32
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _compile(
     for index, call in enumerate(sorted(calls, key=lambda call: (call.shapes[0][:1], call.elements))):
         feed = _feed(exported, call, earlier)
         shapes.append(({name: tuple(feed[name].shape) for name in piece.inputs}, call.weight * call.typical))
-        if index == 0 or (candidate.loses_precision and index % math.ceil(len(calls) / _MOST_FEEDS) == 0):
+        if index == 0 or (candidate.loses_precision and index % math.ceil(len(calls) / _MAX_FEEDS) == 0):
             feeds.append(folder / f"feed-{index}.npz")
             np.savez(feeds[-1], **{name: as_array(feed[name]) for name in piece.inputs})  # type: ignore[arg-type]
     backend, into = candidate.backend, folder / "compiled"

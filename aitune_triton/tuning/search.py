@@ -21,7 +21,7 @@ from .module_tuner import ModuleResult, ModuleTuner
 from .reserves import try_reserves
 from .whole_answers import Problem, Subject, WholeAnswers
 
-_MOST_SUSPECTS = 8
+_MAX_SUSPECTS = 8
 
 
 def _gap_note(path: str, reason: str) -> str:
@@ -187,7 +187,7 @@ class ModuleSearch:
 
         by_roughness = sorted(self.chosen, key=lambda t: (roughness(t.precision), t.largest_error), reverse=True)
         suspects = [tuned.path for tuned in by_roughness]
-        return next(filter(is_cure, suspects[:_MOST_SUSPECTS] if len(suspects) > 1 else ()), suspects[0])
+        return next(filter(is_cure, suspects[:_MAX_SUSPECTS] if len(suspects) > 1 else ()), suspects[0])
 
     def _first_problem(self, ranked: Mapping[str, Sequence[TunedModule]]) -> Problem | None:
         chosen = [candidates[0] for candidates in ranked.values() if candidates]

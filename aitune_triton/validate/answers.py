@@ -13,7 +13,7 @@ from ..runtime.values.wire import Arrays, count_rows, wire_shape
 from ..server.entry import Entry, is_refusal
 
 CLIENTS = 8
-_MOST_SHOWN = 5
+_MAX_SHOWN = 5
 
 
 def check_answers(entry: Entry, calls: Sequence[EntryCall], judge: Judge, crowded: bool = True) -> Validation:
@@ -81,7 +81,7 @@ def _crowd(calls: Sequence[EntryCall], max_batch_size: int) -> list[EntryCall]:
 def require_right(validation: Validation) -> None:
     """Raises if any served answer was wrong."""
     if failures := validation.failures:
-        lines = [f"{len(failures)} served answers are not PyTorch's:", *failures[:_MOST_SHOWN]]
+        lines = [f"{len(failures)} served answers are not PyTorch's:", *failures[:_MAX_SHOWN]]
         raise CheckFailedError("\n  ".join(lines))
 
 

@@ -14,7 +14,7 @@ from tritonclient.utils import deserialize_bytes_tensor
 from ..errors import BadInputError
 from ..records.stored_calls import raw_bytes
 from ..runtime.specs import Field, Interface
-from ..runtime.values.limits import MOST_REQUEST_BYTES
+from ..runtime.values.limits import MAX_REQUEST_BYTES
 from ..runtime.values.streams import joined
 from ..runtime.values.wire import Array, Arrays, input_shape, numpy_dtype, request_from_wire
 
@@ -23,8 +23,8 @@ _JSON_TYPES = {"O": (str,), "b": (bool,), "f": (int, float), "i": (int,), "u": (
 
 def read_requests(path: Path, interface: Interface) -> list[Arrays]:
     """Reads and checks the file's requests. For a model with sequences, each item is a whole sequence."""
-    if path.stat().st_size > MOST_REQUEST_BYTES:
-        raise BadInputError(f"{path} is over the limit of {MOST_REQUEST_BYTES >> 20} MiB. Split it.")
+    if path.stat().st_size > MAX_REQUEST_BYTES:
+        raise BadInputError(f"{path} is over the limit of {MAX_REQUEST_BYTES >> 20} MiB. Split it.")
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

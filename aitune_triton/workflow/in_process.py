@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..capture.loading.samples import MOST_SAMPLES, bind_sample
+from ..capture.loading.samples import MAX_SAMPLES, bind_sample
 from ..capture.recording.recorder import Recorder
 from ..checks.comparison import compare_answers
 from ..errors import is_our_fault, summarize, user_code
@@ -40,7 +40,7 @@ class LiveSubject:
 
     def run_dataset(self, pipeline: Pipeline, samples: Iterable[Any]) -> None:
         """Runs the samples, which records the modules' calls. Keeps PyTorch's answers to the first few."""
-        for number, sample in enumerate(itertools.islice(samples, MOST_SAMPLES), 1):
+        for number, sample in enumerate(itertools.islice(samples, MAX_SAMPLES), 1):
             arguments = bind_sample(pipeline, sample, number)
             with user_code(f"on sample {number}"):
                 answer = _answer(pipeline, arguments)

@@ -20,7 +20,7 @@ from .subjects import database_subjects
 from .trial import Result, try_subject
 
 _SECONDS_A_SUBJECT = 120
-_MOST_MEMORY = 4 << 30
+_MAX_MEMORY = 4 << 30
 _HEADER = (
     "# Written by `python -m benchmarks.operators --write`: the operators that agreed with PyTorch on every input."
 )
@@ -28,7 +28,7 @@ _HEADER = (
 
 def _work(subjects, seed, pipe):
     # Some values are sizes, and PyTorch is to raise on those that are huge.
-    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     for subject in subjects:
         pipe.send(try_subject(subject, seed))
 

@@ -12,8 +12,8 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
-_SAMPLES_READ, _MOST_ELEMENTS = 300, 20_000
-_MOST_CASES = {torch.float32: 5, torch.int64: 3, torch.bool: 2}
+_SAMPLES_READ, _MAX_ELEMENTS = 300, 20_000
+_MAX_CASES = {torch.float32: 5, torch.int64: 3, torch.bool: 2}
 _NUMBERS = {torch.float32: (0.1, -3, 0.5), torch.int64: (-3, 1.5, 2**33 + 1), torch.bool: (2,)}
 # Their results are unspecified, or depend on how memory is laid out.
 _NOT_FUNCTIONS_OF_VALUES = ("empty", "new_empty", "resize_", "jiterator", "_unsafe", "to_sparse", "sparse.")
@@ -60,7 +60,7 @@ def _cases(entry, dtype, is_pointwise):
     if is_pointwise:
         calls = _pointwise_calls(entry, dtype, calls)
     found = [case for call in calls if (case := _as_case(entry.op, call))]
-    return _most_different(found, 5 if is_pointwise else _MOST_CASES[dtype])
+    return _most_different(found, 5 if is_pointwise else _MAX_CASES[dtype])
 
 
 def _pointwise_calls(entry, dtype, calls):
@@ -84,7 +84,7 @@ def _as_case(operator, call):
     leaves, structure = pytree.tree_flatten(call, is_leaf=lambda value: isinstance(value, torch.Size))
     places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     tensors = [leaves[place] for place in places]
-    if not all(t.layout == torch.strided and not t.is_complex() and 0 < t.numel() <= _MOST_ELEMENTS for t in tensors):
+    if not all(t.layout == torch.strided and not t.is_complex() and 0 < t.numel() <= _MAX_ELEMENTS for t in tensors):
         return None
 
     def rebuilt(given):

@@ -25,7 +25,7 @@ _RUNTIME_ERRORS = (
     RuntimeError,  # OpenVINO's.
     *(kind for kind in vars(runtime_errors).values() if isinstance(kind, type) and issubclass(kind, Exception)),
 )
-_SIZES_TRIED, _MOST_ELEMENTS = 16, 400_000
+_SIZES_TRIED, _MAX_ELEMENTS = 16, 400_000
 _ROUNDING_FACTOR = 8
 
 
@@ -124,7 +124,7 @@ class _Trial:
         for attempt in range(_SIZES_TRIED if graph else 0):
             new = values.other_sizes(_sizes_of(case), is_long=attempt % 4 == 3)
             shapes = [[new.get(size, size) for size in tensor.shape] for tensor in case.tensors]
-            if max(map(math.prod, shapes)) <= _MOST_ELEMENTS and graph.guard.takes([*shapes, ()]):
+            if max(map(math.prod, shapes)) <= _MAX_ELEMENTS and graph.guard.takes([*shapes, ()]):
                 given = list(map(values.resized, case.tensors, shapes))
                 self._compare(case, f"sizes {shapes}", function, graph, given)
 

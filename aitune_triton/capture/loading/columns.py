@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ...runtime.values.leaves import Column
-from ...runtime.values.limits import MOST_NESTING
+from ...runtime.values.limits import MAX_NESTING
 
 Call = dict[str, Any]
 _SAMPLES_READ_AHEAD = 256
@@ -54,7 +54,7 @@ def _each_plain_list(value: Any, path: str, change: Callable[[str, list[Any]], l
     def inner(key: object, item: Any) -> Any:
         return _each_plain_list(item, f"{path}.{key}" if path else str(key), change)
 
-    if path.count(".") > MOST_NESTING:
+    if path.count(".") > MAX_NESTING:
         return value
     if type(value) is list and _could_be_a_column(value):
         return change(path, value)

@@ -14,7 +14,7 @@ from ...runtime.specs import Interface
 from ...runtime.values.refusal import RefusedError
 from ...runtime.values.streams import joined
 from ...runtime.values.wire import Arrays, count_rows, request_from_wire, to_wire
-from .samples import MOST_SAMPLES, as_requests, each_sample
+from .samples import MAX_SAMPLES, as_requests, each_sample
 from .sequence_samples import each_sequence
 
 
@@ -41,14 +41,14 @@ def _requests(model: UserModel, gate: AccuracyGate, survey: Survey) -> Iterator[
     with user_code("while the samples of accuracy_gate were read"):
         samples = gate.samples()
     try:
-        given = itertools.islice(each_sample(samples), MOST_SAMPLES + 1)
+        given = itertools.islice(each_sample(samples), MAX_SAMPLES + 1)
         if interface.has_sequences:
             sequences = (as_requests(model.pipeline, calls, interface) for calls in each_sequence(given))
         else:
             sequences = (iter([request]) for request in as_requests(model.pipeline, given, interface))
         for number, requests in enumerate(sequences, 1):
-            if number > MOST_SAMPLES:
-                raise BadInputError(f"There are more than {MOST_SAMPLES} samples.")
+            if number > MAX_SAMPLES:
+                raise BadInputError(f"There are more than {MAX_SAMPLES} samples.")
             served = [_as_served(request, number, interface) for request in requests]
             yield joined(served) if interface.has_sequences else served[0]
     except BadInputError as error:

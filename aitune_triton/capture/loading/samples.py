@@ -24,7 +24,7 @@ from ..observing import observe
 from .columns import with_columns, with_these_columns
 from .signature import Signature
 
-MOST_SAMPLES = 10_000
+MAX_SAMPLES = 10_000
 _ORDINARY_SAMPLES = 6
 
 
@@ -111,7 +111,7 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
     measures: set[tuple[Hashable, float]] = set()
     watchers = [_ShapeWatcher(f, measures) for f in pipeline.modules.values() if f.depth <= max_depth]
     count, notes = 0, list[str]()
-    numbered = enumerate(itertools.islice(samples, MOST_SAMPLES), 1)
+    numbered = enumerate(itertools.islice(samples, MAX_SAMPLES), 1)
     signature = Signature(pipeline)
     calls = (signature.conform(bind_sample(pipeline, given, number)) for number, given in numbered)
     for count, arguments in enumerate(with_columns(calls, notes), 1):
@@ -133,8 +133,8 @@ def read_samples(pipeline: Pipeline, samples: Iterable[Any], max_depth: int) -> 
         raise BadInputError("The samples hold no input. Triton needs at least one tensor, number or text.")
     # The ordinary ones first: they stand for the usual request.
     kept = {sample.number: sample for sample in ordinary + sorted(extremes.items(), key=lambda s: s.number)}.values()
-    if count == MOST_SAMPLES:
-        notes.append(f"Only the first {MOST_SAMPLES} samples were read.")
+    if count == MAX_SAMPLES:
+        notes.append(f"Only the first {MAX_SAMPLES} samples were read.")
     parameters = {name: list(seen) for name, seen in structures.items()}
     notes += _add_defaults(signature, fields, parameters, pipeline)
     typed = {name: _with_row_type(name, seen, signature, fields) for name, seen in parameters.items()}

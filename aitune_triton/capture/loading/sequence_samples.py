@@ -9,7 +9,7 @@ from ...errors import BadInputError
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Interface
 from ...runtime.values.wire import Arrays
-from .samples import MOST_SAMPLES, as_requests, read_samples
+from .samples import MAX_SAMPLES, as_requests, read_samples
 
 
 class _NotRun(Pipeline):
@@ -34,8 +34,8 @@ def read_sequences(pipeline: Pipeline, samples: Iterable[Any]) -> tuple[list[lis
     """Returns the requests of each sample, the interface as far as its inputs go, and notes for the report."""
     sequences, count = [], 0
     for calls in each_sequence(samples):
-        sequences.append(calls[: MOST_SAMPLES - count])
-        if (count := count + len(sequences[-1])) == MOST_SAMPLES:
+        sequences.append(calls[: MAX_SAMPLES - count])
+        if (count := count + len(sequences[-1])) == MAX_SAMPLES:
             break
     not_run = _NotRun(pipeline.model, pipeline.steps, pipeline.classes)
     read = read_samples(not_run, itertools.chain.from_iterable(sequences), max_depth=-1)

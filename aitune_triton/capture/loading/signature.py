@@ -20,7 +20,7 @@ from ...runtime.pipeline import Pipeline
 from ...runtime.specs import Kind, Node
 from ...runtime.values.json_types import ANY, find_mismatch
 from ...runtime.values.leaves import Column
-from ...runtime.values.limits import MOST_NESTING
+from ...runtime.values.limits import MAX_NESTING
 from .annotations import alternatives, dict_member, json_type, list_item, member_hints, resolve
 from .columns import survives_json
 
@@ -105,7 +105,7 @@ def _hint_from_default(default: Any) -> Any:
 
 
 def _conform(value: Any, hint: Any, depth: int) -> Any:
-    if depth > MOST_NESTING:
+    if depth > MAX_NESTING:
         return value
     if type(value) is int and float in alternatives(hint):
         return float(value)

@@ -17,7 +17,7 @@ from ..specs import Field, Kind, Node
 from .class_names import ClassTable
 from .frames import columns_of, frame_of, is_frame
 from .json_types import find_mismatch
-from .limits import MOST_NESTING, MOST_TENSORS
+from .limits import MAX_NESTING, MAX_TENSORS
 from .refusal import RefusedError
 from .wire import Array, Arrays
 
@@ -48,16 +48,16 @@ def split(value: Any, name: str, classes: ClassTable, is_result: bool = False) -
     leaves: dict[str, Any] = {}
 
     def visit(item: Any, path: str, depth: int) -> Node:
-        if depth > MOST_NESTING:
-            raise UnsupportedValueError(f"{path[:60]}... is nested more than {MOST_NESTING} deep")
+        if depth > MAX_NESTING:
+            raise UnsupportedValueError(f"{path[:60]}... is nested more than {MAX_NESTING} deep")
         if item is None:
             return ("none",)
         if kind_of(item, is_result) is not None:
             path = path or "output"
             if path in leaves:
                 raise UnsupportedValueError(f"two values would be named {path!r}; rename one")
-            if len(leaves) == MOST_TENSORS:
-                raise UnsupportedValueError(f"{name or 'the result'} holds more than {MOST_TENSORS} values; stack them")
+            if len(leaves) == MAX_TENSORS:
+                raise UnsupportedValueError(f"{name or 'the result'} holds more than {MAX_TENSORS} values; stack them")
             leaves[path] = item
             return ("leaf", path)
         if is_frame(item):
@@ -157,7 +157,7 @@ def kind_of(value: Any, is_result: bool = False) -> Kind | None:
 
 
 def _is_json_like(value: Any, depth: int = 0) -> bool:
-    if depth > MOST_NESTING:
+    if depth > MAX_NESTING:
         return False
     if isinstance(value, dict):
         return all(isinstance(key, str | int) and _is_json_like(item, depth + 1) for key, item in value.items())

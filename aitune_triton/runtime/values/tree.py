@@ -18,7 +18,7 @@ import torch
 from ..specs import Node
 from .class_names import ClassTable
 from .dtypes import dtype_name
-from .limits import MOST_NESTING, MOST_TENSORS
+from .limits import MAX_NESTING, MAX_TENSORS
 from .unread import is_stand_in, node_of, stand_in_for
 
 UNREAD = "unread"
@@ -85,16 +85,16 @@ class Flattener:
         if id(value) in self._seen:
             return self._seen[id(value)]
         if isinstance(value, torch.Tensor):
-            if len(self.tensors) == MOST_TENSORS:
-                raise TooLargeError(f"{path!r} is past the limit of {MOST_TENSORS} tensors; stack them")
+            if len(self.tensors) == MAX_TENSORS:
+                raise TooLargeError(f"{path!r} is past the limit of {MAX_TENSORS} tensors; stack them")
             node = ("tensor", len(self.tensors))
             self.tensors.append(value)
             self.tensor_paths.append(path)
             if self._share_tensors:
                 self._seen[id(value)] = node
             return node
-        if path.count(".") >= MOST_NESTING:
-            raise TooLargeError(f"'{path[:60]}...' is nested more than {MOST_NESTING} deep; flatten it")
+        if path.count(".") >= MAX_NESTING:
+            raise TooLargeError(f"'{path[:60]}...' is nested more than {MAX_NESTING} deep; flatten it")
         if isinstance(value, tuple):
             return ("tuple", self.classes.add(cls), self._visit_items(value, path))
         if isinstance(value, enum.Enum):
@@ -161,8 +161,8 @@ class Flattener:
 
 def _require_few(items: Sized, path: str) -> None:
     """Keeps a table such as a vocabulary from being walked at every call."""
-    if len(items) > MOST_TENSORS:
-        raise TooLargeError(f"{path!r} is past the limit of {MOST_TENSORS} items; stack them")
+    if len(items) > MAX_TENSORS:
+        raise TooLargeError(f"{path!r} is past the limit of {MAX_TENSORS} items; stack them")
 
 
 class Builder:

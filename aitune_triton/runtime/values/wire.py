@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..specs import Bound, Field, Interface, Kind, Shape
 from .dtypes import dtype_name
-from .limits import MOST_REQUEST_BYTES, MOST_TEXT_BYTES
+from .limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
 from .refusal import RefusedError
 
 Array = NDArray[Any]
@@ -76,9 +76,9 @@ def request_from_wire(arrays: Arrays, interface: Interface, parameters: Mapping[
         if array is None:
             continue
         size += _checked_size(array, field, interface)
-        if size > MOST_REQUEST_BYTES:
+        if size > MAX_REQUEST_BYTES:
             raise RefusedError(
-                f"input {field.name!r} takes the request over its limit of {MOST_REQUEST_BYTES >> 20} MiB"
+                f"input {field.name!r} takes the request over its limit of {MAX_REQUEST_BYTES >> 20} MiB"
             )
         request[field.name] = _as_python_sees_it(array, field)
     if interface.takes_values_once:
@@ -148,11 +148,11 @@ def _checked_size(array: Array, field: Field, interface: Interface) -> int:
     if field.dtype != "bytes":
         return array.nbytes
     lengths = [len(row) for row in array.flat]
-    if field.kind in (Kind.TEXT_ROWS, Kind.STRING) and max(lengths, default=0) > MOST_TEXT_BYTES:
-        raise RefusedError(f"a text in input {field.name!r} is over the limit of {MOST_TEXT_BYTES >> 20} MiB")
+    if field.kind in (Kind.TEXT_ROWS, Kind.STRING) and max(lengths, default=0) > MAX_TEXT_BYTES:
+        raise RefusedError(f"a text in input {field.name!r} is over the limit of {MAX_TEXT_BYTES >> 20} MiB")
     # A chat template makes one text of all the messages.
-    if interface.api == "chat" and field.name == "messages" and sum(lengths) > MOST_TEXT_BYTES:
-        raise RefusedError(f"input 'messages' is over the limit of {MOST_TEXT_BYTES >> 20} MiB for one text")
+    if interface.api == "chat" and field.name == "messages" and sum(lengths) > MAX_TEXT_BYTES:
+        raise RefusedError(f"input 'messages' is over the limit of {MAX_TEXT_BYTES >> 20} MiB for one text")
     return sum(lengths)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..pipeline import Pipeline
 from ..specs import Interface
 from ..values.leaves import result_arrays
-from ..values.limits import MOST_STREAM_BYTES
+from ..values.limits import MAX_STREAM_BYTES
 from ..values.merging import in_pieces, merge, merge_key, split_rows
 from ..values.messages import Request
 from ..values.refusal import RefusedError
@@ -82,8 +82,8 @@ class Glue:
             nonlocal sent_bytes
             response = response_to_wire(result_arrays(result, self._interface.outputs), rows, self._interface)
             sent_bytes += size_in_bytes(response)
-            if sent_bytes > MOST_STREAM_BYTES:
-                raise RefusedError(f"the stream is over its limit of {MOST_STREAM_BYTES >> 20} MiB")
+            if sent_bytes > MAX_STREAM_BYTES:
+                raise RefusedError(f"the stream is over its limit of {MAX_STREAM_BYTES >> 20} MiB")
             self._send_response(response)
 
         self._pipeline.respond(arguments, respond)

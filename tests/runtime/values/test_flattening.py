@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from aitune_triton.runtime.values.calls import flatten_call, rebuild_call
 from aitune_triton.runtime.values.class_names import ClassTable
-from aitune_triton.runtime.values.limits import MOST_NESTING, MOST_TENSORS
+from aitune_triton.runtime.values.limits import MAX_NESTING, MAX_TENSORS
 from aitune_triton.runtime.values.tree import NotFlattenableError
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -87,8 +87,8 @@ def test_what_was_one_object_stays_one():
 
 def test_nesting_and_tensor_count_have_limits():
     deep = torch.ones(1)
-    for _ in range(MOST_NESTING + 1):
+    for _ in range(MAX_NESTING + 1):
         deep = [deep]
-    for value, limit in ((deep, MOST_NESTING), ([torch.ones(1) for _ in range(MOST_TENSORS + 1)], MOST_TENSORS)):
+    for value, limit in ((deep, MAX_NESTING), ([torch.ones(1) for _ in range(MAX_TENSORS + 1)], MAX_TENSORS)):
         with pytest.raises(NotFlattenableError, match=str(limit)):
             flatten_call({"x": value}, ClassTable())

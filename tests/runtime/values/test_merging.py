@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aitune_triton.runtime.specs import Field, Interface
-from aitune_triton.runtime.values.limits import MOST_REQUEST_BYTES, MOST_TEXT_BYTES
+from aitune_triton.runtime.values.limits import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
 from aitune_triton.runtime.values.merging import answer_together, merge, split_rows
 from aitune_triton.runtime.values.refusal import RefusedError
 from aitune_triton.runtime.values.wire import request_from_wire, to_wire
@@ -59,8 +59,8 @@ def test_a_request_survives_the_wire(request):
     ("field", "array", "words"),
     [
         (Field("n", "int64", ()), np.array([[1], [2]]), "'n' takes one value"),
-        (Field("t", "bytes", (-1,), kind="text"), np.array([b"a" * (MOST_TEXT_BYTES + 1)], object), "'t'.* 4 MiB"),
-        (Field("x", "uint8", (-1,)), np.broadcast_to(np.uint8(0), MOST_REQUEST_BYTES + 1), "'x'.* 512 MiB"),
+        (Field("t", "bytes", (-1,), kind="text"), np.array([b"a" * (MAX_TEXT_BYTES + 1)], object), "'t'.* 4 MiB"),
+        (Field("x", "uint8", (-1,)), np.broadcast_to(np.uint8(0), MAX_REQUEST_BYTES + 1), "'x'.* 512 MiB"),
     ],
 )
 def test_a_refusal_names_the_input_and_the_limit(field, array, words):
