@@ -1,5 +1,7 @@
 """One served `run` that yields, with its work in a thread as Transformers' streamers have it."""
 
+import contextlib
+import http.client
 import itertools
 import json
 import subprocess
@@ -40,7 +42,8 @@ def postprocess(model, token):
     if (token == 666).any() and len(token) == 3:
         raise RefusedError("input 'start' leads to 666")
     producers = sum(thread.name == "producer" for thread in threading.enumerate())
-    return {"token": token, "crowded": (token == 901) & (producers > 1)}
+    ballast = ["x" * (150_000 if len(token) == 7 else 1)] * len(token)
+    return {"token": token, "crowded": (token == 901) & (producers > 1), "ballast": ballast}
 
 def sample_inputs():
     return [(torch.tensor([1]), 2), (torch.tensor([5, 7]), 4)]
@@ -71,6 +74,10 @@ def tokens(responses):
     return [response["token"].ravel().tolist() for response in responses]
 
 
+def wait_for_other_streams_to_end(served):
+    wait_until(lambda: not any(response["crowded"].any() for response in list(stream(served, [899], 50))), 60)
+
+
 def test_each_value_is_a_response_and_comes_from_the_graph(served, folder):
     assert tokens(stream(served, [10, 20], 3)) == [[11, 21], [12, 22], [13, 23]]
     assert tokens(stream(served, [10], 0)) == []
@@ -87,7 +94,17 @@ def test_a_client_that_leaves_stops_its_work(served):
     endless = stream(served, [0], 10**9)
     assert tokens(itertools.islice(endless, 2)) == [[1], [2]]
     endless.close()
-    wait_until(lambda: not any(response["crowded"].any() for response in list(stream(served, [899], 50))), 20)
+    wait_for_other_streams_to_end(served)
+
+
+def test_a_client_that_stops_reading_costs_a_bounded_amount_of_memory(served):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", served.http_port)) as connection:
+        connection.request("POST", "/v2/models/model/generate_stream", json.dumps({"start": [0] * 7, "count": 10**9}))
+        stalled = connection.getresponse()
+        wait_for_other_streams_to_end(served)
+        held = stalled.read()
+    assert b"responses unread" in held[-1000:]
+    assert len(held) < 200 << 20
 
 
 def test_a_stream_does_not_wait_for_another_to_end(served):
