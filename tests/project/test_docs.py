@@ -33,13 +33,26 @@ def flags_of(command):
     return {flag for parameter in main.commands[command].params for flag in parameter.opts if flag.startswith("--")}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_and_links_exist(page):
     text = page.read_text()
-    for command, rest in re.findall(r"^ *(?:- run: |\.venv/bin/)?aitune-triton (\w+)(.*)$", text, flags=re.MULTILINE):
+    for command, rest in re.findall(r"(?m)^ *(?:- run: |\$ |\.venv/bin/)?aitune-triton (\w+)(.*)$", text):
         assert set(re.findall(r"--[\w-]+", rest)) <= flags_of(command)
-    for target in re.findall(r"\w`?\]\((?!https:)([^)#]+)", text):
-        assert (page.parent / target).exists()
+    for file, heading in re.findall(r"\w`?\]\((?!https:)([\w./-]*)#?([\w-]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), flags=re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], target
+
+
+def test_the_path_of_a_request_names_code_that_exists():
+    section = (ROOT / "docs" / "architecture.md").read_text().partition("## One request")[2].partition("\n## ")[0]
+    steps = re.findall(r"`([\w/]+)\.py`: `([\w.]+)`", section)
+    assert steps
+    for module, name in steps:
+        source = (ROOT / "aitune_triton" / "runtime" / f"{module}.py").read_text()
+        assert all(re.search(rf"(def|class) {part}\b", source) for part in name.split(".")), name
 
 
 def test_every_option_and_report_field_is_documented():
