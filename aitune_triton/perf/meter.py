@@ -26,7 +26,7 @@ from ..server.lifetime import watched
 from ..server.programs import perf_analyzer
 
 USUAL_WINDOW_SECONDS = 0.8
-SHORT_WINDOW_SECONDS = 0.35
+SHORT_WINDOW_SECONDS = 0.25
 
 _MAX_INPUTS = 64
 _WINDOWS = 3

@@ -4,8 +4,7 @@ import contextlib
 import functools
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from ..checks.comparison import Judge
 from ..errors import CheckFailedError
 from ..host.machine import is_busy
 from ..perf.gain import BUSY, Measured, loads_to_compare, measure_with_gain
-from ..perf.loading import EXPLICIT_LOADING, loading
 from ..perf.meter import Meter, usual_requests
 from ..records.manifest import Manifest
 from ..records.options import BuildOptions
@@ -43,17 +41,52 @@ class LiveRun:
     """Writes PyTorch itself into a repository, as a model of that name."""
 
     def run(self, staged: Path, manifest: Manifest, table: Sequence[Backend]) -> None:
-        options = self.options
-        flags = [EXPLICIT_LOADING, "--load-model=*"] if options.perf else []
+        options, cache = self.options, self.tuned.cache
+        evidence = (manifest.settings, manifest.name, str(options.programs), options.search_time)
+        measured = cache.measurement(evidence) if options.perf else None
+        compared, why_no_gain = self._loads_to_compare() if options.perf and not measured else ((), None)
         with contextlib.ExitStack() as stack:
             with self.stopwatch.stage("start", "Starting Triton"):
-                server = stack.enter_context(running_server(staged, options.programs.tritonserver, flags, table=table))
+                server = self._started_with_baseline(stack, staged, table) if compared else None
+                if compared and server is None:  # As where two copies of the model do not fit on the GPU.
+                    compared, why_no_gain = (), "Triton did not start with eager PyTorch beside it"
+                server = server or stack.enter_context(self._server(staged, table))
             self.report = replace(self.report, server=server.description)
-            if options.perf:
-                self._validate_and_measure(staged, server, manifest)
-            else:
-                self._validate(server.entry(manifest))
+            self._validate(server.entry(manifest))
+            if options.perf and not measured:
+                with self.stopwatch.stage("measure", "Measuring with perf_analyzer"):
+                    measured = self._measure(server.entry(manifest), compared, why_no_gain)
+                if measured.why_no_gain != BUSY:
+                    cache.keep_measurement(evidence, measured)
+        if measured:
+            self._add_to_the_report(measured)
         self._hold_to_the_latency_budget()
+
+    def _loads_to_compare(self) -> tuple[tuple[int, ...], str | None]:
+        compared, why_no_gain = loads_to_compare(self.options, self.tuned.seconds_in_pytorch)
+        return ((), BUSY) if compared and is_busy() else (compared, why_no_gain)
+
+    def _server(self, staged: Path, table: Sequence[Backend]) -> contextlib.AbstractContextManager[Server]:
+        return running_server(staged, self.options.programs.tritonserver, table=table)
+
+    @property
+    def _baseline_name(self) -> str:
+        return f"{self.options.name}__in-pytorch"  # No part has a hyphen in its name.
+
+    def _started_with_baseline(
+        self, stack: contextlib.ExitStack, staged: Path, table: Sequence[Backend]
+    ) -> Server | None:
+        """Starts a server that has PyTorch itself too, or returns None. That model is not left in the repository."""
+        with contextlib.ExitStack() as attempt:
+            self.write_baseline(staged, self._baseline_name)
+            attempt.callback(shutil.rmtree, staged / self._baseline_name)
+            try:
+                server = attempt.enter_context(self._server(staged, table))
+            except CheckFailedError as error:
+                logger.info("  %s", error)
+                return None
+            stack.enter_context(attempt.pop_all())
+        return server
 
     def _validate(self, entry: Entry) -> None:
         with self.stopwatch.stage("validate", "Checking its answers against PyTorch's"):
@@ -65,15 +98,14 @@ class LiveRun:
         require_right(validation)
         logger.info("  %s", findings.validation(validation))
 
-    def _validate_and_measure(self, staged: Path, server: Server, manifest: Manifest) -> None:
-        entry, cache = server.entry(manifest), self.tuned.cache
-        evidence = (manifest.settings, manifest.name, server.description, self.options.search_time)
-        if measured := cache.measurement(evidence):
-            self._validate(entry)
-        else:
-            measured = self._measure_beside_pytorch(staged, entry)
-            if measured.why_no_gain != BUSY:
-                cache.keep_measurement(evidence, measured)
+    def _measure(self, entry: Entry, compared: Sequence[int], why_no_gain: str | None) -> Measured:
+        requests = usual_requests(self.tuned.survey.calls, entry.interface.max_batch_size > 0)
+        meter_for = functools.partial(Meter, requests=requests, program=self.options.programs.perf_analyzer)
+        name = self._baseline_name
+        baseline = meter_for(replace(entry, name=name, version=1, models=(name,))) if compared else None
+        return measure_with_gain(meter_for(entry), baseline, self.options, compared, why_no_gain)
+
+    def _add_to_the_report(self, measured: Measured) -> None:
         self.report = replace(
             self.report,
             performance=measured.loads,
@@ -83,46 +115,11 @@ class LiveRun:
             why_no_gain=measured.why_no_gain,
         )
         for clients, gain in measured.gains.items():
-            if gain.range[1] < 1 and manifest.settings.uses_graphs and not self.options.searches:
+            if gain.range[1] < 1 and self.report.settings.uses_graphs and not self.options.searches:
                 self._warn(
                     f"With {findings.clients(clients)}, it is slower than eager PyTorch. "
                     "--search-time 120 tries other ways to serve it."
                 )
-
-    def _measure_beside_pytorch(self, staged: Path, entry: Entry) -> Measured:
-        options = self.options
-        requests = usual_requests(self.tuned.survey.calls, entry.interface.max_batch_size > 0)
-        meter_for = functools.partial(Meter, requests=requests, program=options.programs.perf_analyzer)
-        compared, why_no_gain = loads_to_compare(options, self.tuned.seconds_in_pytorch)
-        if compared and is_busy():
-            compared, why_no_gain = (), BUSY
-        baseline = None
-        with self._baseline_beside(staged, entry) as load_baseline, ThreadPoolExecutor(1) as pool:
-            loaded = pool.submit(load_baseline) if compared else None  # Its imports leave cores free for the checks.
-            self._validate(entry)
-            with self.stopwatch.stage("measure", "Measuring with perf_analyzer"):
-                try:
-                    baseline = meter_for(loaded.result()) if loaded else None
-                except CheckFailedError as error:  # As where two copies of the model do not fit on the GPU.
-                    why_no_gain = f"eager PyTorch did not run beside it ({error})"
-                return measure_with_gain(meter_for(entry), baseline, options, compared, why_no_gain)
-
-    @contextlib.contextmanager
-    def _baseline_beside(self, staged: Path, entry: Entry) -> Iterator[Callable[[], Entry]]:
-        """Yields a function that adds PyTorch itself to the server. It is not left in the repository."""
-        name = f"{entry.name}__in-pytorch"  # No part has a hyphen in its name.
-
-        def load() -> Entry:
-            self.write_baseline(staged, name)
-            baseline = replace(entry, name=name, version=1, models=(name,))
-            with loading(baseline):
-                return baseline
-
-        try:
-            yield load
-        finally:
-            if (staged / name).exists():
-                shutil.rmtree(staged / name)
 
     def _hold_to_the_latency_budget(self) -> None:
         if not (budget := self.options.tuning.latency_budget):
