@@ -10,7 +10,7 @@ import torch
 
 from ..capture.loading.model_file import make_pipeline, put_in_eval_mode
 from ..capture.loading.samples import each_sample
-from ..records.capture import UserModel
+from ..records.user_model import UserModel
 from ..runtime.full_precision import keeping_precision
 from ..runtime.graphs.stand_in import ForwardStandIn
 from ..runtime.pipeline import WithoutModel

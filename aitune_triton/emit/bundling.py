@@ -17,8 +17,8 @@ import torch
 from ..errors import BadInputError, require_sound_storage, summarize
 from ..host.files import PACKAGE_FOLDER, users_modules
 from ..host.library_globals import registrations_of
-from ..records.capture import UserModel
 from ..records.source import UserFiles
+from ..records.user_model import UserModel
 from ..runtime.full_precision import is_converted
 from ..runtime.state.digest import digest_of
 from ..runtime.state.walker import Place

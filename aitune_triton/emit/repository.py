@@ -10,14 +10,15 @@ from pathlib import Path
 from ..backends.target import Target
 from ..host.files import file_digest
 from ..host.libraries import distributions_of
-from ..records.capture import Survey, UserModel
 from ..records.example_request import EXAMPLE_FILE, example_request
 from ..records.manifest import CALLS_FILE, HELD_OUT_FILE, MANIFEST_FILE, PART_VERSION, Manifest
 from ..records.options import Layout
 from ..records.report import ServedModel
 from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall, size_in_bytes, write_calls
+from ..records.survey import Survey
 from ..records.tuning import GraphFile, Tuning
+from ..records.user_model import UserModel
 from ..runtime.specs import SERVING_FILE, WEIGHTS_FOLDER, Role, Serving, SetUp
 from ..runtime.values.limits import MAX_IN_FLIGHT, MAX_REQUEST_BYTES
 from ..runtime.values.messages import encode

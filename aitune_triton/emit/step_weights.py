@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ..records.capture import Survey
+from ..records.survey import Survey
 from ..runtime.graphs.gpu_settings import is_large
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Role

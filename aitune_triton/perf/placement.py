@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from ..backends.target import Target
-from ..records.capture import Survey
 from ..records.inspection import Inspection
 from ..records.options import Layout, Strategy, TuneOptions
 from ..records.settings import ServingSettings
+from ..records.survey import Survey
 from ..records.tuning import TunedModule, Tuning
 from ..runtime.graphs.run_step import WHOLE_RUN
 

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from ..checks.speed import MIN_ROUNDS, Ratio, in_rounds
 from ..errors import CheckFailedError
-from ..records.capture import Survey
 from ..records.options import BuildOptions, Layout, Strategy
 from ..records.report import Trial, describe_ratio
 from ..records.settings import ServingSettings
 from ..records.stored_calls import EntryCall
+from ..records.survey import Survey
 from ..server.entry import Entry
 from ..server.lifetime import running_server
 from .loading import EXPLICIT_LOADING, loading, unload

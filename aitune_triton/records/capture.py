@@ -1,62 +1,15 @@
-"""What was learnt by loading and running the user's model."""
+"""The calls of a module, as they were recorded."""
 
 import math
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..runtime.accuracy_gate import AccuracyGate
-from ..runtime.pipeline import Pipeline
-from ..runtime.specs import Bound, Interface, Node, SetUp
-from .source import UserFiles
-from .stored_calls import EntryCall
-
-
-@dataclass(frozen=True)
-class UserModel:
-    """A loaded `model.py`, or a live object with its functions."""
-
-    pipeline: Pipeline
-    samples: Iterable[Any]
-    dynamic_shapes: Any = None
-    accept: Callable[[Any, Any], Any] | None = None
-    source: Callable[[], UserFiles] | None = None
-    """Lists the files used so far. None for a live object."""
-    namespaces: Mapping[str, dict[str, Any]] = field(default_factory=dict)
-    """The globals of the user's files."""
-    notes: tuple[str, ...] = ()
-    load_arguments: Mapping[str, str] = field(default_factory=dict)
-    """What `--set` gave."""
-    accuracy_gate: AccuracyGate | None = None
-    batch_requests: bool = False
-    """The user's claim that their Python treats rows independently."""
-    api: str | None = None
-    sampling_rate: int | None = None
-
-
-@dataclass(frozen=True)
-class Survey:
-    """The entry model's interface, and calls with PyTorch's answers."""
-
-    interface: Interface
-    calls: tuple[EntryCall, ...]
-    why_not_merged: str | None
-    kept_values: tuple[str, ...]
-    """Attributes and globals that a call changes."""
-    notes: tuple[str, ...]
-    own_limits: tuple[str, ...] = ()
-    """Where the model itself stopped taking larger inputs."""
-    why_not_interleaved: str | None = None
-    set_up: SetUp | None = None
-    """None if the first call changes nothing."""
-    allows_batch_requests: bool = False
-    """The claim of `batch_requests` was checked, and holds."""
-    written_objects: tuple[str, ...] = ()
-    """The paths of the large objects that a call wrote to."""
+from ..runtime.specs import Bound, Node
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,11 @@ from filelock import FileLock
 from ..errors import may_pass
 from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
-from ..records.capture import Survey, UserModel
 from ..records.options import TuneOptions
 from ..records.source import UserFiles
+from ..records.survey import Survey
 from ..records.tuning import GraphFile, Tuning
+from ..records.user_model import UserModel
 from .fingerprint import code_without, fingerprint
 
 logger = logging.getLogger(__name__)

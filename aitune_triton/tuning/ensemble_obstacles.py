@@ -8,8 +8,9 @@ import torch
 
 from ..export.observation import Observation
 from ..host.files import is_installed_code
-from ..records.capture import Survey, UserModel
 from ..records.options import Layout, TuneOptions
+from ..records.survey import Survey
+from ..records.user_model import UserModel
 from ..runtime.pipeline import Pipeline
 from ..runtime.specs import Kind, Reads
 from ..runtime.state.frozen import ReadState

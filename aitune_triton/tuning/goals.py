@@ -8,7 +8,8 @@ import torch
 from ..errors import AttemptFailedError
 from ..export.conditions import satisfies
 from ..export.trace import Trace
-from ..records.capture import CallGroup, RecordedCall, Recording, Survey
+from ..records.capture import CallGroup, RecordedCall, Recording
+from ..records.survey import Survey
 from ..runtime.graphs.guard import describe_condition
 from .sizes import Family, conditions_with_gaps
 

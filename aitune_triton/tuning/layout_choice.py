@@ -10,12 +10,14 @@ from ..checks.comparison import Judge
 from ..checks.evaluation import Evaluation
 from ..errors import AituneError, AttemptFailedError, BadInputError, is_our_fault, summarize
 from ..records.accuracy import Accuracy
-from ..records.capture import Recording, Survey, UserModel
+from ..records.capture import Recording
 from ..records.inspection import Inspection, ModuleInfo, display_path, heavy_modules
 from ..records.options import PYTORCH, Layout, TuneOptions
 from ..records.stored_calls import SEED, EntryCall
+from ..records.survey import Survey
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Tuning
+from ..records.user_model import UserModel
 from ..runtime.graphs.proxy import Proxy
 from ..runtime.graphs.run_step import WHOLE_RUN, through_run_step
 from ..runtime.graphs.stand_in import installed

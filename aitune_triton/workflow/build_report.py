@@ -9,12 +9,12 @@ from ..emit.repository import Emitted
 from ..host.machine import hardware
 from ..perf.placement import Choices
 from ..perf.serving_search import Found
-from ..records.capture import UserModel
 from ..records.inspection import display_path, module_rows
 from ..records.manifest import Manifest, read_versions
 from ..records.options import BuildOptions, Layout
 from ..records.releases import NEWEST_RELEASE
 from ..records.report import Report
+from ..records.user_model import UserModel
 from ..report.usage import describe_usage
 from ..validate.integrity import edited_configs
 from .tuning_driver import Tuned

@@ -16,11 +16,11 @@ from ..errors import CheckFailedError
 from ..host.devices import device_of
 from ..host.machine import usable_cores
 from ..perf.placement import Choices, is_mostly_tuned
-from ..records.capture import UserModel
 from ..records.manifest import REPORT_FILE, Manifest
 from ..records.options import BuildOptions, Layout
 from ..records.report import Report
 from ..records.settings import ServingSettings
+from ..records.user_model import UserModel
 from ..report.files import file_for_a_failure, remove_failure_beside, report_file, require_own_reports, write_reports
 from ..runtime.values.storage import write_json
 from ..server.lifetime import running_server

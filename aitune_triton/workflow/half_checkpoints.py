@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from ..backends.target import Target
 from ..capture.loading.samples import each_sample
 from ..errors import UserCodeError, summarize
-from ..records.capture import UserModel
+from ..records.user_model import UserModel
 from ..runtime.full_precision import convert_to_fp32, precision_restorer
 from ..runtime.values.discovery import data_globals
 from ..runtime.values.dtypes import own_precision

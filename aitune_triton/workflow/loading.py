@@ -19,8 +19,8 @@ from ..capture.loading.source_tracker import SourceTracker
 from ..errors import BadInputError, user_code
 from ..hub.model_source import model_source
 from ..hub.request import HubModel
-from ..records.capture import UserModel
 from ..records.inspection import Inspection
+from ..records.user_model import UserModel
 from ..runtime.state.snapshot import Snapshot
 
 

@@ -19,10 +19,12 @@ from ..capture.survey.surveyor import survey_model
 from ..checks.evaluation import Evaluation
 from ..emit.signature import require_fitting_api, require_known_api
 from ..host.machine import release_memory, threads_that_sleep
-from ..records.capture import Recording, Survey, UserModel
+from ..records.capture import Recording
 from ..records.inspection import Inspection
 from ..records.options import BuildOptions
+from ..records.survey import Survey
 from ..records.tuning import Tuning
+from ..records.user_model import UserModel
 from ..runtime.graphs.gpu_settings import working_on
 from ..runtime.graphs.index_guard import guarding_probes
 from ..runtime.pipeline import Pipeline

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from ...checks.comparison import compare
 from ...checks.evaluation import Evaluation
 from ...errors import BadInputError, user_code
-from ...records.capture import Survey, UserModel
 from ...records.stored_calls import SEED, EntryCall
+from ...records.survey import Survey
 from ...records.tolerance import Tolerance
+from ...records.user_model import UserModel
 from ...runtime.accuracy_gate import AccuracyGate
 from ...runtime.specs import Interface
 from ...runtime.values.refusal import RefusedError

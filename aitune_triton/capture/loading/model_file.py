@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BadInputError, user_code
-from ...records.capture import UserModel
 from ...records.stored_calls import SEED
+from ...records.user_model import UserModel
 from ...runtime.accuracy_gate import AccuracyGate
 from ...runtime.pipeline import START_SEQUENCE, STEPS, Pipeline, seed_everything
 from ...runtime.values.discovery import find_modules

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...errors import BadInputError, summarize
-from ...records.capture import UserModel
+from ...records.user_model import UserModel
 from ...runtime.graphs.guard import Tensors
 from ...runtime.onnx_module import TEXT, OnnxModule
 from ...runtime.pipeline import Pipeline

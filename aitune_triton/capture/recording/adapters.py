@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...errors import user_code
-from ...records.capture import Survey
+from ...records.survey import Survey
 from ...runtime.graphs.stand_in import ForwardStandIn, installed
 from ...runtime.graphs.stateful_step import StatefulStep
 from ...runtime.pipeline import Pipeline

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ...checks.comparison import Compare
-from ...records.capture import UserModel
+from ...records.user_model import UserModel
 from ...runtime.specs import SetUp
 from ...runtime.state.cells import PLAIN
 from ...runtime.state.snapshot import Snapshot

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ...checks.comparison import Compare
-from ...records.capture import UserModel
 from ...records.stored_calls import EntryCall
+from ...records.user_model import UserModel
 from ...runtime.state.snapshot import Snapshot
 from ...runtime.values.merging import answer_alone
 from ...runtime.values.wire import Arrays

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...errors import BadInputError, user_code
-from ...records.capture import Survey, UserModel
 from ...records.stored_calls import size_in_bytes
+from ...records.survey import Survey
+from ...records.user_model import UserModel
 from ...runtime.pipeline import Pipeline
 from ...runtime.specs import SEED, SetUp
 from ...runtime.state.snapshot import Snapshot, put_back, set_aside

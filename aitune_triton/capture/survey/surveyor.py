@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from ...errors import BadInputError
-from ...records.capture import Survey, UserModel
 from ...records.options import TuneOptions
 from ...records.stored_calls import EntryCall
+from ...records.survey import Survey
+from ...records.user_model import UserModel
 from ...runtime.declared_shapes import BatchDim
 from ...runtime.specs import Field, Interface
 from ...runtime.state.snapshot import Snapshot

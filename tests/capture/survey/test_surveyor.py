@@ -6,8 +6,8 @@ import torch
 from aitune_triton import RefusedError
 from aitune_triton.capture.survey.surveyor import survey_model
 from aitune_triton.errors import BadInputError
-from aitune_triton.records.capture import UserModel
 from aitune_triton.records.options import TuneOptions
+from aitune_triton.records.user_model import UserModel
 from aitune_triton.runtime.pipeline import Pipeline
 from aitune_triton.tuning.cache import NoCache
 
