@@ -142,7 +142,9 @@ class Meter:
             arguments += ["--async", "--streaming"] if entry.interface.streams else []
             if entry.interface.has_sequences:
                 # One client for each live sequence, under ids that no earlier run left open.
-                arguments += ["--sync", "--sequence-id-range", str(secrets.randbits(30) + 1)]
+                # perf_analyzer 2.51 can refuse a range that has no end.
+                first_id = secrets.randbits(30) + 1
+                arguments += ["--sync", "--sequence-id-range", f"{first_id}:{first_id + 2**30}"]
             arguments += ["--verbose-csv", "-f", str(table)]
             with watched(perf_analyzer(self._program, scratch), arguments, scratch, log) as process:
                 try:
