@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnx
 
+from ...runtime.specs import CACHE_RETURNED, CACHE_ROOM
 from ..conversion import ConversionJob
 from ..onnx_files import all_nodes, read_structure, save_model
 
@@ -22,5 +23,14 @@ def fuse(job: ConversionJob) -> Path:
     from onnxscript import ir
     from onnxscript.rewriter.ort_fusions import optimize_for_ort
 
-    model, _ = optimize_for_ort(ir.from_proto(onnx.load(job.source)))
+    model = ir.from_proto(onnx.load(job.source))
+    # The optimiser would turn an input that has a default into a constant.
+    optional = [value for value in model.graph.inputs if value.name in (CACHE_ROOM, CACHE_RETURNED)]
+    defaults = [value.const_value for value in optional]
+    for value in optional:
+        model.graph.initializers.pop(str(value.name)).const_value = None
+    model, _ = optimize_for_ort(model)
+    for value, default in zip(optional, defaults, strict=True):
+        value.const_value = default
+        model.graph.register_initializer(value)
     return save_model(model, job.folder)
