@@ -4,7 +4,6 @@ That fails for a model that is not causal, and from the length on at which its p
 The prefix cache rests on the same proof.
 """
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,8 +22,6 @@ from .replay import as_array, open_file
 
 _USUAL_LONGEST = 4096
 """Longer prompts are tried only if a recorded call is as long."""
-_SLOW_SECONDS = 8
-"""After a prompt that took this long, none is tried that is longer than the recorded calls."""
 
 
 def with_chunkings(tuned: TunedModule, exported: Sequence[ExportedGraph], target: Target) -> TunedModule:
@@ -65,14 +62,11 @@ def _prove(prompt: PromptGraph, first: TunedGraph, place: int, tuned: TunedModul
     chunking = proof.describe(place, later.contract)
     chunks = ChunkRunner(chunking, (first.contract, run_first), (later.contract, run_later))
     recorded = max(call.shapes[prompt.tokens[0]][1] for call in prompt.graph.calls)
-    length, most = MIN_LONG_PROMPT, 0
-    while proof.holds(chunks, length):
-        most = length
-        if length >= recorded and (length >= _USUAL_LONGEST or proof.seconds > _SLOW_SECONDS):
-            break
-        length *= 2
-    if not most:
+    if not proof.holds(chunks, MIN_LONG_PROMPT):
         raise AttemptFailedError("its outputs differ when it is given a prompt in chunks")
+    most = max(_USUAL_LONGEST, 1 << (recorded - 1).bit_length())
+    while most > MIN_LONG_PROMPT and not proof.holds(chunks, most):
+        most //= 2
     return replace(chunking, most=most)
 
 
@@ -92,8 +86,6 @@ class _Proof:
         self._contract = contract
         self._run = run
         self._tolerance = tolerance_for([precision])
-        self.seconds = 0.0
-        """Of the last whole prompt."""
 
     def describe(self, place: int, later: Contract) -> Chunking:
         """Finds, from two short prompts, the axis along which the cache grows. No other output may grow."""
@@ -143,7 +135,5 @@ class _Proof:
         feed = graph_inputs(self._contract, tensors, self._prompt.example.numbers)
         if not (self._prompt.takes(tensors) and Guard(self._contract).takes_feed(feed)):
             return None
-        start = time.monotonic()
         outputs = self._run(feed)
-        self.seconds = time.monotonic() - start
         return (feed, outputs) if CHECKS_HOLD not in outputs or outputs[CHECKS_HOLD].all() else None

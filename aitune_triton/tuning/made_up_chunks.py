@@ -127,7 +127,7 @@ def chunk_calls(prompt: PromptGraph, replayer: Replayer, classes: ClassTable) ->
         tensors |= {group.tensor_names[place]: whole[place][:, cached:].clone() for place in prompt.tokens}
         tensors |= {group.tensor_names[place]: whole[place] for place in prompt.masks}
         call = prompt.example.with_values(list(tensors.values()), flat.parts.numbers, "a chunk of a made-up prompt")
-        calls.append(replace(call, entry_rows=rows))
+        calls.append(replace(call, entry_rows=len(whole[prompt.tokens[0]])))
         flat_calls.append(flat)
     if len(calls) < 2 or len({flat.signature for flat in flat_calls}) > 1:
         return None

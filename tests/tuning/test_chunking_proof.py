@@ -1,6 +1,7 @@
 """Which prompts are cut into chunks, and so may use the prefix cache."""
 
 import argparse
+import collections
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from aitune_triton.export.inspected_inputs import inspected_inputs
 from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.graphs.chunks import ChunkRunner
 from aitune_triton.runtime.worker.cache_budget import CacheBudget
-from aitune_triton.runtime.worker.prompts import Prompts
+from aitune_triton.runtime.worker.prefix_cache import PrefixCache, block_keys
+from aitune_triton.runtime.worker.prompts import Prompts, _Pace, _Prompt
 from aitune_triton.runtime.worker.tally import Tally
 from aitune_triton.runtime.worker.turns import Turns
 from aitune_triton.tuning.replay import open_routes
@@ -43,24 +45,46 @@ def tuned_decoder(stretches_from, folder):
     return module
 
 
-def test_prompts_are_cut_only_up_to_the_length_where_positions_change_and_refused_past_the_memory(tmp_path):
-    module, tally = tuned_decoder(700, tmp_path), Tally()
+@pytest.fixture(scope="module")
+def runners(tmp_path_factory):
+    """Those for chunks and for a whole prompt."""
+    module = tuned_decoder(700, tmp_path_factory.mktemp("decoder"))
     chunking, routes = module.graphs[0].chunking, open_routes(module, choose_target(TuneOptions(device="cpu"), ONNX))
-    assert (chunking.most, chunking.position_bytes) == (512, 8)
-    whole, uncut = routes[0][1], []
+    return ChunkRunner(chunking, routes[0], routes[chunking.graph]), routes[0][1]
+
+
+def test_prompts_are_cut_only_up_to_the_length_where_positions_change_and_refused_past_the_memory(runners):
+    (chunks, whole), uncut = runners, []
+    assert (chunks.chunking.most, chunks.chunking.position_bytes) == (512, 8)
 
     def run_whole(feed, _):
         uncut.append(feed["input.ids"].shape[1])
         return whole(feed)
 
-    prompts = Prompts(Turns(None, None, 60), CacheBudget(8000, 0), tally)
-    run = prompts.runner(ChunkRunner(chunking, routes[0], routes[chunking.graph]), run_whole, None)
+    prompts = Prompts(Turns(None, None, 60), CacheBudget(8000, 0), Tally())
+    run = prompts.runner(chunks, run_whole, None)
     for length in (9, 65, 129, 500, 900):
         feed = {"input.ids": torch.randint(9, (1, length))}
         torch.testing.assert_close(run(feed), whole(feed))
     assert uncut == [9, 900]
     with pytest.raises(RefusedError, match="has 1001 tokens, and the memory for caches holds 1000"):
         run({"input.ids": torch.randint(9, (1, 1001))})
+
+
+def test_prompts_that_come_together_take_turns_at_their_common_start(runners, monkeypatch):
+    monkeypatch.setattr(_Pace, "observe", lambda *_: None)
+    (chunks, whole), prefixes, counts = runners, PrefixCache(1 << 20), collections.Counter()
+    start = torch.randint(9, (1, 480))
+    feeds = [{"input.ids": torch.cat([start, torch.full((1, 9), end)], 1)} for end in (1, 2)]
+    prompts = [
+        _Prompt(chunks, prefixes, block_keys("", {}, feed), _Pace(), lambda source, n: counts.update({source: n}))
+        for feed in feeds
+    ]
+    outputs = [None, None]
+    for place in (0, 1, 0, 1, 0):
+        outputs[place] = prompts[place].advance(feeds[place])
+    torch.testing.assert_close(outputs, list(map(whole, feeds)))
+    assert counts == {"graph": 480 + 9 + 9, "prefix_cache": 480}
 
 
 def test_the_report_says_why_prompts_run_whole(tmp_path):

@@ -39,12 +39,12 @@ class ChunkRunner:
         return {output: outputs[output] for output, _ in self.chunking.cache}
 
     def join(self, parts: Sequence[Tensors], final_length: int, device: torch.device) -> Tensors:
-        """Returns a copy of consecutive parts of a cache, with room to grow where a graph can append in place."""
+        """Joins consecutive parts of a cache, with room to grow where a graph can append in place."""
         axis = self.chunking.axis
 
         def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
             if device.type == "cpu" and tensors[0].dtype == torch.float32 and axis == tensors[0].ndim - 2:
                 return with_room(tensors, final_length)
-            return torch.cat(tensors, axis).to(device)
+            return torch.cat([tensor.to(device) for tensor in tensors], axis)
 
         return {name: joined([part[name] for part in parts]) for name in parts[0]}

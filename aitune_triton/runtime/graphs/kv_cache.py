@@ -69,11 +69,8 @@ def new_cache(shape: Sequence[int], final_length: int = 0) -> tuple[torch.Tensor
 
 
 def with_room(parts: Sequence[torch.Tensor], final_length: int = 0) -> torch.Tensor:
-    """Joins finite parts of a cache in a new buffer."""
-    *leading, _, width = parts[0].shape
-    cache, array = new_cache((*leading, sum(part.shape[-2] for part in parts), width), final_length)
-    np.concatenate(list(map(as_numpy, parts)), -2, out=array)
-    return cache
+    """Joins finite parts of a cache: in the first one's buffer if they fit, or else in a new one."""
+    return _joined(parts, _buffer_of(parts[0]), final_length)
 
 
 def is_in_a_buffer(tensor: torch.Tensor) -> bool:
@@ -97,12 +94,19 @@ def _buffer_of(tensor: torch.Tensor) -> _Buffer | None:
 def _appended(old: torch.Tensor, new: torch.Tensor, buffer: _Buffer | None) -> torch.Tensor:
     if not is_finite(new):
         return torch.cat([old, new], -2)  # The guard will find it, in the rows of whichever request it belongs to.
-    start = old.shape[-2]
-    end = start + new.shape[-2]
-    if buffer is None or not _claim(buffer, start, end):
-        return with_room([old, new])
-    buffer.array[..., start:end, :] = new.numpy()
-    return _base_of(old).narrow(-2, 0, end)
+    return _joined([old, new], buffer)
+
+
+def _joined(parts: Sequence[torch.Tensor], buffer: _Buffer | None, final_length: int = 0) -> torch.Tensor:
+    *leading, start, width = parts[0].shape
+    end = start + sum(part.shape[-2] for part in parts[1:])
+    if buffer is not None and _claim(buffer, start, end):
+        cache, array, missing = _base_of(parts[0]).narrow(-2, 0, end), buffer.array[..., start:end, :], parts[1:]
+    else:
+        (cache, array), missing = new_cache((*leading, end, width), final_length), parts
+    if missing:
+        np.concatenate(list(map(as_numpy, missing)), -2, out=array)
+    return cache
 
 
 def _claim(buffer: _Buffer, start: int, end: int) -> bool:

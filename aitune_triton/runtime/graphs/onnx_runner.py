@@ -18,6 +18,8 @@ from .kv_cache import CacheAppender
 from .onnx_session import ONNX_BFLOAT16, ThriftySession, open_session, session_ports
 from .tensors import Tensors, as_numpy
 
+_METADATA_BYTES = 1 << 20
+
 
 class OnnxRunner:
     """Runs one file. On a GPU, its inputs and outputs stay there; on a CPU, it appends to a KV cache in place."""
@@ -29,6 +31,8 @@ class OnnxRunner:
         options = onnxruntime.SessionOptions()
         # Threads that spin on after a run would take the cores from whatever runs next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # A cache has another length at each step, so each run would plan its memory, and keep the plan, in vain.
+        options.enable_mem_pattern = not _seems_to_append(path)
         self._session = open_session(
             path, self._device.index if self._device.type == "cuda" else None, threads, options
         )
@@ -97,6 +101,13 @@ class OnnxRunner:
                 dropped.append(self._dropped.pop())
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
+
+
+def _seems_to_append(path: Path) -> bool:
+    """Looks for our mark before a session is open. An ONNX file has its metadata near its end."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _METADATA_BYTES))
+        return APPENDS_KEY.encode() in file.read()
 
 
 class _CudaMemory:

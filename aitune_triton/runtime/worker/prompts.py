@@ -120,6 +120,7 @@ class _Prompt:
         self._pace = pace
         self._count = count
         self._done = 0
+        """The positions in its cache. Until the last chunk, they are whole blocks."""
         self._cache: Tensors = {}
         self.is_over = False
 
@@ -133,7 +134,8 @@ class _Prompt:
         blocks = self._prefixes.find(self._keys[: (length - _MIN_REST) // BLOCK_POSITIONS])
         if (known := len(blocks) * BLOCK_POSITIONS) > self._done:
             self._count("prefix_cache", rows * (known - self._done))
-            self._done, self._cache = known, self._chunks.join(blocks, length, tokens.device)
+            parts = [self._cache, *blocks[self._done // BLOCK_POSITIONS :]] if self._done else blocks
+            self._done, self._cache = known, self._chunks.join(parts, length, tokens.device)
         start, end, started_at = self._done, self._pace.end_of_chunk(self._done, length, rows), time.perf_counter()
         outputs = self._chunks.run(feed, start, end, self._cache)
         self.is_over = outputs is None or end == length

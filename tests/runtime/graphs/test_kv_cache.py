@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from aitune_triton.runtime.graphs.finite import names_not_finite
-from aitune_triton.runtime.graphs.kv_cache import CacheAppender
+from aitune_triton.runtime.graphs.kv_cache import CacheAppender, with_room
 from aitune_triton.runtime.specs import CACHE_ROOM
 
 
@@ -41,6 +41,12 @@ def test_a_fork_a_crop_and_some_rows_leave_the_other_views_as_they_are():
     first = step(start, 2)
     others = [step(start, 3), step(first[:, :1], 4), step(first[:, 1:], 5), step(first[1:], 6)]
     assert list(map(entries, [first, *others])) == [[0, 1, 2], [0, 1, 3], [0, 4], [1, 2, 5], [0, 1, 2, 6]]
+
+
+def test_several_parts_go_after_a_cache_in_its_own_buffer():
+    start = with_room([torch.zeros(1, 1, 2)], final_length=100)
+    joined = with_room([start, torch.ones(1, 40, 2), torch.full((1, 50, 2), 2.0)])
+    assert (joined.data_ptr(), entries(joined)) == (start.data_ptr(), [0] + [1] * 40 + [2] * 50)
 
 
 def test_nan_is_found_whether_a_step_or_the_models_code_wrote_it():
