@@ -55,6 +55,7 @@ $(PEERS): benchmarks/peers.txt | $(READY)
 bench: $(READY) $(PEERS)
 	"$(BIN)/python" -m benchmarks.served
 	"$(BIN)/python" -m benchmarks.generation
+	"$(BIN)/python" -m benchmarks.generation.conversations
 	"$(BIN)/python" -m benchmarks.engines
 
 sweep: $(READY)

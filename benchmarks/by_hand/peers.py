@@ -1,5 +1,6 @@
 """Other engines, as Python models would call them. Each factory takes the path of an example, and uses its weights."""
 
+import json
 import locale
 import re
 import runpy
@@ -69,7 +70,7 @@ def _ctranslate2(path: str, engine: str) -> tuple[dict, object]:
         return example["load_model"](), loaded(folder, compute_type="float32", intra_threads=torch.get_num_threads())
 
 
-def _generating(path: str, as_tokens: Callable[[object, str], list[str]]) -> Step:
+def _generating(path: str, as_tokens: Callable[[object, str], list[str]], may_end_early: bool = True) -> Step:
     model, generator = _ctranslate2(path, "Generator")
     tokenizer = model["tokenizer"]
 
@@ -82,9 +83,8 @@ def _generating(path: str, as_tokens: Callable[[object, str], list[str]]) -> Ste
             return left[step.batch_id] <= 0
 
         tokens = [as_tokens(tokenizer, row.decode()) for row in rows[:, 0]]
-        results = generator.generate_batch(
-            tokens, max_length=max(left), include_prompt_in_result=False, callback=has_enough
-        )
+        lengths = {"max_length": max(left), "min_length": 0 if may_end_early else max(left)}
+        results = generator.generate_batch(tokens, include_prompt_in_result=False, callback=has_enough, **lengths)
         return {"text": [tokenizer.decode(result.sequences_ids[0], skip_special_tokens=True) for result in results]}
 
     return generate
@@ -102,6 +102,14 @@ def ctranslate2_chat(path: str) -> Step:
         )
 
     return _generating(path, as_tokens)
+
+
+def ctranslate2_conversation(path: str) -> Step:
+    def as_tokens(tokenizer: object, conversation: str) -> list[str]:
+        text = tokenizer.apply_chat_template(json.loads(conversation), add_generation_prompt=True, tokenize=False)
+        return tokenizer.tokenize(text)
+
+    return _generating(path, as_tokens, may_end_early=False)
 
 
 def ctranslate2_speech(path: str) -> Step:

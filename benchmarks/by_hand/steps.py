@@ -36,6 +36,10 @@ def eager_chat(path: str) -> Step:
     return answer
 
 
+def eager_conversation(path: str) -> Step:
+    return eager_chat(path)
+
+
 def eager_speech(path: str) -> Step:
     example = runpy.run_path(path)
     model = example["load_model"]()
