@@ -25,7 +25,7 @@ from aitune_triton.cli import main
 from aitune_triton.records.options import PYTORCH
 from aitune_triton.tuning import module_tuner
 from aitune_triton.tuning.race import rank
-from aitune_triton.workflow import building
+from aitune_triton.workflow import live_run
 from tests.support.clients import counted
 
 from .generator import program
@@ -85,9 +85,9 @@ def _build(seed, folder, environment):
     log = os.open("log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    pairs, check_answers = _with_answers(folder / "model.py"), building.check_answers
+    pairs, check_answers = _with_answers(folder / "model.py"), live_run.check_answers
 
-    servers, running_server = [], building.running_server
+    servers, running_server = [], live_run.running_server
 
     @contextlib.contextmanager
     def noting_the_server(*args, **kwargs):
@@ -103,7 +103,7 @@ def _build(seed, folder, environment):
         return validation
 
     ranking = _with_pytorch_last if seed % 4 == 1 else rank
-    patches = mock.patch.multiple(building, check_answers=check_more, running_server=noting_the_server)
+    patches = mock.patch.multiple(live_run, check_answers=check_more, running_server=noting_the_server)
     with patches, mock.patch.object(module_tuner, "rank", ranking):
         main(["build", "model.py", "--out", "repo", *flags_of(seed)], prog_name="aitune-triton")
 

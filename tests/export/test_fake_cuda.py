@@ -1,6 +1,6 @@
 """Traces with fake CUDA tensors, and runs the graph on the CPU. Such tensors hold no values, so weights are inputs.
 
-A CPU build of PyTorch cannot subscript, copy or invert them, or run fused attention on them.
+A CPU build of PyTorch cannot subscript or copy them, or run fused attention on them.
 """
 
 import pytest
@@ -43,6 +43,8 @@ def test_a_trace_on_the_second_gpu_becomes_a_right_graph(module, arguments, tmp_
     with FakeTensorMode():
         fakes = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda:1") for tensor in arguments.values()]
     monkeypatch.setattr(RecordedCall, "tensors", lambda _: fakes)
+    # The check of the indices is decomposed into `~`. Unlike the function, that operator first selects the device.
+    monkeypatch.setattr(torch.Tensor, "__invert__", lambda tensor: torch.bitwise_not(tensor))
     structure, tensors, numbers = flatten_call(arguments, ClassTable()).signature
     signature = (structure, tuple((dtype, "cuda", rank) for dtype, _, rank in tensors), numbers)
     call = RecordedCall(tmp_path, tuple(tuple(fake.shape) for fake in fakes), (), 2, True, True, "sample 1", 1)

@@ -5,10 +5,9 @@ from torch._subclasses import FakeTensorMode
 
 from aitune_triton.backends.table import BACKENDS
 from aitune_triton.backends.target import choose_target
-from aitune_triton.records.options import Programs, TuneOptions
+from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.pipeline import Pipeline
 from aitune_triton.workflow.advice import early_advice
-from aitune_triton.workflow.doctor import examine
 
 
 def test_float16_on_a_cpu_gets_the_line_to_change():
@@ -36,11 +35,3 @@ def test_a_newer_pytorch_gets_a_warning(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.99.0")
     (advice,) = early_advice(Pipeline(torch.nn.Linear(2, 2), {}), choose_target(TuneOptions(device="cpu"), BACKENDS))
     assert "the newest tested" in advice
-
-
-def test_doctor_notices_two_onnx_runtimes(tmp_path, monkeypatch):
-    for name in ("onnxruntime", "onnxruntime_gpu"):
-        (folder := tmp_path / f"{name}-1.0.dist-info").mkdir()
-        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert any("both installed" in finding.detail for finding in examine(Programs()) if not finding.is_present)

@@ -23,21 +23,21 @@ def sample_inputs():
 @click.command()
 @click.option("--runs", default=10)
 @click.option("--clients", default="4")
-@click.option("--flag", "gates", multiple=True, default=("baseline", "against"))
-def main(runs: int, clients: str, gates: list[str]) -> None:
+@click.option("--flag", "comparisons", multiple=True, default=("baseline", "against"))
+def main(runs: int, clients: str, comparisons: list[str]) -> None:
     repositories = {}
     for name, times in (("unchanged", 1), ("slower", 2)):
-        (folder := WORK / "gate" / name).mkdir(parents=True, exist_ok=True)
+        (folder := WORK / "regression_check" / name).mkdir(parents=True, exist_ok=True)
         (folder / "model.py").write_text(SOURCE.format(times=times))
         flags = ["--backend=torch", "--search-time=0", "--max-batch-size=8", f"--concurrency={clients}"]
         repositories[name] = build(folder / "model.py", folder, *flags)
     first = repositories["unchanged"]
-    for gate in (f"--{flag}={first if flag == 'against' else first.parent / 'report.json'}" for flag in gates):
+    for option in (f"--{flag}={first if flag == 'against' else first.parent / 'report.json'}" for flag in comparisons):
         for name, repository in repositories.items():
-            command = [*COMMAND, "perf", repository, gate, f"--report-dir={WORK / 'gate' / 'reports'}"]
+            command = [*COMMAND, "perf", repository, option, f"--report-dir={WORK / 'regression_check' / 'reports'}"]
             codes = [subprocess.run(command, capture_output=True).returncode for _ in range(runs)]
             print(
-                f"{gate.partition('=')[0]}, {name}: {codes.count(1)} of {runs} failed; exit codes {codes}", flush=True
+                f"{option.partition('=')[0]}, {name}: {codes.count(1)} of {runs} failed; exit codes {codes}", flush=True
             )
 
 
