@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import click
 import numpy as np
-from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
 from aitune_triton.checks.comparison import Judge
 from aitune_triton.host.machine import hardware
@@ -47,7 +47,7 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int) -> None:
     baselines = [*write_baselines(repository, workload), *write_peers(repository, workload)]
     limit = Limit(workload) if max(loads) > 1 else None
     requests = [{workload.input_name: np.array([row], object)} for row in workload.rows()]
-    hub = {"HF_HUB_CACHE": HF_HUB_CACHE}
+    hub = {"HF_HOME": HF_HOME, "HF_HUB_CACHE": HF_HUB_CACHE}  # Optimum looks in the first, the others in the second.
     with running_server(repository, environment=hub) as server:
         (manifest,) = read_versions(repository / "ours")
         ours = server.entry(manifest)
