@@ -21,7 +21,7 @@ from benchmarks.limit import Limit
 from benchmarks.memory import model_megabytes
 from benchmarks.workloads import WORK, WORKLOADS, build
 
-_BUILT = ("ours", "openvino", "int8")
+_BUILT = ("ours", "batch_requests", "openvino", "int8")
 
 
 def spread(values: Sequence[float]) -> str:
@@ -32,6 +32,8 @@ def build_ours(name: str, flags: Sequence[str]) -> None:
     workload, folder = WORKLOADS[name], WORK / name
     shutil.rmtree(folder, ignore_errors=True)
     build(workload.path, folder, "--name=ours", *flags)
+    (folder / "merged.py").write_text(f"{workload.path.read_text()}\nbatch_requests = True\n")
+    build(folder / "merged.py", folder, "--name=batch_requests", *flags)
     build(workload.path, folder, "--name=openvino", "--backend=openvino", *flags)
     if gate := workload.gated():
         (folder / "gated.py").write_text(f"{workload.path.read_text()}\n{gate}")
@@ -52,7 +54,8 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int) -> None:
         (manifest,) = read_versions(repository / "ours")
         ours = server.entry(manifest)
         entries = [*(replace(ours, name=baseline, models=(baseline,)) for baseline in baselines), ours]
-        entries += map(server.entry, read_versions(repository / "openvino"))
+        for variant in ("batch_requests", "openvino"):
+            entries += map(server.entry, read_versions(repository / variant))
         require_same_answers(entries, requests[:16], Judge(manifest.interface, manifest.tolerance))
         in_int8 = read_versions(repository / "int8")
         entries += map(server.entry, in_int8)
