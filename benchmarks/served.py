@@ -19,7 +19,7 @@ from aitune_triton.server.lifetime import running_server
 from benchmarks.by_hand.repositories import write_baselines, write_peers
 from benchmarks.limit import Limit
 from benchmarks.memory import model_megabytes
-from benchmarks.workloads import WORK, WORKLOADS, build
+from benchmarks.workloads import WORK, WORKLOADS, build, build_variant
 
 _BUILT = ("ours", "batch_requests", "openvino", "int8")
 
@@ -32,12 +32,10 @@ def build_ours(name: str, flags: Sequence[str]) -> None:
     workload, folder = WORKLOADS[name], WORK / name
     shutil.rmtree(folder, ignore_errors=True)
     build(workload.path, folder, "--name=ours", *flags)
-    (folder / "merged.py").write_text(f"{workload.path.read_text()}\nbatch_requests = True\n")
-    build(folder / "merged.py", folder, "--name=batch_requests", *flags)
+    build_variant(workload.path, "batch_requests = True", folder, "batch_requests", *flags)
     build(workload.path, folder, "--name=openvino", "--backend=openvino", *flags)
     if gate := workload.gated():
-        (folder / "gated.py").write_text(f"{workload.path.read_text()}\n{gate}")
-        build(folder / "gated.py", folder, "--name=int8", "--precision=int8", *flags)
+        build_variant(workload.path, gate, folder, "int8", "--precision=int8", *flags)
     else:
         print(f"{name} is not built in int8{': PHOTOS names no folder of photographs' * (name == 'resnet')}.")
 

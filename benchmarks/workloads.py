@@ -96,3 +96,10 @@ def build(model: Path, folder: Path, *flags: str) -> Path:
     """The repository; its report is beside it."""
     subprocess.run([*COMMAND, "build", model, "--out", folder / "repo", *flags], check=True, stdout=sys.stderr)
     return folder / "repo"
+
+
+def build_variant(model: Path, addition: str, folder: Path, name: str, *flags: str) -> Path:
+    """Builds a model with more source appended, as the entry `name` of the folder's repository."""
+    variant = folder / f"{name}.py"
+    variant.write_text(f"{model.read_text()}\n{addition}\n")
+    return build(variant, folder, f"--name={name}", *flags)

@@ -18,7 +18,7 @@ from aitune_triton.server.lifetime import running_server
 from benchmarks.by_hand.repositories import write_generators
 from benchmarks.served import spread
 from benchmarks.variants import gated_texts
-from benchmarks.workloads import WORK, build, lines
+from benchmarks.workloads import WORK, build, build_variant, lines
 
 from .transformers_batching import TransformersBatching
 from .workloads import WORKLOADS
@@ -73,8 +73,7 @@ def build_ours(name, folder):
     path = WORKLOADS[name].path
     build(path, folder, "--name=ours", "--no-perf")
     if name == "distilgpt2":
-        (folder / "gated.py").write_text(f"{path.read_text()}\n{gated_texts(lines(5, 20))}")
-        build(folder / "gated.py", folder, "--name=ours_int8", "--precision=int8", "--no-perf")
+        build_variant(path, gated_texts(lines(5, 20)), folder, "ours_int8", "--precision=int8", "--no-perf")
 
 
 def compare_ways(name, loads, rounds, reuse):
