@@ -1,17 +1,14 @@
 """Notices what a call changes in the model or in the user's globals, and undoes it or sets it aside."""
 
 import bisect
-import collections
 import itertools
-import sys
 from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..graphs.stateful_step import entries_passed_in
-from .cells import PLAIN, ArrayCell, Cell, GeneratorCell, TensorCell, is_dense
+from .cells import PLAIN, ArrayCell, Cell, GeneratorCell, TensorCell
 from .walker import Globals, Scope, walk
 from .watch import Watch
 
@@ -24,7 +21,7 @@ class Snapshot:
     """All that a model and some Python modules reach, as it is when this is made. A global's path is `module:name`.
 
     `in_full` is None in a build, which compares everything by its content. A server gives the paths of the large
-    objects that it needs compared and copied. `known` are objects that another snapshot covers.
+    objects that it needs compared and copied.
     """
 
     def __init__(
@@ -34,7 +31,6 @@ class Snapshot:
         in_full: Container[str] | None = None,
         more_roots: Iterable[tuple[str, Any]] = (),
         more_cells: Iterable[Cell] = (),
-        known: Container[int] = (),
     ) -> None:
         roots = [("", model), *((f"{name}:", Globals(table)) for name, table in namespaces.items()), *more_roots]
         homes = frozenset(table.get("__name__", name) for name, table in namespaces.items())
@@ -46,11 +42,8 @@ class Snapshot:
         """The path of an object, such as an open file or a pool of threads, that requests cannot use in turns."""
         self.had_lazy_parameters = False
         """They are made by the first call, which cannot be undone."""
-        self.size_in_bytes = 0
-        """Roughly, of all the values that were reached."""
         cells: list[Cell] = []
-        for place in walk(roots, scope, known):
-            self.size_in_bytes += 0 if place.is_repeat else _size_of(place.value)
+        for place in walk(roots, scope):
             cells += place.cells
             if not issubclass(type(place.value), PLAIN):
                 self.objects[id(place.value)] = place.value
@@ -65,10 +58,6 @@ class Snapshot:
         spans = sorted(filter(None, map(_restored_memory, cells)))
         self._starts = [start for start, _ in spans]
         self._ends = list(itertools.accumulate((end for _, end in spans), max))  # A view may lie within another.
-
-    def of_what_is_new(self, values: list[Any]) -> "Snapshot":
-        """Takes a snapshot of the objects among these values, and behind them, that this one does not cover."""
-        return Snapshot(values, {}, known=self.objects)
 
     def changes(self) -> dict[str, Any]:
         """Returns the path of each change, with the new value if it has one."""
@@ -110,14 +99,6 @@ def set_aside(cells: Collection[Cell]) -> Changes:
 def put_back(changes: Changes) -> None:
     for cell, content in changes:
         cell.write(content)
-
-
-def _size_of(value: Any) -> int:
-    if issubclass(type(value), torch.Tensor):
-        return int(value.untyped_storage().nbytes()) if is_dense(value) else 0
-    if issubclass(type(value), np.ndarray):
-        return int(value.nbytes)
-    return sys.getsizeof(value) if type(value) in (str, bytes, list, dict, set, tuple, collections.deque) else 32
 
 
 def _restored_memory(cell: Cell) -> tuple[int, int] | None:

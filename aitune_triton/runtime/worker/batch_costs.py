@@ -23,6 +23,8 @@ class BatchCosts:
 
     def cheapest_groups(self, shapes: Sequence[tuple[int, int]], max_rows: int) -> list[list[int]]:
         """Splits calls, given by their rows and width, into the groups that take least time. Returns their places."""
+        if len({width for _, width in shapes}) == 1 and sum(rows for rows, _ in shapes) <= max_rows:
+            return [list(range(len(shapes)))]  # Nothing is padded, and the search below grows by the square.
         order = sorted(range(len(shapes)), key=lambda place: shapes[place][1])
         fixed = self._fixed_cost() or sum(rows * width for rows, width in shapes) * _MAX_PADDING
         # For the first n calls: their least cost, and where their last group starts.

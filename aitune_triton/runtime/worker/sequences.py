@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ..pipeline import Pipeline
+from ..state.own_objects import OwnObjects
 from ..state.snapshot import Changes, Snapshot, put_back
 from ..values.limits import MAX_ALL_SEQUENCES_BYTES, MAX_SEQUENCE_BYTES, MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS
 from ..values.messages import Failure, Fault, SequenceStep, Stopped
@@ -20,14 +21,10 @@ class _Sequence:
 
     start: int | None
     changes: Changes
-    own_objects: Snapshot | None
-    """Of the objects that its requests made, such as a list that grows. A failed request's changes are undone."""
+    own_objects: OwnObjects
+    """The objects that its requests made, such as a list that grows. A failed request's changes are undone."""
     answered_at: float | None
     """None while one of its requests runs."""
-
-    @property
-    def size_in_bytes(self) -> int:
-        return self.own_objects.size_in_bytes if self.own_objects else 0
 
 
 class Sequences:
@@ -58,8 +55,7 @@ class Sequences:
                 self._keep(sequence)
                 is_kept = True
         except BaseException:
-            if sequence.own_objects:
-                sequence.own_objects.restore()
+            sequence.own_objects.restore()
             raise
         finally:
             sequence.answered_at = time.monotonic()
@@ -80,7 +76,7 @@ class Sequences:
             if len(self._live) >= MAX_SEQUENCES:
                 message = f"the model has {MAX_SEQUENCES} live sequences, which is its limit; end one, or try later"
                 raise Stopped(Failure(Fault.OVERLOADED, message))
-            sequence = self._live[step.id] = _Sequence(step.start, [], None, None)
+            sequence = self._live[step.id] = _Sequence(step.start, [], OwnObjects([]), None)
         self._tally.add(Metric.SEQUENCES, event="started")
         return sequence
 
@@ -97,11 +93,11 @@ class Sequences:
 
     def _keep(self, sequence: _Sequence) -> None:
         changes = [(cell, cell.read()) for cell in self._usual.changed_cells()]
-        own_objects = self._usual.of_what_is_new([content for _, content in changes])
+        own_objects = OwnObjects([content for _, content in changes], shared=self._usual.objects)
         if own_objects.size_in_bytes > MAX_SEQUENCE_BYTES:
             raise RefusedError(f"the sequence's state would pass its limit of {MAX_SEQUENCE_BYTES >> 20} MiB")
         with self._lock:
-            others = sum(other.size_in_bytes for other in self._live.values() if other is not sequence)
+            others = sum(other.own_objects.size_in_bytes for other in self._live.values() if other is not sequence)
         if others + own_objects.size_in_bytes > MAX_ALL_SEQUENCES_BYTES:
             message = f"the state of all sequences would pass its limit of {MAX_ALL_SEQUENCES_BYTES >> 20} MiB"
             raise Stopped(Failure(Fault.OVERLOADED, message))

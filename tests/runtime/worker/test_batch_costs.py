@@ -23,3 +23,7 @@ def test_calls_run_together_until_padding_is_known_to_cost_time():
 def test_rows_and_padding_are_bounded():
     assert sorted(map(len, groups(BatchCosts(), [(3, 5)] * 3))) == [1, 2]
     assert groups(BatchCosts(), [(1, 10_000), *[(1, 5)] * 7]) == [[0], [1, 2, 3, 4, 5, 6, 7]]
+
+
+def test_calls_of_one_width_run_together_whatever_a_call_costs():
+    assert groups(learnt(fixed=0, rate=1), [(1, 20), (4, 20), (3, 20)]) == [[0, 1, 2]]
