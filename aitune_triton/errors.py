@@ -11,10 +11,10 @@ from pathlib import Path
 _PACKAGE = f"{Path(__file__).parent}/"
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EMFILE)
-# The last three are how `torch.save` and NumPy report any failed write.
+# The last four are how `torch.save` and NumPy report any failed write.
 _STORAGE_FAULT = re.compile(
     "|".join(map(os.strerror, _STORAGE_ERRORS))
-    + r"|PytorchStreamWriter failed|unexpected pos \d+ vs \d+|\d+ requested and \d+ written"
+    + r"|PytorchStreamWriter failed|unexpected pos \d+ vs \d+|basic_ios::clear|\d+ requested and \d+ written"
 )
 _PASSING_SHORTAGE = re.compile(r"out of memory|MemoryError|bad_alloc|(t|ed to) allocate|was stopped after", re.I)
 

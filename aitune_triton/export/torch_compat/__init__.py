@@ -14,7 +14,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = ["TorchDispatchMode"]
 
-NEWEST_TESTED = (2, 13)
+NEWEST_TESTED = (2, 16)
 TORCH_FOLDER = Path(torch.__file__).parent
 FUSED_ATTENTION_KERNELS = (torch.ops.aten._transformer_encoder_layer_fwd, torch.ops.aten._native_multi_head_attention)
 

@@ -195,7 +195,11 @@ def append_within(table, number):
 @pytest.mark.parametrize(
     ("make", "use"),
     [
-        (lambda: torch.jit.script(Accumulator()), lambda module, n: module(torch.tensor([float(n)])).item()),
+        pytest.param(
+            lambda: torch.jit.script(Accumulator()),
+            lambda module, n: module(torch.tensor([float(n)])).item(),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"),
+        ),
         (lambda: pd.DataFrame({"price": [1.0, 2.0]}), set_column),
         (lambda: torch.nn.Linear(1, 1), accumulate_gradient),
         (lambda: torch.empty(0), grow),
