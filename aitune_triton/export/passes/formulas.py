@@ -12,6 +12,8 @@ from .operands import Lowerings, has_minus_sign, promoted
 aten = torch.ops.aten
 _SMALL = 1e-2
 """Below it, adding 1 would cost more digits than three terms of a series do."""
+_MINUS_ZERO_HAS_AN_ANGLE = bool(torch.tensor(-0.0).angle())
+"""It is 0 in PyTorch 2.13, and pi in 2.16."""
 
 
 def _as_float(x: torch.Tensor) -> torch.Tensor:
@@ -68,7 +70,8 @@ def _angle(x: torch.Tensor) -> Any:
     if x.is_complex():
         return torch.atan2(*torch.view_as_real(x).unbind(-1)[::-1])
     x = _as_float(x)
-    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+    is_negative = has_minus_sign(x) if _MINUS_ZERO_HAS_AN_ANGLE else x < 0
+    return torch.where(x.isnan(), x, is_negative.to(x.dtype) * math.pi)
 
 
 def _signbit(x: torch.Tensor) -> Any:

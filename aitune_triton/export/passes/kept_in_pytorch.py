@@ -67,10 +67,14 @@ _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
     ("linspace logspace", _with_tensor_ends, "between tensors, whose length the exporter gets wrong"),
     ("multi_margin_loss multilabel_margin_loss", _always, "whose translation takes classes that PyTorch rejects"),
     (
-        "native_batch_norm _native_batch_norm_legit native_group_norm native_layer_norm",
+        "native_batch_norm _native_batch_norm_legit native_group_norm native_layer_norm"
+        " _scaled_dot_product_flash_attention_for_cpu",
         _always,
         "whose translation returns other statistics",
     ),
+    ("histc", _always, "whose translation counts a value near an edge in the other bin"),
+    ("logit special_logit", lambda given: (given["eps"] or 0) > 0.5, "with bounds that cross, where releases differ"),
+    ("max_pool2d_with_indices_backward", _always, "whose translation differs where a window holds only padding"),
     ("_softmax_backward_data", _always, "whose translation differs on inf"),
 )
 _BY_NAME = {name: (applies, reason) for names, applies, reason in _REASONS for name in names.split()}

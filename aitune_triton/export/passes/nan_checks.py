@@ -2,6 +2,7 @@
 
 Runtimes drop NaN in a maximum, a clip or a sort, where PyTorch passes it on. So a tensor is checked where it may hold
 one and meets an operator that is not known to carry it. After a check it is known to hold none, so a network pays once.
+The result of an attention is checked too: PyTorch's kernels give numbers for some infinite scores, where ours is NaN.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from .attention_patterns import attention_ending_in
 from .graph_edits import Call, caller, operator_name
 from .non_finite import MOVES_VALUES, READS_ONLY_SIZES, NonFinite, names
 from .value_checks import ValueChecks
@@ -36,6 +38,20 @@ def check_for_nan(graph: Graph, checks: ValueChecks) -> None:
     inputs, call = list(checks.inputs), caller(graph)
     known = NonFinite(graph, checks.weights, inputs_are_finite=bool(inputs))
     by_value, at_all = value_sources(graph, inputs), all_sources(graph, inputs)
+
+    def rows_of(tensor: Node) -> Any:
+        shape = tensor.meta["val"].shape
+        return shape[:1] if inputs and checks.has_rows(shape) else ()
+
+    def check(tensor: Node, before: Node, *, inf: bool) -> None:
+        rows = rows_of(tensor)
+        with graph.inserting_before(before):
+            good = _holds_none(tensor, len(rows), call, inf=inf, may_hold_inf=known[tensor].inf)
+        culprits = checks.name_inputs(by_value[tensor] or at_all[tensor])
+        message = f"the values of {culprits} lead to NaN or inf inside the model"
+        checks.require(good, rows, message, of_sizes=not by_value[tensor])
+        known.rule_out(tensor, inf=inf)
+
     for node in list(graph.nodes):
         name = operator_name(node)
         is_unsafe = hasattr(node.target, "overloadpacket") and name not in _CARRIES_BOTH
@@ -43,20 +59,15 @@ def check_for_nan(graph: Graph, checks: ValueChecks) -> None:
             minds_inf = known[operand].inf and name not in _CARRIES_INF and not _is_attention_mask(operand, node)
             if not (known[operand].nan or minds_inf):
                 continue
-            shape = operand.meta["val"].shape
-            rows = shape[:1] if inputs and checks.has_rows(shape) else ()
-            if not rows and name in _POINTWISE:  # A check could not tell whose row it is.
+            if not rows_of(operand) and name in _POINTWISE:  # A check could not tell whose row it is.
                 known.visit(node)
                 known.same_as(result := _pass_nan_around(node, operand, call), node)
                 by_value[result], at_all[result] = by_value[node], at_all[node]
-                continue
-            with graph.inserting_before(node):
-                good = _holds_none(operand, len(rows), call, inf=minds_inf, may_hold_inf=known[operand].inf)
-            culprits = checks.name_inputs(by_value[operand] or at_all[operand])
-            message = f"the values of {culprits} lead to NaN or inf inside the model"
-            checks.require(good, rows, message, of_sizes=not by_value[operand])
-            known.rule_out(operand, inf=minds_inf)
+            else:
+                check(operand, node, inf=minds_inf)
         known.visit(node)
+        if known[node].nan and attention_ending_in(node):
+            check(node, node.next, inf=False)
 
 
 def _is_attention_mask(operand: Node, user: Node) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from .attention_patterns import attention_ending_in
 from .graph_edits import operator_name
 
 _LEAST_POSITIVE = 1e-37
@@ -85,7 +86,7 @@ class NonFinite:
             return Values(1 if "ones" in name or name == "sym_size" else 0)
         if name in _FILL:
             return self[args[-1]]
-        if attention := _attention_behind_mask(node):
+        if attention := attention_ending_in(node):
             scores, value = attention
             return Values(nan=self[scores].nan or self[value].nan or self[value].inf)
         numbers = [arg for arg in (*args, *node.kwargs.values()) if isinstance(arg, float)]
@@ -177,20 +178,3 @@ def _measured(weight: torch.Tensor) -> Values:
         return Values()
     low, high = (float(end) for end in weight.detach().aminmax())
     return Values(nan=True, inf=True) if math.isnan(low) else Values(low, inf=math.isinf(low) or math.isinf(high))
-
-
-def _attention_behind_mask(node: Node) -> tuple[Node, Node] | None:
-    """Returns the scores and values of an attention whose fully masked rows, which are NaN, become zeros here."""
-
-    def made_by(found: Any, *names: str) -> Any:
-        return found.args if isinstance(found, Node) and operator_name(found) in names else (None, None, None)
-
-    sees_any, result, *_ = made_by(node, "where")
-    sees = made_by(sees_any, "any")[0]
-    weights, value = made_by(result, "matmul")[:2]
-    scores = made_by(weights, "softmax", "_softmax")[0]
-    bias = made_by(scores, "add")[1]
-    is_its_mask = (
-        sees is not None and bias is not None and (made_by(bias, "where")[0] is sees or made_by(sees, "ne")[0] is bias)
-    )
-    return (scores, value) if is_its_mask else None

@@ -1,6 +1,9 @@
+import pytest
 import torch
 
 from aitune_triton.backends.onnx_files import read_structure
+from aitune_triton.runtime.graphs.guard import UnprovenError
+from benchmarks.operators.path import Exported
 from tests.support.modules import assert_graphs_answer, tuned
 
 
@@ -50,3 +53,28 @@ def test_shared_heads_are_not_repeated_and_long_inputs_run_in_blocks(tmp_path):
     assert operators.count("If") == 2
     assert "Softmax" not in operators
     assert_graphs_answer(module, tuning, [call(2, 7), call(2, 700)])
+
+
+MASKINGS = [{}, {"is_causal": True}, {"attn_mask": torch.ones(3, 3, dtype=torch.bool).tril()}]
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_infinite_scores_are_left_to_pytorch(masking):
+    def attend(x, divisor):
+        return torch.nn.functional.scaled_dot_product_attention(x / divisor, -x, x, **masking)
+
+    x = torch.rand(2, 2, 3, 4) + 1
+    graph = Exported(attend, x, ones := torch.ones_like(x))
+    torch.testing.assert_close(graph(x, ones), attend(x, ones))
+    with pytest.raises(UnprovenError, match="lead to NaN or inf inside the model"):
+        graph(x, 0 * ones)
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_layers_of_attention_on_finite_values_need_no_check(masking):
+    def two_layers(x):
+        for _ in range(2):
+            x = torch.nn.functional.scaled_dot_product_attention(x, x, x, **masking).relu()
+        return x
+
+    assert not Exported(two_layers, torch.rand(2, 2, 3, 4)).checks.messages

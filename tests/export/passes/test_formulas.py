@@ -25,3 +25,8 @@ def test_a_scatter_takes_the_mean():
         return torch.zeros(2).scatter_reduce(0, groups, x, "mean", include_self=False)
 
     assert served(pooled, tensor([1.0, 2.0, 6.0]), tensor([0, 1, 1])).tolist() == [1, 4]
+
+
+def test_the_angle_of_a_real_number_is_that_of_this_pytorch():
+    numbers = tensor([-0.0, 0.0, -2.0, 2.0])
+    torch.testing.assert_close(served(torch.angle, numbers), numbers.angle())
