@@ -97,6 +97,17 @@ def _vector_norm(x: torch.Tensor, ord: float = 2, dim: Any = None, keepdim: bool
     return aten.linalg_vector_norm.default(x, ord, **options).reshape([1] * x.ndim)
 
 
+def _histc(x: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
+    """Finds each value's bin by PyTorch's arithmetic. The exporter compares with the edges, which rounds otherwise."""
+    if min == max or not x.is_floating_point():
+        return NotImplemented
+    column = x.reshape(-1, 1)
+    low, high = (column.new_full((), end) for end in (min, max))
+    place = torch.floor((column - low) * bins / (high - low))
+    is_in_bin = torch.where(place == bins, bins - 1, place) == torch.arange(bins, dtype=x.dtype, device=x.device)
+    return (is_in_bin & (column >= low) & (column <= high)).to(x.dtype).sum(0)
+
+
 LOWERINGS: Lowerings = {
     aten.atan2.default: _atan2,
     aten.log_sigmoid.default: _log_sigmoid,
@@ -109,6 +120,7 @@ LOWERINGS: Lowerings = {
     aten.clamp_max.default: lambda x, max: _clamp(x, max=max),
     aten.heaviside.default: _heaviside,
     aten.angle.default: _angle,
+    aten.histc.default: _histc,
     aten.scatter_reduce.two: _scatter_mean,
     aten.linalg_vector_norm.default: _vector_norm,
     aten.signbit.default: _signbit,

@@ -72,7 +72,6 @@ _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
         _always,
         "whose translation returns other statistics",
     ),
-    ("histc", _always, "whose translation counts a value near an edge in the other bin"),
     ("logit special_logit", lambda given: (given["eps"] or 0) > 0.5, "with bounds that cross, where releases differ"),
     ("max_pool2d_with_indices_backward", _always, "whose translation differs where a window holds only padding"),
     ("_softmax_backward_data", _always, "whose translation differs on inf"),

@@ -30,3 +30,13 @@ def test_a_scatter_takes_the_mean():
 def test_the_angle_of_a_real_number_is_that_of_this_pytorch():
     numbers = tensor([-0.0, 0.0, -2.0, 2.0])
     torch.testing.assert_close(served(torch.angle, numbers), numbers.angle())
+
+
+@pytest.mark.parametrize(("bins", "low", "high"), [(10, -10, 10), (7, 0.1, 0.8), (60, 0, 59)])
+def test_a_histogram_counts_values_at_the_edges_as_pytorch_does(bins, low, high):
+    def count(x):
+        return torch.histc(x, bins, low, high)
+
+    edges = torch.linspace(low, high, bins + 1)
+    numbers = torch.cat([edges, edges.nextafter(edges - 1), edges.nextafter(edges + 1), edges - 1e-8])
+    assert served(count, numbers).tolist() == count(numbers).tolist()

@@ -12,7 +12,6 @@ from benchmarks.operators.path import Exported
     [
         (torch.prod, tensor([2, 3]), "`prod` of integers"),
         (lambda x: F.avg_pool2d(x, 2, divisor_override=3), torch.ones(1, 2, 2), "`avg_pool2d` with a divisor"),
-        (lambda x: torch.histc(x, 10, -10, 10), torch.ones(3), "`histc` whose translation"),
         (lambda x: torch.logit(x, 0.6), torch.ones(3), "`logit` with bounds that cross"),
     ],
 )
