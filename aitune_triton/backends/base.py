@@ -18,9 +18,14 @@ from .native_rules import NativeRules
 from .precisions import PRECISIONS
 
 if TYPE_CHECKING:
-    from ..runtime.graphs.guard import Runner
+    from ..runtime.graphs.guard import Runner, Tensors
 
 Shapes = dict[str, Shape]
+
+READS_LENT_WEIGHTS = "it reads the module's own weights"
+"""A reason why a graph runs only in the glue's process."""
+
+_LARGE_GRAPH_BYTES = 512 << 20
 
 
 class SourceFormat(enum.Enum):
@@ -52,8 +57,32 @@ class Job:
     """The outputs that go into a library's cache, and so may be views."""
     runs_beside_module: bool = False
     """The graph will run only in the process that holds its module, and so may read that module's weights."""
+    may_be_ensemble_step: bool = False
+    """There it would be its module's only graph, and the only holder of the weights."""
     store: Path | None = None
     """A folder that all jobs of a build share, for weights that their graphs have in common."""
+
+    @property
+    def is_large(self) -> bool:
+        """The graph is so large that the graphs of its module should not each have a copy of the weights."""
+        return sum(file.stat().st_size for file in self.source.parent.iterdir()) > _LARGE_GRAPH_BYTES
+
+    @property
+    def takes_weights_as_inputs(self) -> bool:
+        """On a GPU, an ONNX graph of a large module or of a decoder, which has several, reads the module's weights.
+
+        Any other keeps its own, which a compiler may then fuse and lay out as it likes.
+        """
+        is_in_glue = self.runs_beside_module and not self.may_be_ensemble_step
+        return self.device != "cpu" and is_in_glue and (bool(self.cache_outputs) or self.is_large)
+
+    def trial_feed(self, inputs: Sequence[Port]) -> "Tensors":
+        """Reads the smallest recorded call, as tensors for these inputs."""
+        import numpy as np
+        import torch
+
+        with np.load(self.feeds[0]) as arrays:
+            return {port.name: torch.from_numpy(arrays[port.name]).to(getattr(torch, port.dtype)) for port in inputs}
 
 
 @dataclass(frozen=True)
@@ -167,6 +196,17 @@ class Backend(abc.ABC):
         """Writes each graph into `folder`, under its key. The saved PyTorch model is there already."""
         for file_name, path in graphs.items():
             shutil.copyfile(path, folder / file_name)
+        copy_lent_weights(graphs.values(), folder)
+
+
+def copy_lent_weights(graphs: Iterable[Path], folder: Path) -> None:
+    """Copies the weights that lie beside graphs which hold none. They are named by content, so each comes once."""
+    from ..runtime.graphs.lent_weights import LENT_WEIGHTS_FOLDER
+
+    files = {file.name: file for path in graphs for file in path.with_name(LENT_WEIGHTS_FOLDER).glob("*")}
+    for name, file in files.items():
+        (folder / LENT_WEIGHTS_FOLDER).mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / LENT_WEIGHTS_FOLDER / name)
 
 
 def embedded_model_source(backend: Backend) -> str:

@@ -25,6 +25,7 @@ class Goal:
     is_optional = True
     """PyTorch may be chosen instead, for being faster."""
     calls_on_reserves = True
+    is_ensemble = False
 
     def hop_seconds(self, pieces: int) -> float:
         """Estimates what a call loses on its way to other processes and back."""
@@ -48,6 +49,7 @@ class EnsembleGoal(Goal):
     most_graphs = 1
     caller_sees_arguments = False
     calls_on_reserves = False
+    is_ensemble = True
 
     def __init__(self, cut_at: Mapping[str, torch.nn.Module], survey: Survey, is_required: bool) -> None:
         self.cut_at = cut_at

@@ -177,6 +177,7 @@ class ModuleTuner:
                     self._replayer,
                     self._tolerance(candidate),
                     context.scratch,
+                    self._goal.is_ensemble,
                 )
                 logger.info("  It agrees with PyTorch (largest error %.2g)", proof.largest_error)
             except AttemptFailedError as error:

@@ -47,7 +47,9 @@ def compile_and_prove(
     replayer: Replayer,
     tolerance: Tolerance | None,
     scratch: Path,
+    for_ensemble: bool = False,
 ) -> Proof:
+    """Compiles each piece of an export, and compares the whole with PyTorch. Raises if that fails."""
     source = exported.sources.get(candidate.backend.source, NotRunError("it is an ONNX file"))
     if isinstance(source, AttemptFailedError):
         raise source
@@ -60,7 +62,7 @@ def compile_and_prove(
     runners: list[Runner] = []
     for piece in source.pieces:
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        file, conditions = _compile(piece, exported, candidate, target, list(runners), folder)
+        file, conditions = _compile(piece, exported, candidate, target, list(runners), folder, for_ensemble)
         exported = exported.assuming(conditions)
         files.append(file)
         runners.append(open_file(file, target))
@@ -84,9 +86,15 @@ def _feed(exported: ExportedGraph, call: RecordedCall, earlier: Sequence[Runner]
 
 
 def _compile(
-    piece: Piece, exported: ExportedGraph, candidate: Candidate, target: Target, earlier: Sequence[Runner], folder: Path
+    piece: Piece,
+    exported: ExportedGraph,
+    candidate: Candidate,
+    target: Target,
+    earlier: Sequence[Runner],
+    folder: Path,
+    for_ensemble: bool,
 ) -> tuple[GraphFile, Sequence[str]]:
-    """With the conditions that the compiler added."""
+    """Compiles one piece in a child process. Returns its file, and the conditions that the compiler added."""
     calls = [call for call in exported.calls if not call.is_beyond] or list(exported.calls)
     feeds, shapes = [], []
     for index, call in enumerate(sorted(calls, key=lambda call: (call.shapes[0][:1], call.elements))):
@@ -99,6 +107,7 @@ def _compile(
     job = Job(piece.path, piece.inputs, piece.outputs, into, target.device, candidate.conversion, feeds, shapes)
     job = replace(job, may_be_long=exported.may_be_long, cache_outputs=sorted(cache_outputs_of(exported.contract)))
     job = replace(job, runs_beside_module=target.keeps_graphs_beside_modules, store=folder.with_name("weights"))
+    job = replace(job, may_be_ensemble_step=for_ensemble)
     compiled = run_in_child(backend.compile, job, seconds=COMPILE_SECONDS)
     for path in feeds[1:]:
         path.unlink()
@@ -112,7 +121,7 @@ def _compile(
 def _prove(
     exported: ExportedGraph, runner: Runner, replayer: Replayer, tolerance: Tolerance | None
 ) -> tuple[ExportedGraph, float, list[str]]:
-    """The graph as far as it holds, its largest error, and what has to be said of it."""
+    """Replays the calls. Returns the graph as far as it holds, its largest error, and notes for the report."""
     not_finite: set[str] = set()
     outputs = {name for name, _, _ in exported.contract.outcome.outputs}
 

@@ -15,14 +15,14 @@ from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from aitune_triton.backends.inductor import Inductor, compiler, cuda_toolkit
-from aitune_triton.backends.inductor.runner import WEIGHTS_FOLDER, PackageRunner
+from aitune_triton.backends.inductor.runner import PackageRunner
 from aitune_triton.backends.table import BACKENDS
 from aitune_triton.backends.target import choose_target
 from aitune_triton.errors import AttemptFailedError, BadInputError, MissingError
 from aitune_triton.records.options import TuneOptions
 from aitune_triton.records.tuning import GraphFile
 from aitune_triton.runtime.graphs.hardware import cpu_flags, torch_version, why_unmet
-from aitune_triton.runtime.graphs.lent_weights import lending
+from aitune_triton.runtime.graphs.lent_weights import LENT_WEIGHTS_FOLDER, lending
 from aitune_triton.runtime.specs import Needs, Port
 from aitune_triton.server.lifetime import running_server
 from aitune_triton.tuning import module_tuner, reserves
@@ -244,7 +244,7 @@ def without_a_race():
 def test_in_the_glue_a_package_reads_the_modules_own_weights(tmp_path):
     build(tmp_path, TIED, "--backend=torch", base=FLAGS, prepare=[without_a_race]).ok()
     (package,) = (tmp_path / "repo").rglob("*.pt2")
-    files = sorted(package.with_name(WEIGHTS_FOLDER).iterdir(), key=lambda file: file.stat().st_size)
+    files = sorted(package.with_name(LENT_WEIGHTS_FOLDER).iterdir(), key=lambda file: file.stat().st_size)
     holder = nn.ParameterList([torch.load(files[-1])])
     with lending(holder):
         runner = PackageRunner(package)

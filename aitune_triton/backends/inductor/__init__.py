@@ -3,8 +3,7 @@
 import importlib.util
 import os
 import shutil
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from ...records.releases import Release
 from ...runtime.specs import Port
@@ -60,13 +59,3 @@ class Inductor(Backend):
 
     def config_parameters(self, threads: int) -> dict[str, str]:
         return {"INTRA_OP_THREAD_COUNT": str(threads)} if threads else {}
-
-    def write_for_glue(self, graphs: Mapping[str, Path], folder: Path, device: str) -> None:
-        """Copies the packages, and the weights that lie beside them. Those are named by content, so each comes once."""
-        from .runner import WEIGHTS_FOLDER
-
-        super().write_for_glue(graphs, folder, device)
-        weights = {file.name: file for path in graphs.values() for file in path.with_name(WEIGHTS_FOLDER).glob("*")}
-        for name, file in weights.items():
-            (folder / WEIGHTS_FOLDER).mkdir(exist_ok=True)
-            shutil.copyfile(file, folder / WEIGHTS_FOLDER / name)

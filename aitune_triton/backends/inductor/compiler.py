@@ -9,19 +9,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ...errors import AttemptFailedError
 from ...host.machine import usable_cores
 from ...runtime.graphs.hardware import compute_capability, cpu_flags, torch_version
-from ...runtime.graphs.lent_weights import weight_digest
+from ...runtime.graphs.lent_weights import save_weight
 from ...runtime.specs import Needs, Port
 from ...runtime.values.dtypes import dtype_name
-from ..base import Compiled, Job
+from ..base import READS_LENT_WEIGHTS, Compiled, Job
 from . import Inductor, torch_compat
 from .rules import UNKNOWN_DTYPES
-from .runner import PORTS_KEY, WEIGHTS_FOLDER, WEIGHTS_LIST, PackageRunner
+from .runner import PORTS_KEY, WEIGHTS_LIST, PackageRunner
 
 _SETTINGS = {
     # Its patterns replace written-out attention by a kernel that differs on a fully masked row.
@@ -62,14 +61,12 @@ def compile_and_try(job: Job) -> Compiled:
     settings = _SETTINGS | target_settings | {"aot_inductor.metadata": metadata, "compile_threads": threads}
     reason = _why_only_in_glue(program.graph, (*inputs, *outputs))
     if job.runs_beside_module:
-        settings, reason = settings | torch_compat.WEIGHTS_APART, "it reads the module's own weights"
+        settings, reason = settings | torch_compat.WEIGHTS_APART, READS_LENT_WEIGHTS
     named_inputs = dict(zip(job.inputs, given, strict=True))
     conditions, weights = torch_compat.compile_package(program, named_inputs, path, settings)
     _write_weights(weights, path)
     del program, weights
-    with np.load(job.feeds[0]) as arrays:
-        feed = {port.name: torch.from_numpy(arrays[port.name]).to(getattr(torch, port.dtype)) for port in inputs}
-    PackageRunner(path, job.device)(feed)
+    PackageRunner(path, job.device)(job.trial_feed(inputs))
     needs = Needs(platform.machine(), flags, torch_version(), compute_capability(job.device))
     return Compiled(path, inputs, outputs, needs=needs, why_only_in_glue=reason, conditions=conditions)
 
@@ -78,22 +75,10 @@ def _write_weights(weights: Mapping[str, torch.Tensor], package: Path) -> None:
     """Writes each weight into a file beside the package, named by its digest, and lists them in the package."""
     if not weights:
         return
-    folder, digests = package.with_name(WEIGHTS_FOLDER), {}
-    folder.mkdir()
-    for name, weight in weights.items():
-        digests[name] = weight_digest(weight)
-        torch.save(_without_neighbours(weight.detach()), folder / digests[name])
+    digests = {name: save_weight(weight, package) for name, weight in weights.items()}
     with zipfile.ZipFile(package, "a") as archive:
         # PyTorch allows only one folder at the top.
         archive.writestr(f"{archive.namelist()[0].partition('/')[0]}/{WEIGHTS_LIST}", json.dumps(digests))
-
-
-def _without_neighbours(weight: torch.Tensor) -> torch.Tensor:
-    """Copies a view, with its strides, to the start of memory of its own. Kernels take that start to be aligned."""
-    if not weight.numel():
-        return weight
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    return weight.as_strided((span,), (1,)).clone().as_strided(weight.shape, weight.stride())
 
 
 def _require_device(graph: torch.fx.Graph, device: str) -> None:

@@ -16,8 +16,8 @@ from ...runtime.values.dtypes import dtype_name
 PORTS_KEY = "aitune_triton.ports"
 """In a package's metadata."""
 
-WEIGHTS_LIST, WEIGHTS_FOLDER = "extra/aitune-weights.json", "inductor-weights"
-"""A package that holds no weights has this member, which gives their digests. They are files in that folder."""
+WEIGHTS_LIST = "extra/aitune-weights.json"
+"""A package that holds no weights has this member, which gives their digests."""
 
 
 class PackageRunner:
@@ -33,13 +33,11 @@ class PackageRunner:
             tuple(Port(name, dtype, tuple(shape)) for name, dtype, shape in side) for side in (inputs, outputs)
         )
         if digests := _listed_weights(path):
-            self._take_weights(digests, path.with_name(WEIGHTS_FOLDER))
+            self._take_weights(digests, path)
 
-    def _take_weights(self, digests: dict[str, str], folder: Path) -> None:
+    def _take_weights(self, digests: dict[str, str], path: Path) -> None:
         """Has the package read its weights in place, from the module or from one copy that all graphs share."""
-        self._weights = find_weights(
-            set(digests.values()), lambda name: torch.load(folder / name, weights_only=True, mmap=True)
-        )
+        self._weights = find_weights(set(digests.values()), path)
         with torch.inference_mode(False):
             views = {name: _alias(self._weights[digest]) for name, digest in digests.items()}
         # A constant that is left out would be a null pointer, and PyTorch only warns of some.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...records.releases import Release
-from ..base import Backend, Compiled, Job, SourceFormat
+from ..base import Backend, Compiled, Job, SourceFormat, copy_lent_weights
 from ..conversion import Conversion
 from ..precisions import FULL_PRECISION
 from .rules import OnnxRuntimeRules
@@ -66,3 +66,4 @@ class OnnxRuntime(Backend):
         from .shared_weights import write_with_shared_weights
 
         write_with_shared_weights(graphs, folder / SAVED_FILE.name, packs=device == "cpu")
+        copy_lent_weights(graphs.values(), folder)

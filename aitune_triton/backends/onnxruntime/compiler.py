@@ -6,18 +6,17 @@ import numpy as np
 
 from ...runtime.graphs.onnx_session import open_session, session_ports
 from ...runtime.values.device_names import gpu_index
-from ..base import Compiled, Job
+from ..base import READS_LENT_WEIGHTS, Compiled, Job
 from ..conversion import ConversionJob
 from ..precisions import FULL_PRECISION
-
-_MIN_SHARED_BYTES = 512 << 20
-"""A build holds several graphs of a module open at once. Above this, they do not each get a copy of its weights."""
 
 
 def compile_job(job: Job) -> Compiled:
     path = _prepared(job)
+    if job.takes_weights_as_inputs:
+        return _with_lent_weights(path, job)
     shared = None
-    if job.store and job.device == "cpu" and _size_of(path) > _MIN_SHARED_BYTES:
+    if job.store and job.device == "cpu" and job.is_large:  # A build holds several graphs of a module open at once.
         from .packing import pack_into  # Its imports take longer than most jobs.
 
         shared, session = pack_into(path, job.store)
@@ -30,8 +29,15 @@ def compile_job(job: Job) -> Compiled:
     return Compiled(path, inputs, outputs, shared=shared)
 
 
-def _size_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in path.parent.iterdir())
+def _with_lent_weights(source: Path, job: Job) -> Compiled:
+    """Writes the graph so that it takes its weights as inputs, and calls it once."""
+    from ...runtime.graphs.onnx_runner import OnnxRunner  # These import PyTorch, which takes longer than most jobs.
+    from ..weight_inputs import take_weights_as_inputs
+
+    path = take_weights_as_inputs(source, job.folder.with_name(f"{job.folder.name}-lent"), job.device)
+    runner = OnnxRunner(path, job.device)
+    runner(job.trial_feed(runner.inputs))
+    return Compiled(path, runner.inputs, runner.outputs, why_only_in_glue=READS_LENT_WEIGHTS)
 
 
 def _prepared(job: Job) -> Path:

@@ -8,40 +8,38 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
+import torch
 from filelock import FileLock
 
 from ...errors import AttemptFailedError
 from ...host.devices import cuda_seconds, gpu_name
 from ...host.files import cache_folder
 from ...runtime.graphs.hardware import compute_capability
+from ...runtime.graphs.lent_weights import LENT_WEIGHTS_FOLDER, WEIGHT_INPUT
 from ...runtime.specs import Needs
-from ..base import Compiled, Job
+from ..base import READS_LENT_WEIGHTS, Compiled, Job
 from ..conversion import ConversionJob
 from ..precisions import TF32
+from ..weight_inputs import take_weights_as_inputs
 from . import TensorRT
 from .profiles import Profile, choose_profiles
+from .runner import TensorRTRunner
 
 _CUDA_GRAPH_GAIN = 1.1
 
 
 def compile_and_try(job: Job) -> Compiled:
     """Builds a plan, calls it, and measures whether CUDA graphs make it faster."""
-    import torch
-
-    from .runner import TensorRTRunner
-
     trt = importlib.import_module("tensorrt")
     torch.cuda.set_device(job.device)
     built_with = {"tensorrt": trt.__version__, "gpu": str(gpu_name(job.device))}
     timing_cache = cache_folder() / "timing" / re.sub(r"\W+", "-", " ".join(built_with.values()))
     path, profiles = compile_job(trt, job, timing_cache)
     runner = TensorRTRunner(path, job.device)
-    with np.load(job.feeds[0]) as arrays:
-        feed = {port.name: torch.from_numpy(arrays[port.name]) for port in runner.inputs}
-    cuda_graphs = runner.cuda_graph_speedup(feed, cuda_seconds) > _CUDA_GRAPH_GAIN
+    cuda_graphs = runner.cuda_graph_speedup(job.trial_feed(runner.inputs), cuda_seconds) > _CUDA_GRAPH_GAIN
     needs = Needs(gpu=compute_capability(job.device))
-    return Compiled(path, runner.inputs, runner.outputs, profiles, cuda_graphs, built_with, needs)
+    reason = READS_LENT_WEIGHTS if job.takes_weights_as_inputs else None
+    return Compiled(path, runner.inputs, runner.outputs, profiles, cuda_graphs, built_with, needs, reason)
 
 
 def compile_job(trt: ModuleType, job: Job, timing_cache: Path) -> tuple[Path, int]:
@@ -53,6 +51,10 @@ def compile_job(trt: ModuleType, job: Job, timing_cache: Path) -> tuple[Path, in
     allows_tf32 = job.conversion is not None and job.conversion.precision == TF32
     path = job.folder / "plan" / TensorRT.file_name
     path.parent.mkdir(parents=True)
+    if job.takes_weights_as_inputs:
+        source = take_weights_as_inputs(source, job.folder / "lent", job.device)
+        if (weights := source.with_name(LENT_WEIGHTS_FOLDER)).exists():
+            weights.rename(path.with_name(LENT_WEIGHTS_FOLDER))
     path.write_bytes(_compile(trt, source, profiles, timing_cache, allows_tf32))
     return path, len(profiles)
 
@@ -77,6 +79,7 @@ def _compile(trt: Any, source: Path, profiles: Sequence[Profile], timing_cache: 
         reasons = [str(parser.get_error(index)) for index in range(parser.num_errors)] or errors
         raise AttemptFailedError(f"TensorRT cannot parse the graph: {' '.join(reasons[:2])}")
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    inputs = [tensor for tensor in inputs if not tensor.name.startswith(WEIGHT_INPUT)]  # Their shapes are fixed.
     if shape_input := next((tensor.name for tensor in inputs if tensor.is_shape_tensor), None):
         raise AttemptFailedError(f"the value of {shape_input!r} sets a size, which these plans do not support")
     config = builder.create_builder_config()

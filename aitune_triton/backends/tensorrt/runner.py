@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from ...runtime.graphs.guard import Tensors
+from ...runtime.graphs.lent_weights import weights_among
+from ...runtime.graphs.side_stream import in_order_with_pytorch, on_device
 from ...runtime.specs import Port
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
@@ -35,12 +37,11 @@ class TensorRTRunner:
                 f"TensorRT {trt.__version__} cannot load {path}; build it with this version, on this GPU"
             )
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self.inputs = tuple(
-            self._port(name) for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
-        )
-        self.outputs = tuple(
-            self._port(name) for name in names if engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT
-        )
+        input_names = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        weights = self._weights = weights_among(input_names, path)
+        self._bound_weights = {name: self._as_input(weight, self._port(name)) for name, weight in weights.items()}
+        self.inputs = tuple(self._port(name) for name in input_names if name not in weights)
+        self.outputs = tuple(self._port(name) for name in names if name not in input_names)
         self.profiles = [
             {
                 port.name: [tuple(shape) for shape in engine.get_tensor_profile_shape(port.name, index)]
@@ -54,10 +55,8 @@ class TensorRTRunner:
     def __call__(self, feed: Tensors) -> Tensors:
         with self._one_at_a_time, torch.cuda.device(self._device):
             context, _inputs, outputs = self._bind(feed)
-            self._stream.wait_stream(torch.cuda.current_stream())
-            self._launch(context)
-            # Whatever PyTorch does next with this memory, even once it is freed, then comes after the plan.
-            torch.cuda.current_stream().wait_stream(self._stream)
+            with in_order_with_pytorch(self._stream):
+                self._launch(context)
         return outputs
 
     def cuda_graph_speedup(self, feed: Tensors, cuda_seconds: Callable[[Callable[[], object]], float]) -> float:
@@ -92,14 +91,12 @@ class TensorRTRunner:
             if -1 in shape:
                 raise RuntimeError(f"the size of {port.name!r} depends on values, which these plans do not support")
             outputs[port.name] = self._allocate(shape, port)
-        for name, tensor in (inputs | outputs).items():
-            if not context.set_tensor_address(name, _address(tensor)):
-                raise RuntimeError(f"TensorRT refuses the memory of {name!r}")
+        _set_addresses(context, inputs | outputs)
         return context, inputs, outputs
 
     def _as_input(self, tensor: torch.Tensor, port: Port) -> torch.Tensor:
         """Gives a tensor the plan's dtype and alignment, which TensorRT assumes. A slice may not be aligned."""
-        tensor = tensor.detach().to(self._device, getattr(torch, port.dtype))
+        tensor = on_device(tensor, self._device).to(getattr(torch, port.dtype))
         is_usable = tensor.is_contiguous() and tensor.numel() and tensor.data_ptr() % _ALIGNMENT == 0
         return tensor if is_usable else self._allocate(tensor.shape, port).copy_(tensor)
 
@@ -124,6 +121,7 @@ class TensorRTRunner:
                         raise RuntimeError("TensorRT could not create a context; the GPU may be out of memory")
                     if not context.set_optimization_profile_async(index, self._stream.cuda_stream):
                         raise RuntimeError(f"TensorRT could not select profile {index}")
+                    _set_addresses(context, self._bound_weights)
                     self._contexts[index] = context
                 return self._contexts[index]
         raise RuntimeError(f"no profile of the plan takes the shapes { {n: list(t.shape) for n, t in inputs.items()} }")
@@ -131,6 +129,12 @@ class TensorRTRunner:
     def _launch(self, context: Any) -> None:
         if not context.execute_async_v3(self._stream.cuda_stream):
             raise RuntimeError("TensorRT failed to run the plan")
+
+
+def _set_addresses(context: Any, tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if not context.set_tensor_address(name, _address(tensor)):
+            raise RuntimeError(f"TensorRT refuses the memory of {name!r}")
 
 
 def _address(tensor: torch.Tensor) -> int:

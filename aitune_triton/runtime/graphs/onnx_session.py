@@ -31,7 +31,10 @@ def has_cuda_provider() -> bool:
     return CUDA_PROVIDER in onnxruntime.get_available_providers()
 
 
-def open_session(path: Path, gpu: int | None = None, threads: int = 0, options: Any | None = None) -> Any:
+def open_session(
+    path: Path, gpu: int | None = None, threads: int = 0, options: Any | None = None, cuda_stream: int | None = None
+) -> Any:
+    """Opens a file on the CPU or on that GPU, where it runs on a stream of its own unless it is given one."""
     options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Failures arrive as exceptions.
@@ -42,7 +45,8 @@ def open_session(path: Path, gpu: int | None = None, threads: int = 0, options: 
     if not has_cuda_provider():
         raise RuntimeError("this onnxruntime has no CUDA provider; replace it with onnxruntime-gpu")
     onnxruntime.preload_dlls()  # CUDA and cuDNN from wheels are on no library path.
-    provider = (CUDA_PROVIDER, {"device_id": str(gpu), **CUDA_OPTIONS})
+    stream_options = {"user_compute_stream": str(cuda_stream)} if cuda_stream else {}
+    provider = (CUDA_PROVIDER, {"device_id": str(gpu), **CUDA_OPTIONS, **stream_options})
     session = onnxruntime.InferenceSession(str(path), options, providers=[provider])
     if CUDA_PROVIDER not in session.get_providers():
         raise RuntimeError("ONNX Runtime could not start its CUDA provider; check its CUDA and cuDNN libraries")

@@ -4,11 +4,15 @@ from dataclasses import replace
 
 import onnx
 import pytest
+import torch
+from torch import nn
 
+from aitune_triton.backends.base import Job
 from aitune_triton.backends.tensorrt import TensorRT
 from aitune_triton.backends.tensorrt.compiler import compile_job
 from aitune_triton.errors import AttemptFailedError
 from aitune_triton.records.releases import find_release
+from aitune_triton.runtime.graphs.lent_weights import LENT_WEIGHTS_FOLDER, weight_digest
 from tests.support import networks
 from tests.support import tensorrt_bindings as bindings
 
@@ -37,6 +41,16 @@ def test_our_exports_compile(exported, precision, tmp_path):
     assert plan.stat().st_size > 1000
     assert profiles == expected_profiles
     assert (tmp_path / "timings").exists()
+
+
+def test_a_plan_that_takes_its_weights_as_inputs_holds_none(tmp_path, monkeypatch):
+    module = nn.Sequential(nn.Embedding(2000, 256), nn.Linear(256, 2000), nn.ReLU(), nn.Linear(2000, 256)).eval()
+    job = networks.backend_job(module, [(torch.randint(2000, (2, n)),) for n in (3, 9)], tmp_path, monkeypatch)
+    monkeypatch.setattr(Job, "takes_weights_as_inputs", True)
+    plan, _ = compile_job(bindings.Watched(trt), replace(job, folder=tmp_path / "compiled"), tmp_path / "timings")
+    matrices = [weight for weight in module.parameters() if weight.ndim == 2]
+    assert plan.stat().st_size < matrices[0].nbytes / 2
+    assert {file.name for file in plan.with_name(LENT_WEIGHTS_FOLDER).iterdir()} == set(map(weight_digest, matrices))
 
 
 def test_a_parser_error_names_the_operator(exported, tmp_path):

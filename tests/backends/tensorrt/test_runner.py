@@ -14,10 +14,11 @@ import pytest
 import torch
 
 from aitune_triton.backends.tensorrt.runner import TensorRTRunner
+from aitune_triton.runtime.graphs.lent_weights import WEIGHT_INPUT, lending, save_weight
 from tests.support.tensorrt_bindings import Watched
 
 TensorIOMode = enum.Enum("TensorIOMode", "INPUT OUTPUT")
-DataType = enum.Enum("DataType", "INT32")
+DataType = enum.Enum("DataType", "INT32 FLOAT")
 
 
 class IExecutionContext:
@@ -55,10 +56,10 @@ class ICudaEngine:
         return "xy"[index]
 
     def get_tensor_mode(self, name):
-        return TensorIOMode.INPUT if name == "x" else TensorIOMode.OUTPUT
+        return TensorIOMode.OUTPUT if name == "y" else TensorIOMode.INPUT
 
     def get_tensor_dtype(self, name):
-        return DataType.INT32
+        return DataType.FLOAT if name.startswith(WEIGHT_INPUT) else DataType.INT32
 
     def get_tensor_shape(self, name):
         return (-1,)
@@ -71,7 +72,12 @@ class ICudaEngine:
 
 
 @pytest.fixture
-def runner(monkeypatch, tmp_path):
+def runner(open_runner):
+    return open_runner()
+
+
+@pytest.fixture
+def open_runner(monkeypatch, tmp_path):
     plugins = []
 
     class Runtime:
@@ -87,13 +93,13 @@ def runner(monkeypatch, tmp_path):
     trt.init_libnvinfer_plugins = lambda logger, namespace: plugins.append(namespace)
     watched = Watched(trt)
     watched.__spec__ = None
-    stream = SimpleNamespace(cuda_stream=0, wait_stream=lambda _: None)  # It has no way to make the host wait.
+    stream = SimpleNamespace(cuda_stream=0, device=0, wait_stream=lambda _: None)  # It cannot make the host wait.
     monkeypatch.setitem(sys.modules, "tensorrt", watched)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
     (tmp_path / "model.plan").touch()
-    return TensorRTRunner(tmp_path / "model.plan", "cpu")
+    return lambda: TensorRTRunner(tmp_path / "model.plan", "cpu")
 
 
 NUMBERS = torch.arange(9, dtype=torch.int32)
@@ -111,6 +117,20 @@ def test_what_the_engine_refuses_is_an_error(runner, monkeypatch):
     monkeypatch.setattr(IExecutionContext, "takes_addresses", False)
     with pytest.raises(RuntimeError, match="refuses the memory of 'x'"):
         runner({"x": NUMBERS[:2]})
+
+
+def test_a_plan_reads_a_lent_weight_where_pytorch_holds_it(open_runner, monkeypatch, tmp_path):
+    memory = torch.randn(128 * 128 + 64)
+    layer = torch.nn.Linear(128, 128)
+    layer.weight.data = memory[-memory.data_ptr() % 256 // 4 :][: 128 * 128].view(128, 128)  # As CUDA aligns it.
+    name = WEIGHT_INPUT + save_weight(layer.weight, tmp_path / "model.plan")
+    monkeypatch.setattr(ICudaEngine, "num_io_tensors", 3)
+    monkeypatch.setattr(ICudaEngine, "get_tensor_name", lambda _, index: ("x", "y", name)[index])
+    with lending(layer):
+        runner = open_runner()
+    assert [port.name for port in runner.inputs] == ["x"]
+    assert runner({"x": NUMBERS[:2]})["y"].tolist() == [0, 2]
+    assert runner._contexts[0].target.addresses[name] == layer.weight.data_ptr()
 
 
 def test_the_bindings_know_a_wrong_call():

@@ -1,16 +1,21 @@
+import pytest
 import torch
 from torch import nn
 
-from aitune_triton.runtime.graphs.lent_weights import find_weights, lending, weight_digest
+from aitune_triton.runtime.graphs.lent_weights import find_weights, lending, save_weight
 
 
-def found_for(module, weight):
-    with lending(module):
-        (found,) = find_weights({weight_digest(weight)}, lambda _: weight.clone()).values()
-    return found
+@pytest.fixture
+def found_for(tmp_path):
+    def find(module, weight):
+        with lending(module):
+            (found,) = find_weights({save_weight(weight, tmp_path / "graph")}, tmp_path / "graph").values()
+        return found
+
+    return find
 
 
-def test_a_graph_reads_the_modules_own_weight_only_if_it_is_the_one_that_was_compiled():
+def test_a_graph_reads_the_modules_own_weight_only_if_it_is_the_one_that_was_compiled(found_for):
     layer = nn.Linear(128, 128)
     compiled = layer.weight.detach().clone()
     assert found_for(layer, compiled) is layer.weight
@@ -21,6 +26,6 @@ def test_a_graph_reads_the_modules_own_weight_only_if_it_is_the_one_that_was_com
     assert torch.equal(found_for(layer, compiled), compiled)
 
 
-def test_graphs_share_the_weights_that_no_module_lends():
+def test_graphs_share_the_weights_that_no_module_lends(found_for):
     weight = torch.randn(128, 128)
     assert found_for(None, weight) is found_for(None, weight)

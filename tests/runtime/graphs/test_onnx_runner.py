@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -5,6 +7,7 @@ import pytest
 import torch
 
 from aitune_triton.runtime.graphs import onnx_session
+from aitune_triton.runtime.graphs.onnx_binding import BoundSession
 from aitune_triton.runtime.graphs.onnx_runner import OnnxRunner
 from aitune_triton.runtime.values.messages import BFLOAT16
 
@@ -42,9 +45,30 @@ def test_bound_outputs_are_not_copied_and_last_as_long_as_their_views(path):
     del first
     for _ in range(3):
         runner({"x": -x, "flag": x > 0})
-    assert len(runner._dropped) == 2
+    assert runner._bound._dropped.qsize() == 2
     del runner
     torch.testing.assert_close(view, 2 * x[1:])
+
+
+def test_a_run_on_a_stream_is_ordered_with_pytorch_and_never_makes_the_host_wait(path, monkeypatch):
+    steps, session = [], onnx_session.open_session(path)
+    run = session.run_with_iobinding
+
+    def note_run(binding, options):
+        steps.append(f"run, without a wait: {options.get_run_config_entry('disable_synchronize_execution_providers')}")
+        run(binding, options)
+
+    def stream(name):  # It has no way to make the host wait.
+        return SimpleNamespace(
+            device=0, name=name, wait_stream=lambda other: steps.append(f"{name} after {other.name}")
+        )
+
+    monkeypatch.setattr(session, "run_with_iobinding", note_run)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream("PyTorch"))
+    x = torch.ones(3).bfloat16()
+    outputs = BoundSession(session, torch.device("cpu"), stream("ours"), {})({"x": x, "flag": x > 0})
+    torch.testing.assert_close(outputs["y"], 2 * x)
+    assert steps == ["ours after PyTorch", "run, without a wait: 1", "PyTorch after ours"]
 
 
 def test_the_embedded_backend_passes_bfloat16_as_two_bytes(path):
@@ -64,5 +88,6 @@ def test_a_cuda_session_preloads_its_libraries_has_no_tf32_and_never_runs_on_the
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: steps.append("preload"))
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **k: steps.append(k) or session(*a, **k))
     with pytest.raises(RuntimeError, match="could not start its CUDA provider"):
-        onnx_session.open_session(path, gpu=1)
-    assert steps == ["preload", {"providers": [("CUDAExecutionProvider", {"device_id": "1", "use_tf32": "0"})]}]
+        onnx_session.open_session(path, gpu=1, cuda_stream=77)
+    options = {"device_id": "1", "use_tf32": "0", "user_compute_stream": "77"}
+    assert steps == ["preload", {"providers": [("CUDAExecutionProvider", options)]}]
