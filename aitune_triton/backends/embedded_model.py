@@ -9,7 +9,7 @@ import torch
 import triton_python_backend_utils as pb_utils
 from torch.utils.dlpack import from_dlpack
 
-from ..runtime.relay.exchange import respond
+from ..runtime.relay.exchange import as_response
 from .base import Backend
 from .served_runner import ServedRunner
 
@@ -38,7 +38,7 @@ def model_class_for(backend: Backend) -> type:
 
 def _respond(answer: dict[str, Any] | Exception) -> Any:
     if isinstance(answer, Exception):
-        return respond(answer)
+        return as_response(answer)
     return pb_utils.InferenceResponse([from_torch(name, tensor) for name, tensor in answer.items()])
 
 

@@ -252,10 +252,10 @@ class Mask:
 
 @dataclass(frozen=True)
 class Joining:
-    """How the calls of a graph are joined with those of other requests."""
+    """How the calls of a graph are batched with those of other requests."""
 
     graph: int
-    """The place, among the module's graphs, of the one that runs them: this one, or its twin that takes the `masks`."""
+    """The index, among the module's graphs, of the one that runs them: this one, or another that takes the `masks`."""
     lengths: tuple[Length, ...] = ()
     masks: tuple[Mask, ...] = ()
     numbers: tuple[str, ...] = ()

@@ -62,7 +62,9 @@ class Worker:
         interface = Interface(inputs, {"word": (("leaf", "word"),)}, outputs, max_batch_size=8, **interface)
         pipeline = Pipeline(model, steps)
         usual = take_snapshot(pipeline, Path("/nowhere"), written=())
-        self.sequences = Sequences(pipeline, usual, self.tally, self.turns.check) if interface.has_sequences else None
+        self.sequences = (
+            Sequences(pipeline, usual, self.tally, self.turns.raise_if_stopped) if interface.has_sequences else None
+        )
         pipeline.seed_own_generators = usual.seed_generators
         glue = Glue(pipeline, interface, self.turns.send_response, batch_requests, self.sequences)
         self.turns.open(glue, Isolation(usual), max_in_flight, batch_requests)

@@ -10,7 +10,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ...runtime.relay.exchange import read_request, respond
+from ...runtime.relay.exchange import as_response, read_request
 from ...runtime.values.messages import encode, receive
 
 
@@ -41,7 +41,7 @@ class ForwardingModel:
             # As if the graph had crashed in this process: `serve` notices that, and a ready model would never answer.
             print(f"The graph's process has ended (status {self._process.wait()}).", file=sys.stderr, flush=True)
             os._exit(1)
-        return [respond(answer) for answer in answers]
+        return [as_response(answer) for answer in answers]
 
     def finalize(self) -> None:
         self._connection.close()

@@ -8,7 +8,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from ...runtime.graphs.onnx_session import open_session, session_ports
-from ...runtime.relay.exchange import read_request, respond
+from ...runtime.relay.exchange import as_response, read_request
 from ...runtime.values.dtypes import DTYPES
 from . import OnnxRuntime
 from .served_session import ServedSession, model_file
@@ -47,4 +47,4 @@ class TritonPythonModel:
         self._graph = ServedSession(OnnxRuntime(), config, Path(pb_utils.get_model_dir()), gpu)
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
-        return [respond(answer) for answer in self._graph.answer([read_request(request) for request in requests])]
+        return [as_response(answer) for answer in self._graph.answer([read_request(request) for request in requests])]

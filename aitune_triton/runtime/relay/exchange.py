@@ -57,7 +57,10 @@ def send_last(sender: Any, outcome: Arrays | Failure | None) -> Failure | None:
     final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
     failure = outcome if isinstance(outcome, Failure) else send_response(sender, outcome, final)
     if failure:
-        sender.send(respond(failure), final)
+        try:
+            sender.send(as_response(failure), final)
+        except pb_utils.TritonModelException as error:  # A failed send has closed it. The other requests must go on.
+            pb_utils.Logger.log_error(f"a request got no response: {failure.message}; and then {error}")
     return failure
 
 
@@ -90,7 +93,7 @@ def from_arrays(arrays: Arrays) -> list[Any]:
     return [_from_array(name, np.ascontiguousarray(array)) for name, array in arrays.items()]
 
 
-def respond(answer: Arrays | Failure | BaseException) -> Any:
+def as_response(answer: Arrays | Failure | BaseException) -> Any:
     if isinstance(answer, dict):
         return pb_utils.InferenceResponse(from_arrays(answer))
     return pb_utils.InferenceResponse(error=as_error(answer if isinstance(answer, Failure) else Failure.of(answer)))
@@ -118,7 +121,7 @@ def _from_array(name: str, array: Array) -> Any:
 def _retyped(tensor: Any, code: int) -> Any:
     """Returns the same memory under another type.
 
-    The same memory under another type. Only DLPack carries bfloat16, and this process has no PyTorch to read it.
+    Only DLPack carries bfloat16, and this process has no PyTorch to read it.
     """
     capsule = tensor.to_dlpack()
     ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _CODE_OFFSET).value = code

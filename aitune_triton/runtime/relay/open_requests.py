@@ -63,12 +63,10 @@ class OpenRequests:
         activities = {opened: board[slot] for slot, opened in self.in_slots.items()}
         return [opened for opened, activity in activities.items() if activity.is_active and activity.deadline < before]
 
-    def at_work(self, board: Board, runs_python: bool) -> list[OpenRequest]:
-        """Returns the requests that have the turn, or with `runs_python` False also those in a running batch."""
+    def at_work(self, board: Board, also_in_graphs: bool) -> list[OpenRequest]:
+        """Returns the requests that have the turn, and if asked those in a running batch."""
         activities = {opened: board[slot] for slot, opened in self.in_slots.items()}
-        return [
-            each for each, doing in activities.items() if doing.runs_python or (doing.is_active and not runs_python)
-        ]
+        return [each for each, doing in activities.items() if doing.runs_python or (doing.is_active and also_in_graphs)]
 
     def after_a_loss(self, suspects: list[OpenRequest], all_fail: bool = False) -> Iterator[OpenRequest]:
         """Empties the slots of a lost worker. Yields the requests that fail, and queues the others again, in front.

@@ -63,7 +63,7 @@ class Relay:
         self._lock = threading.RLock()
         self._copies_weights = self._is_stopping = False
         self._failed_loads = self._live_sequences = 0
-        self._load_seconds = self._last_sign = 0.0
+        self._load_seconds = self._last_progress_at = 0.0
         self._model_calls = ThreadPoolExecutor(_MAX_MODEL_CALLS)
         self._handlers: dict[ToRelay, Callable[..., None]] = {
             ToRelay.LOADED: self._on_loaded,
@@ -127,7 +127,7 @@ class Relay:
             if not self._ticket_return and (reason := self._admission.why_refused(size, now)):
                 return self._overloaded(reason)
             if not self._open:
-                self._last_sign = now
+                self._last_progress_at = now
             self._admission.enter(size, now)
             self._open.queued.append(OpenRequest(request, sender, size, now))
             self._fill_slots()
@@ -183,7 +183,7 @@ class Relay:
         if self._worker.connection.fileno() in ready:
             kind, *arguments = self._worker.receive()
             if kind != ToRelay.COUNTS:
-                self._last_sign = time.monotonic()
+                self._last_progress_at = time.monotonic()
             self._handlers[kind](*arguments)
         elif not ready and self._worker.has_ended:
             raise self._worker.lost()
@@ -202,7 +202,7 @@ class Relay:
             if self._admission.is_empty and self._draining.has_begun:
                 self._draining.report_done()
             waiting = [each for each in self._open.in_slots.values() if now > each.accepted_at + _TICK_SECONDS]
-            is_idle = not self._open.at_work(self._worker.board, runs_python=False)
+            is_idle = not self._open.at_work(self._worker.board, also_in_graphs=True)
             overdue = self._open.overdue(self._worker.board, now - self._grace_seconds)
         for opened in waiting:
             if opened.failure is None and opened.sender.is_cancelled():
@@ -211,10 +211,10 @@ class Relay:
             limit = max(self._time_limit, 3 * self._load_seconds + _GRACE_TO_LOAD_SECONDS)
             if now > self._worker.started_at + limit:
                 raise WorkerLostError(f"the model did not load again within {limit:.0f} s")
-        elif overdue or (waiting and is_idle and now > self._last_sign + self._time_limit + self._grace_seconds):
+        elif overdue or (waiting and is_idle and now > self._last_progress_at + self._time_limit + self._grace_seconds):
             raise _HungError(overdue, past_time_limit(self._time_limit))
         elif not is_idle:
-            self._last_sign = now
+            self._last_progress_at = now
 
     def _first_late_request(self, now: float) -> OpenRequest | None:
         """Returns the first queued request if it has waited too long.
@@ -245,7 +245,7 @@ class Relay:
         opened.has_responded = True
         if failure := send_response(opened.sender, response):
             self._stop_request(opened, failure)
-        elif (largest := self._unread.stream_to_end(slot, size_in_bytes(response))) is not None:
+        elif (largest := self._unread.note_sent(slot, size_in_bytes(response))) is not None:
             self._stop_request(self._open.in_slots[largest], _NOT_READ)
 
     def _on_answer(self, slot: int, outcome: Arrays | Failure) -> None:
@@ -254,7 +254,7 @@ class Relay:
             opened = self._open.free_slot(slot)
             failure = self._close(opened, opened.failure or outcome, was_served=opened.failure is None)
             if failure and isinstance(outcome, dict) and opened.request.step:
-                self._starts.break_off(opened.request.step)
+                self._worker.send(ToWorker.END_SEQUENCE, opened.request.step.id)  # Before its next request.
             self._fill_slots()
 
     def _on_model_call(self, number: int, *arguments: Any) -> None:
@@ -292,6 +292,8 @@ class Relay:
         self._files.rescue_replaced_weights()
         with self._lock:
             suspects = self._suspects(error)
+            for slot in self._open.in_slots:
+                self._unread.forget(slot)
             could_not_load = not (self._worker.is_loaded or isinstance(error, _ReplacedError))
             for opened in list(self._open.after_a_loss(suspects, all_fail=could_not_load)):
                 failure = error.failure if isinstance(error, _HungError) and opened in suspects else Failure.of(error)
@@ -309,7 +311,7 @@ class Relay:
         if isinstance(error, _ReplacedError):
             return []
         # Only Python exits. A signal may also come from a graph, or from the kernel for its memory.
-        return self._open.at_work(self._worker.board, runs_python=self._worker.has_exited)
+        return self._open.at_work(self._worker.board, also_in_graphs=self._worker.was_killed)
 
 
 class _HungError(WorkerLostError):

@@ -5,7 +5,6 @@ The worker never sees a start that the relay refuses, and would go on with what 
 
 import collections
 import itertools
-import threading
 from dataclasses import replace
 
 from ..values.limits import MAX_SEQUENCES
@@ -20,21 +19,13 @@ class SequenceStarts:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._starts: collections.OrderedDict[int | str, int] = collections.OrderedDict()
-        self._lock = threading.Lock()
 
     def numbered(self, step: SequenceStep) -> SequenceStep:
-        with self._lock:
-            start = self._starts.pop(step.id, None)
-            if step.is_first:
-                start = next(self._numbers)
-            if start is not None and not step.is_last:
-                self._starts[step.id] = start
-            if len(self._starts) > _MAX_REMEMBERED:  # The one that has been silent longest.
-                self._starts.popitem(last=False)
-        return replace(step, start=start)
-
-    def break_off(self, step: SequenceStep) -> None:
-        """Ends a sequence whose state has moved on, though its client was told that the request failed."""
-        with self._lock:
-            if self._starts.get(step.id) == step.start:
-                self._starts.pop(step.id, None)
+        start = self._starts.pop(step.id, None)
+        if step.is_first:
+            start = next(self._numbers)
+        if start is not None and not step.is_last:
+            self._starts[step.id] = start
+        if len(self._starts) > _MAX_REMEMBERED:  # The one that has been silent longest.
+            self._starts.popitem(last=False)
+        return replace(step, start_number=start)

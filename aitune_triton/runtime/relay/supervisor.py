@@ -59,9 +59,9 @@ class Worker:
         return os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     @property
-    def has_exited(self) -> bool:
-        """Tells whether a process that has ended did so by itself, and not by a signal."""
-        return (self._process.returncode or 0) >= 0
+    def was_killed(self) -> bool:
+        """Tells whether a signal has ended the process."""
+        return (self._process.returncode or 0) < 0
 
     def send(self, *message: Any) -> None:
         """Sends a message. What does not fit into the connection at once is left to another thread."""

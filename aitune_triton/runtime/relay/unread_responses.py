@@ -31,7 +31,7 @@ class UnreadResponses:
         self._unread = self._sent = 0
         self._sent_by_slot: collections.Counter[int] = collections.Counter()
 
-    def stream_to_end(self, slot: int, size: int) -> int | None:
+    def note_sent(self, slot: int, size: int) -> int | None:
         """Notes a response that was sent. Past the limit, returns the slot of the stream that added most just now."""
         self._sent += size + _OVERHEAD_OF_A_RESPONSE
         self._sent_by_slot[slot] += size + _OVERHEAD_OF_A_RESPONSE

@@ -45,7 +45,7 @@ def path_of(parent: str, key: object) -> str:
 
 
 @dataclass
-class Probes:
+class Gauges:
     """What has to be read to see that some cells have not moved, sorted so that each list is read in one call of C."""
 
     sized: list[Collection[Any]] = field(default_factory=list)
@@ -75,7 +75,7 @@ class Cell:
     def has_changed(self) -> bool:
         raise NotImplementedError
 
-    def add_probes(self, probes: Probes) -> None:
+    def add_gauges(self, gauges: Gauges) -> None:
         raise NotImplementedError
 
     def changes(self) -> dict[str, Any]:
@@ -146,14 +146,14 @@ class TableCell(Cell):
                 self.usual, [k for k in self._differing_keys(self.usual) if path_of(self.path, k) in paths]
             )
 
-    def add_probes(self, probes: Probes) -> None:
+    def add_gauges(self, gauges: Gauges) -> None:
         if self._ignored:  # They move all the time.
-            probes.getters.append(self.has_changed)
+            gauges.getters.append(self.has_changed)
             return
-        probes.sized.append(self._table)
+        gauges.sized.append(self._table)
         if self._is_whole and len(self._table):
-            probes.keys.append(self._base.keys(self._table))
-            probes.items.append(self._base.values(self._table))
+            gauges.keys.append(self._base.keys(self._table))
+            gauges.items.append(self._base.values(self._table))
 
     def _differing_keys(self, content: dict[Any, Any]) -> list[Any]:
         now = self.read()
@@ -229,8 +229,8 @@ class ThreadLocalCell(TableCell):
     def read(self) -> dict[Any, Any]:
         return dict(vars(self._local))
 
-    def add_probes(self, probes: Probes) -> None:
-        probes.getters.append(self.has_changed)
+    def add_gauges(self, gauges: Gauges) -> None:
+        gauges.getters.append(self.has_changed)
 
 
 class ItemsCell(Cell):
@@ -260,10 +260,10 @@ class ItemsCell(Cell):
             return bool(self._items != set(self.usual))
         return not _are_same(self.read(), self.usual)
 
-    def add_probes(self, probes: Probes) -> None:
-        probes.sized.append(self._items)
+    def add_gauges(self, gauges: Gauges) -> None:
+        gauges.sized.append(self._items)
         if self._is_whole and len(self._items):
-            probes.items.append(self._items)
+            gauges.items.append(self._items)
 
 
 class AttributeCell(Cell):
@@ -293,12 +293,12 @@ class AttributeCell(Cell):
     def changes(self) -> dict[str, Any]:
         return {self.path: self.read()} if self.has_changed() else {}
 
-    def add_probes(self, probes: Probes) -> None:
+    def add_gauges(self, gauges: Gauges) -> None:
         if self.read() is MISSING:
-            probes.getters.append(lambda: self.read() is MISSING)
+            gauges.getters.append(lambda: self.read() is MISSING)
         else:
-            probes.owners.append(self._owner)
-            probes.attribute_names.append(self._name)
+            gauges.owners.append(self._owner)
+            gauges.attribute_names.append(self._name)
 
 
 class ValueCell(Cell):
@@ -319,8 +319,8 @@ class ValueCell(Cell):
     def has_changed(self) -> bool:
         return bool(self._get() != self.usual)
 
-    def add_probes(self, probes: Probes) -> None:
-        probes.getters.append(self._get)
+    def add_gauges(self, gauges: Gauges) -> None:
+        gauges.getters.append(self._get)
 
 
 class LockCell(ValueCell):
@@ -372,8 +372,8 @@ class ScriptCell(Cell):
     def restore(self, paths: Collection[str] | None = None) -> None:
         self.write({n: value for n, value in self.usual.items() if paths is None or path_of(self.path, n) in paths})
 
-    def add_probes(self, probes: Probes) -> None:
-        probes.getters.append(self.has_changed)
+    def add_gauges(self, gauges: Gauges) -> None:
+        gauges.getters.append(self.has_changed)
 
 
 def _as_tuple(value: Any) -> Any:
@@ -410,8 +410,8 @@ class FrameCell(Cell):
     def has_changed(self) -> bool:
         return not _are_same(self.parts(), self._usual_parts)
 
-    def add_probes(self, probes: Probes) -> None:
-        probes.getters.append(self.has_changed)
+    def add_gauges(self, gauges: Gauges) -> None:
+        gauges.getters.append(self.has_changed)
 
 
 class ArrayCell(Cell):
@@ -432,8 +432,8 @@ class ArrayCell(Cell):
     def has_changed(self) -> bool:
         return bool(self.array.tobytes() != self.usual.tobytes())
 
-    def add_probes(self, probes: Probes) -> None:
-        probes.getters.append(self.array.tobytes)
+    def add_gauges(self, gauges: Gauges) -> None:
+        gauges.getters.append(self.array.tobytes)
 
 
 class TensorCell(Cell):
@@ -480,16 +480,16 @@ class TensorCell(Cell):
     def can_be_restored(self) -> bool:
         return self.keeps_copy or not self._was_written()
 
-    def add_probes(self, probes: Probes) -> None:
+    def add_gauges(self, gauges: Gauges) -> None:
         if not self.tensor.is_inference():
-            probes.tensors.append(self.tensor)
+            gauges.tensors.append(self.tensor)
         if not self._compares_values:
             return
         # NumPy is ten times as quick, but a tensor that it has seen can never be resized. No code resizes a weight.
         if type(self.tensor) is torch.nn.Parameter and self.tensor.dtype in _COMMON_DTYPES:
-            probes.getters.append(self._values.numpy().tobytes)
+            gauges.getters.append(self._values.numpy().tobytes)
         else:
-            probes.getters.append(self._was_written)
+            gauges.getters.append(self._was_written)
 
     def _was_written(self) -> bool:
         if self._copy is None or not self._compares_values:

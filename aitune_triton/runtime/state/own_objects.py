@@ -12,6 +12,7 @@ from .cells import Cell, is_dense
 from .walker import Scope, walk
 
 _OTHER_OBJECT_BYTES = 32
+_SCOPE = Scope(is_thorough=True, copies_everything=True)
 
 
 class OwnObjects:
@@ -22,21 +23,55 @@ class OwnObjects:
 
     def __init__(self, values: list[Any], shared: Container[int] = ()) -> None:
         self.size_in_bytes = 0
-        """Roughly, of all the values that were reached."""
+        """Roughly, of all the values that were reached. A view counts by its own size, whatever it is a part of."""
+        self.viewed_storages: dict[int, int] = {}
+        """By address, the size of each storage that is larger than a tensor that keeps it alive."""
         self._cells: list[Cell] = []
-        for place in walk([("", value) for value in values], Scope(is_thorough=True), shared):
-            self.size_in_bytes += 0 if place.is_repeat else _size_of(place.value)
+        for place in walk([("", value) for value in values], _SCOPE, shared):
+            if not place.is_repeat:
+                self._measure(place.value)
             self._cells += place.cells
 
     def restore(self) -> None:
-        """Undoes every change, as far as it can be undone."""
+        """Undoes every change."""
         for cell in [cell for cell in self._cells if cell.has_changed()]:
             cell.restore()
 
+    def _measure(self, value: Any) -> None:
+        if not issubclass(type(value), torch.Tensor):
+            self.size_in_bytes += _size_of(value)
+        elif is_dense(value):
+            storage = value.untyped_storage()
+            self.size_in_bytes += min(value.nbytes, storage.nbytes())  # An expanded tensor holds each value once.
+            if storage.nbytes() > value.nbytes:
+                self.viewed_storages[storage.data_ptr()] = storage.nbytes()
+
+
+class HeldMemory:
+    """Adds up what several sequences hold. A storage that many of them view, such as a batch's cache, counts once.
+
+    Those at the `free` addresses belong to the model, and do not count.
+    """
+
+    def __init__(self, free: Container[int]) -> None:
+        self.total_bytes = 0
+        self._free = free
+        self._viewers: collections.Counter[tuple[int, int]] = collections.Counter()
+
+    def replace(self, old: OwnObjects, new: OwnObjects) -> None:
+        self.total_bytes += new.size_in_bytes - old.size_in_bytes
+        for address, size in new.viewed_storages.items():
+            if not self._viewers[address, size] and address not in self._free:
+                self.total_bytes += size
+            self._viewers[address, size] += 1
+        for address, size in old.viewed_storages.items():
+            self._viewers[address, size] -= 1
+            if not self._viewers[address, size]:
+                del self._viewers[address, size]
+                self.total_bytes -= 0 if address in self._free else size
+
 
 def _size_of(value: Any) -> int:
-    if issubclass(type(value), torch.Tensor):
-        return int(value.untyped_storage().nbytes()) if is_dense(value) else 0
     if issubclass(type(value), np.ndarray):
         return int(value.nbytes)
     if type(value) in (str, bytes, list, dict, set, tuple, collections.deque):

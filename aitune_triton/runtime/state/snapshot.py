@@ -55,6 +55,7 @@ class Snapshot:
                 self.had_lazy_parameters = True
         self._watch = Watch([*cells, *more_cells])
         self._generators = [cell for cell in cells if isinstance(cell, GeneratorCell)]
+        self.storage_addresses = {c.memory.untyped_storage().data_ptr() for c in cells if isinstance(c, TensorCell)}
         spans = sorted(filter(None, map(_restored_memory, cells)))
         self._starts = [start for start, _ in spans]
         self._ends = list(itertools.accumulate((end for _, end in spans), max))  # A view may lie within another.

@@ -70,6 +70,8 @@ class Scope:
     """For a build, which has the time to compare large containers, arrays and buffers by their content."""
     in_full: Container[str] = ()
     """The paths of large objects that are treated so in any case."""
+    copies_everything: bool = False
+    """Any write can be undone, whatever the size and device of the tensor or array. For state of a bounded size."""
     ignored: Mapping[int, Collection[str]] = field(default_factory=dict)
     """By the id of a dict of attributes or buffers, the entries to pass over."""
     makes_cells: bool = True
@@ -181,7 +183,8 @@ class _Opener:
         is_small = tensor.numel() <= MAX_COMPARED_ITEMS
         is_weight = isinstance(tensor, torch.nn.Parameter) or tensor.numel() > _MAX_COPIED_ITEMS
         compares_values = is_small or (self._is_in_full and not is_weight)
-        keeps_copy = self._path in self._scope.in_full or (not is_weight and tensor.nbytes <= _SMALL_BYTES)
+        is_asked_for = self._scope.copies_everything or self._path in self._scope.in_full
+        keeps_copy = is_asked_for or (not is_weight and tensor.nbytes <= _SMALL_BYTES)
         self._place.is_described, self._place.is_large = is_small, not is_small
         is_for_a_guard = self._scope.names is not None
         self._place.cells.append(TensorCell(self._path, tensor, keeps_copy and not is_for_a_guard, compares_values))
@@ -190,7 +193,8 @@ class _Opener:
 
     def _open_array(self, array: np.ndarray[Any, Any]) -> None:
         self._place.is_large = array.size > MAX_COMPARED_ITEMS
-        if array.size <= (_MAX_COPIED_ITEMS if self._is_in_full else MAX_COMPARED_ITEMS):
+        most_items = _MAX_COPIED_ITEMS if self._is_in_full else MAX_COMPARED_ITEMS
+        if array.size <= most_items or self._scope.copies_everything:
             self._place.cells += [ArrayCell(self._path, array)] if self._scope.makes_cells else []
             if array.dtype == object:
                 self._place.members += enumerate(array.flat)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .cells import Cell, Probes
+from .cells import Cell, Gauges
 
 _FAN_OUT = 16
 _version_of = operator.attrgetter("_version")
@@ -16,7 +16,7 @@ _flatten = itertools.chain.from_iterable
 
 
 class Watch:
-    """Reads all its cells' probes at once. Only if those have moved does it ask its parts, and in the end each cell."""
+    """Reads all its cells' gauges at once. Only if those have moved does it ask its parts, and in the end each cell."""
 
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._cells = cells
@@ -38,12 +38,12 @@ class Watch:
         return changed
 
     def _remember(self) -> None:
-        probes = self._probes = Probes()
+        gauges = self._gauges = Gauges()
         for cell in self._cells:
-            cell.add_probes(probes)
+            cell.add_gauges(gauges)
         # Most containers of a model are its modules' empty tables of hooks, and `any` is the quickest way past them.
-        self._empty = [container for container in probes.sized if not len(container)]
-        probes.sized = [container for container in probes.sized if len(container)]
+        self._empty = [container for container in gauges.sized if not len(container)]
+        gauges.sized = [container for container in gauges.sized if len(container)]
         self._figures, self._objects = self._read_figures(), list(self._read_objects())
 
     def _is_still(self) -> bool:
@@ -55,15 +55,15 @@ class Watch:
             return False
 
     def _read_figures(self) -> list[Any]:
-        probes = self._probes
+        gauges = self._gauges
         return [
-            *map(len, probes.sized),
-            *_flatten(probes.keys),
-            *map(_version_of, probes.tensors),
-            *map(torch.Tensor.data_ptr, probes.tensors),
-            *[get() for get in probes.getters],
+            *map(len, gauges.sized),
+            *_flatten(gauges.keys),
+            *map(_version_of, gauges.tensors),
+            *map(torch.Tensor.data_ptr, gauges.tensors),
+            *[get() for get in gauges.getters],
         ]
 
     def _read_objects(self) -> Any:
-        probes = self._probes
-        return itertools.chain(_flatten(probes.items), map(getattr, probes.owners, probes.attribute_names))
+        gauges = self._gauges
+        return itertools.chain(_flatten(gauges.items), map(getattr, gauges.owners, gauges.attribute_names))

@@ -23,6 +23,7 @@ class ToWorker(Named):
 
     REQUEST = "a request"
     CANCEL = "stop the request in this slot, and give it this failure"
+    END_SEQUENCE = "forget this sequence, whose state has moved on though its client was told of a failure"
     MODEL_ANSWERED = "the outcome of a call of another model"
 
 
@@ -54,8 +55,8 @@ class SequenceStep:
     id: int | str
     is_first: bool
     is_last: bool
-    start: int | None = 0
-    """Numbers the start that it follows, as an id can be used again. None if that is not known, or no longer counts."""
+    start_number: int | None = 0
+    """Numbers the start that it follows, as an id can be used again. None if that is not known."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,10 @@ class Runtime:
     link: TritonLink
     sequences: Sequences | None
 
+    def end_sequence(self, name: int | str) -> None:
+        assert self.sequences
+        self.sequences.end(name)
+
     def tick(self, now: float) -> None:
         """Does what depends on time alone."""
         self.turns.tick()
@@ -55,7 +59,9 @@ def assemble(
         lends_weights = not (copies_weights or serving.written_objects)
         routed = route_modules(pipeline, serving, folder, link, turns, budget, lends_weights)
     usual = take_snapshot(pipeline, source, None if copies_weights else serving.written_objects)
-    sequences = Sequences(routed, usual, link.tally, turns.check) if serving.interface.has_sequences else None
+    sequences = (
+        Sequences(routed, usual, link.tally, turns.raise_if_stopped) if serving.interface.has_sequences else None
+    )
     if not sequences:  # A sequence draws on from where a newly loaded model would.
         routed.seed_own_generators = usual.seed_generators
     handler: RequestHandler

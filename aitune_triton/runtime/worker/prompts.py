@@ -68,7 +68,7 @@ class Prompts:
         return cache_bytes
 
     def _keys_of(self, graph: int, chunking: Chunking, feed: Tensors) -> list[bytes]:
-        task = self._turns.check()
+        task = self._turns.raise_if_stopped()
         if task is None or not self._prefixes.max_bytes:
             return []
         salts = [request.parameters.get(CACHE_SALT) for request in task.requests]

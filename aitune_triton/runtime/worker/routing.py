@@ -65,18 +65,18 @@ def route_modules(
         graphs = _for_this_machine(proven, serving.device, log.on_unfit)
         with lending(modules[path] if lends_weights else None):
             opened = [chain(list(map(runner, graph.steps))) for graph in graphs]
-        runners = _scheduled(turns, prompts, modules[path], graphs, opened)
-        routes = [(graph.contract, run) for graph, run in zip(graphs, runners, strict=True)]
+        scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened)
+        routes = [(graph.contract, scheduled.runner(index)) for index, graph in enumerate(graphs)]
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
     in_graphs = {member for path in serving.modules for member in modules[path].modules()}
     for each in found.values():
         is_near_the_top = each.parent is None or found[each.parent].parent is None
         if is_near_the_top and each.module not in in_graphs and not isinstance(each.module, torch.jit.ScriptModule):
-            _Checkpoint(each.module, turns).install()
+            _YieldPoint(each.module, turns).install()
     return pipeline
 
 
-class _Checkpoint(ForwardStandIn):
+class _YieldPoint(ForwardStandIn):
     """Lets a loop around a module that stays in PyTorch be stopped, and lets other requests have their turns."""
 
     def __init__(self, module: torch.nn.Module, turns: Turns) -> None:
@@ -99,7 +99,7 @@ class _ModuleLog:
         self._count("pytorch", 0)  # An alert on a rise needs a series that starts at zero.
 
     def on_call(self) -> None:
-        self._turns.check()
+        self._turns.raise_if_stopped()
         self._count("graph", 1)
 
     def on_fallback(self, reason: str) -> None:
@@ -135,42 +135,59 @@ def _for_this_machine(
     return [replace(g, joining=renumbered(g.joining), chunking=renumbered(g.chunking)) for g in kept.values()]
 
 
-def _scheduled(
-    turns: Turns, prompts: Prompts, module: torch.nn.Module, graphs: Sequence[ServedGraph], runners: Sequence[Runner]
-) -> list[Runner]:
-    """Returns runners whose calls go through the scheduler, in pieces if they have more rows than were tuned for."""
-    names, max_rows, batchers = [], [], {}
-    for place, graph in enumerate(graphs):
-        own = graph.joining if graph.joining and graph.joining.graph == place else Joining(place)
-        names.append([name for name in inputs_of(graph.steps) if name not in own.numbers])
-        max_rows.append(own.max_rows or min(step.max_batch_size for step in graph.steps))
-        if own is graph.joining:
-            batchers[place] = Batcher(runners[place], graph.contract, names[-1], max_rows[-1], own.lengths, own.numbers)
+class _ScheduledGraphs:
+    """The graphs of one module, as runners whose calls go through `Turns.call`. A graph is named by its index."""
 
-    def frozen_beyond(place: int, other: int) -> FrozenState | None:
-        """The proxy has looked at what one graph froze, and another that takes over its call may have frozen more."""
-        reads = graphs[other].contract.reads
-        return FrozenState(module, reads) if reads != graphs[place].contract.reads else None
+    def __init__(
+        self,
+        turns: Turns,
+        prompts: Prompts,
+        module: torch.nn.Module,
+        graphs: Sequence[ServedGraph],
+        runners: Sequence[Runner],
+    ) -> None:
+        self._turns = turns
+        self._prompts = prompts
+        self._module = module
+        self._graphs = graphs
+        self._runners = runners
+        self._batchers = {
+            index: Batcher(runners[index], graph.contract, *self._rows_of(index), joining.lengths, joining.numbers)
+            for index, graph in enumerate(graphs)
+            if (joining := graph.joining) and joining.graph == index
+        }
 
-    def scheduled(place: int, joining: Joining | None, chunking: Chunking | None) -> Runner:
-        prepare = None
-        if joining:
-            state = frozen_beyond(place, joining.graph)
-            prepare = functools.partial(_prepare, batchers[joining.graph], joining, joining.graph != place, state)
+    def runner(self, index: int) -> Runner:
+        """Returns what the proxy calls for one graph. It cuts a long prompt into chunks, and many rows into pieces."""
+        graph, (names, max_rows), prepare = self._graphs[index], self._rows_of(index), None
+        if joining := graph.joining:
+            batcher, state = self._batchers[joining.graph], self._further_state(index, joining.graph)
+            prepare = functools.partial(_make_batchable, batcher, joining, joining.graph != index, state)
 
-        def whole(feed: Tensors, cache_bytes: int = 0) -> Tensors:
-            run = functools.partial(turns.call, runners[place], prepare=prepare, cache_bytes=cache_bytes)
-            return _in_pieces(run, names[place], max_rows[place], feed) if max_rows[place] else run(feed)
+        def run_unchunked(feed: Tensors, cache_bytes: int = 0) -> Tensors:
+            run = functools.partial(self._turns.call, self._runners[index], prepare=prepare, cache_bytes=cache_bytes)
+            return _in_pieces(run, names, max_rows, feed) if max_rows else run(feed)
 
-        if chunking is None:
-            return whole
-        first, later = ((graphs[each].contract, runners[each]) for each in (place, chunking.graph))
-        return prompts.runner(ChunkRunner(chunking, first, later), whole, frozen_beyond(place, chunking.graph))
+        if (chunking := graph.chunking) is None:
+            return run_unchunked
+        first, later = ((self._graphs[each].contract, self._runners[each]) for each in (index, chunking.graph))
+        chunks = ChunkRunner(chunking, first, later)
+        return self._prompts.runner(chunks, run_unchunked, self._further_state(index, chunking.graph))
 
-    return [scheduled(place, graph.joining, graph.chunking) for place, graph in enumerate(graphs)]
+    def _rows_of(self, index: int) -> tuple[list[str], int]:
+        """Returns the inputs that a graph reads row by row, and the most rows of one call, or 0 without batches."""
+        graph = self._graphs[index]
+        own = graph.joining if graph.joining and graph.joining.graph == index else Joining(index)
+        names = [name for name in inputs_of(graph.steps) if name not in own.numbers]
+        return names, own.max_rows or min(step.max_batch_size for step in graph.steps)
+
+    def _further_state(self, index: int, other: int) -> FrozenState | None:
+        """Returns the state to check before another graph takes over a call, unless the proxy has checked just that."""
+        reads = self._graphs[other].contract.reads
+        return FrozenState(self._module, reads) if reads != self._graphs[index].contract.reads else None
 
 
-def _prepare(
+def _make_batchable(
     batcher: Batcher, joining: Joining, is_other_graph: bool, state: FrozenState | None, call: GraphCall
 ) -> None:
     """Makes a call one that can be batched, if the graph that batches would answer it alone too."""

@@ -85,14 +85,14 @@ class Batch:
 class Scheduler:
     """Holds the tasks in flight. With `max_in_flight` of 1 they run one after the other.
 
-    With `gathers_arrivals`, no task begins while a batch runs, so that the requests that come meanwhile can be merged.
+    With `batch_requests`, no task begins while a batch runs, so that the requests that come meanwhile can be merged.
     Nor does one begin while those in flight hold `max_held_bytes`.
     """
 
-    def __init__(self, max_in_flight: int, gathers_arrivals: bool = False, max_held_bytes: int = sys.maxsize) -> None:
+    def __init__(self, max_in_flight: int, batch_requests: bool = False, max_held_bytes: int = sys.maxsize) -> None:
         self.max_held_bytes = max_held_bytes
         self._max_in_flight = max_in_flight
-        self._gathers_arrivals = gathers_arrivals
+        self._batch_requests = batch_requests
         self.running: Task | None = None
         self.queued: collections.deque[Task] = collections.deque()
         self.in_flight: list[Task] = []
@@ -115,7 +115,7 @@ class Scheduler:
         """Returns the task that should get the turn, if that is free. One new task begins in each round."""
         if self.running is not None:
             return None
-        may_begin = bool(self.queued) and self._has_room() and not (self._gathers_arrivals and self._is_busy(now))
+        may_begin = bool(self.queued) and self._has_room() and not (self._batch_requests and self._is_busy(now))
         if may_begin and not (self._ready and self._turns_before_arrival):
             return self.queued[0]
         return self._ready[0] if self._ready else None
@@ -177,6 +177,12 @@ class Scheduler:
         for call in batch.calls:
             call.is_done = True
             self.make_ready(call.task)
+
+    def split_batch(self, batch: Batch) -> None:
+        """Takes back a batch that has failed. Each of its calls waits again, to show alone whether it was the cause."""
+        self.batches.remove(batch)
+        for call in batch.calls:
+            call.is_started, call.grouping = False, None
 
     def _has_room(self) -> bool:
         held_bytes = sum(task.held_bytes for task in self.in_flight)

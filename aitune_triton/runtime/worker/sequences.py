@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ..pipeline import Pipeline
-from ..state.own_objects import OwnObjects
+from ..state.own_objects import HeldMemory, OwnObjects
 from ..state.snapshot import Changes, Snapshot, put_back
 from ..values.limits import MAX_ALL_SEQUENCES_BYTES, MAX_SEQUENCE_BYTES, MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS
 from ..values.messages import Failure, Fault, SequenceStep, Stopped
 from ..values.refusal import RefusedError
 from .tally import Metric, Tally
 
+_NOTHING = OwnObjects([])
+
 
 @dataclass
 class _Sequence:
     """A sequence between two of its requests."""
 
-    start: int | None
+    start_number: int | None
     changes: Changes
     own_objects: OwnObjects
     """The objects that its requests made, such as a list that grows. A failed request's changes are undone."""
@@ -38,6 +40,7 @@ class Sequences:
         self._usual = usual
         self._tally = tally
         self._live: dict[int | str, _Sequence] = {}
+        self._held = HeldMemory(free=usual.storage_addresses)
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -60,30 +63,35 @@ class Sequences:
         finally:
             sequence.answered_at = time.monotonic()
             if step.is_last or not is_kept:
-                self._drop(step.id, "ended")
+                self.end(step.id)
+
+    def end(self, name: int | str) -> None:
+        """Forgets a sequence, if it is live. Its next request then fails, unless that starts it again."""
+        with self._lock:
+            if name in self._live:
+                self._remove(name, "ended")
 
     def drop_idle_ones(self, now: float) -> None:
         """Forgets the sequences that have been silent too long. Triton frees their places, and does not say so."""
         with self._lock:
             times = {name: sequence.answered_at or now for name, sequence in self._live.items()}
             for name in (name for name, answered_at in times.items() if now > answered_at + SEQUENCE_IDLE_SECONDS):
-                del self._live[name]
-                self._tally.add(Metric.SEQUENCES, event="expired")
+                self._remove(name, "expired")
 
     def _start(self, step: SequenceStep) -> _Sequence:
-        self._drop(step.id, "ended")
+        self.end(step.id)
         with self._lock:
             if len(self._live) >= MAX_SEQUENCES:
                 message = f"the model has {MAX_SEQUENCES} live sequences, which is its limit; end one, or try later"
                 raise Stopped(Failure(Fault.OVERLOADED, message))
-            sequence = self._live[step.id] = _Sequence(step.start, [], OwnObjects([]), None)
+            sequence = self._live[step.id] = _Sequence(step.start_number, [], _NOTHING, None)
         self._tally.add(Metric.SEQUENCES, event="started")
         return sequence
 
     def _find(self, step: SequenceStep) -> _Sequence:
         with self._lock:
             sequence = self._live.get(step.id)
-            if sequence is None or sequence.start != step.start:
+            if sequence is None or sequence.start_number != step.start_number:
                 raise RefusedError(
                     f"sequence {step.id!r} has no state here: it was silent for {SEQUENCE_IDLE_SECONDS} s, its first "
                     "request or a response failed, or the model was loaded again; start it again, with sequence_start"
@@ -92,18 +100,19 @@ class Sequences:
         return sequence
 
     def _keep(self, sequence: _Sequence) -> None:
+        """Saves the model's present state as the sequence's own. Raises if that passes a limit."""
         changes = [(cell, cell.read()) for cell in self._usual.changed_cells()]
         own_objects = OwnObjects([content for _, content in changes], shared=self._usual.objects)
         if own_objects.size_in_bytes > MAX_SEQUENCE_BYTES:
             raise RefusedError(f"the sequence's state would pass its limit of {MAX_SEQUENCE_BYTES >> 20} MiB")
         with self._lock:
-            others = sum(other.own_objects.size_in_bytes for other in self._live.values() if other is not sequence)
-        if others + own_objects.size_in_bytes > MAX_ALL_SEQUENCES_BYTES:
-            message = f"the state of all sequences would pass its limit of {MAX_ALL_SEQUENCES_BYTES >> 20} MiB"
-            raise Stopped(Failure(Fault.OVERLOADED, message))
-        sequence.changes, sequence.own_objects = changes, own_objects
+            self._held.replace(sequence.own_objects, own_objects)
+            if self._held.total_bytes > MAX_ALL_SEQUENCES_BYTES:
+                self._held.replace(own_objects, sequence.own_objects)
+                message = f"the state of all sequences would pass its limit of {MAX_ALL_SEQUENCES_BYTES >> 20} MiB"
+                raise Stopped(Failure(Fault.OVERLOADED, message))
+            sequence.changes, sequence.own_objects = changes, own_objects
 
-    def _drop(self, name: int | str, event: str) -> None:
-        with self._lock:
-            if self._live.pop(name, None):
-                self._tally.add(Metric.SEQUENCES, event=event)
+    def _remove(self, name: int | str, event: str) -> None:
+        self._held.replace(self._live.pop(name).own_objects, _NOTHING)
+        self._tally.add(Metric.SEQUENCES, event=event)

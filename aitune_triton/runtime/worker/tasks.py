@@ -15,19 +15,19 @@ from .scheduler import Batch, Call, State, Task
 
 @dataclass(eq=False)
 class GraphCall(Call):
-    """A call with what it takes to run it. Its `feed` is for the graph that batches, and `alone` runs its own."""
+    """A call with what it takes to run it. Its `feed` is for the graph that batches, which may be another."""
 
     grouping: Batcher | None = None
-    alone: Callable[[], Tensors] = dict
+    run_unbatched: Callable[[], Tensors] = dict
     outcome: Tensors | BaseException | None = None
-    to_lead: Batch | None = None
+    batch_to_run: Batch | None = None
     """A batch is run by the thread that waits in its first call."""
 
 
 class Dispatcher(Protocol):
     """What a task tells the holder of the turns, with the lock held."""
 
-    def on_thread_stopped(self, task: "RequestTask") -> None: ...
+    def on_thread_waiting(self, task: "RequestTask") -> None: ...
 
     def on_thread_waking(self, task: "RequestTask") -> None: ...
 
@@ -41,16 +41,22 @@ class RequestTask(Task):
         """One, unless `batch_requests` merged several."""
         self.changed = PlainCondition(lock)
         self.busy_threads = 0
+        """Those that run Python."""
         self.waking_threads = 0
+        """Those that have come out of a wait, and go on in its next turn."""
         self.paused_threads = 0
+        """Those that have passed the turn on, as it had lasted long."""
         self.helpers = 0
         """The threads that its code started, and that have not ended."""
         self.has_restless_helper = False
-        """One went on long after another had stopped, perhaps in a wait that we cannot see. None waits for it again."""
+        """One thread stayed busy long after another began to wait. While it does, graphs are called without a batch."""
         self.helpers_use_model = False
-        self.is_answered = self.is_over = False
-        self.own_seconds = self.turn_started_at = 0.0
-        """The time of its turns and its share of batches, since it began or last responded."""
+        self.is_answered = False
+        self.is_over = False
+        """It is answered, and nothing waits for its helpers any more."""
+        self.turn_started_at = 0.0
+        self.own_seconds = 0.0
+        """What counts towards its time limit: its turns and the batches that it was in, since it last responded."""
         self.cancelled: dict[int, Failure] = {}
         """By slot, its requests that nobody waits for any more."""
         self.stop: Stopped | None = None
@@ -149,13 +155,13 @@ class RequestTask(Task):
                     self._is_interrupted = interrupt_wait(condition)
         with self.changed:
             self.busy_threads -= 1
-            self._dispatcher.on_thread_stopped(self)
+            self._dispatcher.on_thread_waiting(self)
 
     def _block(self) -> None:
         with self.changed:
             self._first_is_blocked |= self.is_in_first_thread
             self.busy_threads -= 1
-            self._dispatcher.on_thread_stopped(self)
+            self._dispatcher.on_thread_waiting(self)
 
     def _unblock(self) -> None:
         with self.changed:

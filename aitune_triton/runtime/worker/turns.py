@@ -56,7 +56,7 @@ class Turns:
         self._board = board
         self._time_limit = time_limit
         self._lock = threading.Lock()
-        self._beginnings: queue.SimpleQueue[RequestTask | None] = queue.SimpleQueue()
+        self._tasks_to_start: queue.SimpleQueue[RequestTask | None] = queue.SimpleQueue()
         self._is_closed = threading.Event()
 
     def open(
@@ -64,15 +64,15 @@ class Turns:
         handler: RequestHandler,
         isolation: Isolation,
         max_in_flight: int,
-        merges_requests: bool,
+        batch_requests: bool,
         max_held_bytes: int = sys.maxsize,
     ) -> None:
         """Gets ready for requests. The handler is made after this object, as its graphs are called through it."""
         self._handler = handler
         self._context_of_loading = contextvars.copy_context()
         self._isolation = isolation
-        self._scheduler = Scheduler(max_in_flight, merges_requests, max_held_bytes)
-        self._merges_requests = merges_requests
+        self._scheduler = Scheduler(max_in_flight, batch_requests, max_held_bytes)
+        self._batch_requests = batch_requests
         self._threads = max_in_flight if max_in_flight > 1 else 0
 
     def serve(self) -> None:
@@ -82,13 +82,13 @@ class Turns:
                 self._start_spare_thread()
             self._is_closed.wait()
             return
-        while task := self._beginnings.get():
+        while task := self._tasks_to_start.get():
             self._run(task)
 
     def close(self) -> None:
         self._is_closed.set()
         for _ in range(self._threads + 1):
-            self._beginnings.put(None)
+            self._tasks_to_start.put(None)
 
     @property
     def is_idle(self) -> bool:
@@ -123,7 +123,7 @@ class Turns:
         with self._lock:
             self._advance()
 
-    def check(self) -> RequestTask | None:
+    def raise_if_stopped(self) -> RequestTask | None:
         """Raises `Stopped` in a request that is cancelled, past its time limit or answered. Returns its task."""
         task = cast(RequestTask | None, current_owner())
         if task is None:
@@ -144,18 +144,18 @@ class Turns:
 
     def send_response(self, response: Arrays) -> None:
         """Sends one response of a stream. The time limit then starts anew."""
-        task = self.check()
+        task = self.raise_if_stopped()
         assert task is not None
         with self._lock:
             task.own_seconds = task.turn_started_at - time.monotonic()
-            self._publish(task)
+            self._write_to_board(task)
         if response:
             self._link.send_response(task.requests[0].slot, response)
         self.pass_turn()
 
     def pass_turn(self) -> None:
         """Lets the other requests have their turns, if this one has had its share."""
-        task = self.check()
+        task = self.raise_if_stopped()
         if task is None or not self._scheduler.others_want_turn or self._must_keep_turn(task):
             return
         if time.monotonic() < task.turn_started_at + _SLICE_SECONDS:
@@ -164,7 +164,7 @@ class Turns:
             turn = task.turns
             task.paused_threads += 1
             task.busy_threads -= 1
-            self.on_thread_stopped(task)
+            self.on_thread_waiting(task)
             if not task.changed.wait_for(lambda: not _is_in_turn(task, turn), _PATIENCE_SECONDS):
                 task.has_restless_helper = True
             task.changed.wait_for(lambda: task.state is State.RUNNING or task.is_over)
@@ -183,11 +183,11 @@ class Turns:
 
         A call for a prompt, or for a chunk of one, gives the `cache_bytes` that the whole prompt will take.
         """
-        task = self.check()
+        task = self.raise_if_stopped()
         if task is None or self._must_keep_turn(task):
             return runner(feed)
         feed = self._isolation.with_own_memory(feed)
-        call = GraphCall(task, feed=feed, made_at=time.monotonic(), alone=functools.partial(runner, feed))
+        call = GraphCall(task, feed=feed, made_at=time.monotonic(), run_unbatched=functools.partial(runner, feed))
         call.is_chunk = is_chunk
         has_company = len(self._scheduler.in_flight) > 1 or bool(self._scheduler.queued)
         if prepare and has_company and not task.requests[0].runs_alone:
@@ -196,7 +196,7 @@ class Turns:
         with self._lock:
             task.calls.append(call)
             task.busy_threads -= 1
-            self.on_thread_stopped(task)
+            self.on_thread_waiting(task)
             self._wait_in(task, call)
             task.calls.remove(call)
             task.busy_threads += 1
@@ -206,7 +206,8 @@ class Turns:
             raise Stopped(CANCELLED)
         raise call.outcome
 
-    def on_thread_stopped(self, task: RequestTask) -> None:
+    def on_thread_waiting(self, task: RequestTask) -> None:
+        """Ends a task's turn once none of its threads runs, and one of them waits for a graph or has paused."""
         if task.is_answered:
             task.changed.notify_all()
         elif task.state is State.RUNNING and task.is_quiet and (task.calls or task.paused_threads):
@@ -215,14 +216,16 @@ class Turns:
             self._scheduler.end_turn(task)
             if task.paused_threads:
                 self._scheduler.make_ready(task)
-            self._publish(task)
+            self._write_to_board(task)
         self._advance()
 
     def on_thread_waking(self, task: RequestTask) -> None:
+        """Puts a task in line for the turn, as one of its threads has come out of a wait."""
         self._scheduler.make_ready(task)
         self._advance()
 
     def _must_keep_turn(self, task: RequestTask) -> bool:
+        """Tells whether no other request can run meanwhile, so that there is nothing to wait for."""
         return not self._threads or (task.has_restless_helper and task.busy_threads > 1)
 
     def _advance(self) -> None:
@@ -237,25 +240,26 @@ class Turns:
             self._give_turn(task)
         if batch := self._scheduler.start_batch(now):
             calls = cast(list[GraphCall], batch.calls)
-            calls[0].to_lead = batch
+            calls[0].batch_to_run = batch
             for call in calls:
-                self._publish(cast(RequestTask, call.task))
+                self._write_to_board(cast(RequestTask, call.task))
             cast(RequestTask, calls[0].task).changed.notify_all()
 
     def _give_turn(self, task: RequestTask) -> None:
         is_new = task.state is State.QUEUED
-        if is_new and self._merges_requests:
+        if is_new and self._batch_requests:
             self._merge_into(task)
         self._scheduler.give_turn(task)
         task.turn_started_at = time.monotonic()
-        self._publish(task)
+        self._write_to_board(task)
         if is_new:
             task.busy_threads = 1
-            self._beginnings.put(task)
+            self._tasks_to_start.put(task)
         else:
             task.changed.notify_all()
 
     def _merge_into(self, task: RequestTask) -> None:
+        """Moves into a new task the queued requests that `batch_requests` lets it answer too."""
         queued = cast(list[RequestTask], list(self._scheduler.queued))
         for place in self._handler.choose([other.requests[0] for other in queued]):
             if queued[place] is not task:
@@ -264,7 +268,7 @@ class Turns:
         if len(task.requests) > 1:
             self._link.tally.add_merged_call(len(task.requests))
 
-    def _publish(self, task: RequestTask) -> None:
+    def _write_to_board(self, task: RequestTask) -> None:
         """Notes on the board what the task is doing."""
         if task.is_answered:  # Its slots may be another's by now.
             return
@@ -277,9 +281,9 @@ class Turns:
     def _wait_in(self, task: RequestTask, call: GraphCall) -> None:
         """Waits until a graph's call is done and its task has the turn again. It may run the batch itself meanwhile."""
         while not (call.is_done and (task.state is State.RUNNING or task.is_over)):
-            if batch := call.to_lead:
-                call.to_lead = None
-                self._lead(batch)
+            if batch := call.batch_to_run:
+                call.batch_to_run = None
+                self._run_batch(batch)
             elif task.is_answered and not call.is_started:
                 return
             elif task.state is State.RUNNING:
@@ -289,7 +293,7 @@ class Turns:
             else:
                 task.changed.wait()
 
-    def _lead(self, batch: Batch) -> None:
+    def _run_batch(self, batch: Batch) -> None:
         """Runs a batch in this thread. The lock is let go meanwhile."""
         calls = cast(list[GraphCall], batch.calls)
         self._lock.release()
@@ -297,6 +301,9 @@ class Turns:
             outcomes = self._run_calls(calls)
         finally:
             self._lock.acquire()
+        if outcomes is None:
+            self._split(batch)
+            return
         now = time.monotonic()
         self._scheduler.finish_batch(batch, now)
         for call, outcome in zip(calls, outcomes, strict=True):
@@ -306,21 +313,30 @@ class Turns:
                 task.changed.notify_all()
             else:
                 task.own_seconds += now - batch.started_at
-            self._publish(task)
+            self._write_to_board(task)
         self._advance()
 
-    def _run_calls(self, calls: Sequence[GraphCall]) -> Sequence[Tensors | Exception]:
-        """Returns each call's outputs or error. If they fail together, each shows alone whether it was the cause."""
+    def _split(self, batch: Batch) -> None:
+        """Lets the calls of a failed batch run one by one. So none is charged the time of another."""
+        self._scheduler.split_batch(batch)
+        for call in batch.calls:
+            task = cast(RequestTask, call.task)
+            self._write_to_board(task)
+            task.changed.notify_all()
+        self._advance()
+
+    def _run_calls(self, calls: Sequence[GraphCall]) -> Sequence[Tensors | Exception] | None:
+        """Returns each call's outputs or error, or None if several have failed together."""
         batcher, feeds, start = calls[0].grouping, [call.feed for call in calls], time.monotonic()
         outcomes: Sequence[Tensors | Exception]
         if batcher is None or len(calls) == 1:
-            outcomes = [_outcome_of(calls[0].alone)]
+            outcomes = [_outcome_of(calls[0].run_unbatched)]
         else:
             # The mode of the request whose thread this is must not show in the others' outputs.
             with torch.inference_mode(False), torch.no_grad():
                 together = _outcome_of(functools.partial(batcher.run, feeds))
-                if not isinstance(together, list):
-                    return [_outcome_of(call.alone) for call in calls]
+            if not isinstance(together, list):
+                return None
             outcomes = together
             self._link.tally.add_merged_call(len(calls))
         if batcher:
@@ -331,7 +347,7 @@ class Turns:
         """Starts a thread for one request. Reusing one would pass on PyTorch's modes and `threading.local`."""
 
         def run_one() -> None:
-            if task := self._beginnings.get():
+            if task := self._tasks_to_start.get():
                 self._run(task)
                 self._start_spare_thread()
 
@@ -367,6 +383,7 @@ class Turns:
             self._advance()
 
     def _answer(self, task: RequestTask, outcome: list[Arrays] | BaseException) -> None:
+        """Sends each of a task's requests its outcome."""
         for place, request in enumerate(task.requests):
             if isinstance(outcome, list):
                 self._link.answer(request.slot, outcome[place])

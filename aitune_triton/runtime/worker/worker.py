@@ -59,6 +59,7 @@ def _listen(connection: socket.socket, link: TritonLink, runtime: "Runtime") -> 
     handlers: dict[ToWorker, Callable[..., None]] = {
         ToWorker.REQUEST: runtime.turns.submit,
         ToWorker.CANCEL: runtime.turns.cancel,
+        ToWorker.END_SEQUENCE: runtime.end_sequence,
         ToWorker.MODEL_ANSWERED: link.on_model_answered,
     }
     arrivals = select.poll()

@@ -4,11 +4,7 @@ from aitune_triton.runtime.values.messages import SequenceStep
 FIRST, NEXT, LAST = SequenceStep(7, True, False), SequenceStep(7, False, False), SequenceStep(7, False, True)
 
 
-def test_each_request_follows_the_latest_start_of_its_id_until_that_ends_or_is_broken_off():
+def test_each_request_follows_the_latest_start_of_its_id_until_that_ends():
     starts = SequenceStarts()
     steps = list(map(starts.numbered, [NEXT, FIRST, NEXT, FIRST, LAST, NEXT, FIRST]))
-    assert [step.start for step in steps] == [None, 0, 0, 1, 1, None, 2]
-    starts.break_off(steps[2])
-    assert starts.numbered(NEXT).start == 2
-    starts.break_off(steps[-1])
-    assert starts.numbered(NEXT).start is None
+    assert [step.start_number for step in steps] == [None, 0, 0, 1, 1, None, 2]

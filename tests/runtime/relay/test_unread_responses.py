@@ -10,7 +10,7 @@ def test_stalled_readers_are_ended_at_the_limit_and_one_that_reads_is_not():
         for slot in list(streams):
             size = SIZE // 10 if slot == "healthy" else SIZE
             memory[0] += 0 if slot == "healthy" else size
-            if (ended := unread.stream_to_end(slot, size)) is not None:
+            if (ended := unread.note_sent(slot, size)) is not None:
                 streams.remove(ended)
                 unread.forget(ended)
                 break

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from aitune_triton.runtime.state.own_objects import OwnObjects
+from aitune_triton.runtime.state.own_objects import HeldMemory, OwnObjects
 
 
 def test_changes_in_place_are_undone_however_large_the_object():
@@ -26,3 +26,29 @@ def test_shared_objects_are_neither_counted_nor_undone():
 
     assert own.size_in_bytes == hidden.nbytes
     assert shared.all()
+
+
+def test_a_write_is_undone_also_where_values_are_not_compared():
+    """That is so for a weight, and for any tensor on a GPU."""
+    weight, samples = torch.nn.Parameter(torch.zeros(1 << 19), requires_grad=False), np.zeros((1 << 24) + 1, np.uint8)
+    own = OwnObjects([weight, samples])
+
+    weight[-1] = samples[-1] = 1
+    own.restore()
+
+    assert not weight.any()
+    assert not samples.any()
+
+
+def test_a_storage_that_several_sequences_view_counts_once_and_one_of_the_model_not_at_all():
+    batch, table, nothing = torch.zeros(4, 100), torch.zeros(1000, 100), OwnObjects([])
+    held, rows = HeldMemory(free={table.data_ptr()}), [OwnObjects([row]) for row in (*batch[:2], table[3])]
+    assert [own.size_in_bytes for own in rows] == [400] * 3
+
+    for own in rows:
+        held.replace(nothing, own)
+    assert held.total_bytes == 3 * 400 + batch.nbytes
+
+    for own in rows:
+        held.replace(own, nothing)
+    assert held.total_bytes == 0

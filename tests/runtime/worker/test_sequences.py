@@ -66,7 +66,7 @@ def test_a_sequence_without_state_is_never_answered_from_fresh_state(worker, how
 
 def test_after_a_start_that_never_arrived_the_old_state_of_its_id_is_not_used(worker):
     say(worker, 7, "old", is_first=True)
-    assert "start it again" in worker.send("new", SequenceStep(7, False, False, start=1)).result(60).message
+    assert "start it again" in worker.send("new", SequenceStep(7, False, False, start_number=1)).result(60).message
 
 
 def test_a_large_table_beside_the_state_is_not_counted_as_part_of_it(monkeypatch):
@@ -82,3 +82,12 @@ def test_the_number_of_sequences_is_bounded(worker, monkeypatch):
     assert say(worker, "b", "one", is_first=True).fault == Fault.OVERLOADED
     say(worker, "a", "two", is_last=True)
     assert say(worker, "b", "one", is_first=True) == "start one 1"
+
+
+def test_the_memory_of_all_sequences_is_bounded_and_given_back(worker, monkeypatch):
+    monkeypatch.setattr(sequences, "MAX_ALL_SEQUENCES_BYTES", 6 << 20)
+    say(worker, "a", "huge", is_first=True)
+    say(worker, "b", "one", is_first=True)
+    assert say(worker, "b", "huge").fault == Fault.OVERLOADED
+    say(worker, "a", "two", is_last=True)
+    assert say(worker, "b", "huge") == "start one huge 2"

@@ -1,6 +1,7 @@
 """The example with `start_sequence`, made small: a module that keeps state on itself, around a GRU."""
 
 import json
+import queue
 import subprocess
 import sys
 import time
@@ -16,8 +17,9 @@ from tritonclient.utils import InferenceServerException
 
 from aitune_triton.runtime.specs import SERVING_FILE, Adapter, Serving
 from aitune_triton.runtime.values.storage import read_json
+from aitune_triton.server.lifetime import running_server
 from tests.support.clients import counted, import_file, infer, wait_until
-from tests.support.commands import ROOT, build, keep_graphs_in_the_glue, read_report, run, serving
+from tests.support.commands import ROOT, build, keep_graphs_in_the_glue, read_report, run, serving, without_validation
 
 pytestmark = pytest.mark.xdist_group("sequences")
 
@@ -94,3 +96,39 @@ def test_after_a_lost_worker_a_sequence_has_to_start_again(served):
         send(served, 99, chunk)
     assert send(served, 99, chunk, sequence_start=True, sequence_end=True) == first
     wait_until(lambda: counted(served.metrics_url, 'aitune_sequences_total.*event="lost"') > 0, 20)
+
+
+COUNTING = """
+import time
+
+def load_model():
+    return nn.Identity()
+
+def start_sequence(model):
+    model.count = 0
+
+def run(model, size):
+    model.count += 1
+    time.sleep(0.5 * (size.item() > 1000))  # So that the next request is queued meanwhile.
+    return torch.full((1, size.item()), model.count)
+
+def sample_inputs():
+    return [[torch.tensor([[1]]), torch.tensor([[2]])]]
+"""
+
+
+def test_a_request_queued_behind_an_answer_that_could_not_be_delivered_is_told_to_start_again(tmp_path):
+    build(tmp_path, COUNTING, "--backend=torch", "--no-perf", base=(), prepare=[without_validation]).ok()
+    outcomes = queue.SimpleQueue()
+    with running_server(tmp_path / "repo") as server, triton.InferenceServerClient(server.url) as client:
+        family = psutil.Process(server.process_id).children(recursive=True)
+        relay = next(member for member in family if "triton_python_backend_stub" in member.cmdline()[0])
+        relay.rlimit(psutil.RLIMIT_FSIZE, (16 << 20, 16 << 20))  # To the process, that is a small /dev/shm.
+        client.start_stream(lambda result, error: outcomes.put(error or result.as_numpy("output").item()))
+        for number, size in enumerate((1, 4 << 20, 1)):
+            given = triton.InferInput("size", [1, 1], "INT64").set_data_from_numpy(np.array([[size]]))
+            client.async_stream_infer("model", [given], sequence_id=1, sequence_start=number == 0)
+        first, undelivered, queued = (outcomes.get(timeout=60) for _ in range(3))
+    assert first == 1
+    assert "could not be handed to Triton" in undelivered.message()
+    assert "start it again" in queued.message()

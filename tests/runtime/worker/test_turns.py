@@ -16,7 +16,7 @@ from aitune_triton import RefusedError
 from aitune_triton.runtime.values.messages import CANCELLED, Fault
 from aitune_triton.runtime.worker.users_caches import lru_cache
 from tests.support.clients import wait_until
-from tests.support.worker import cancel, checkpoint, double, working
+from tests.support.worker import Doubling, cancel, checkpoint, double, working
 
 
 def echo(model, word):
@@ -30,6 +30,22 @@ def test_calls_of_a_module_that_runs_once_a_request_are_batched_and_a_bad_one_fa
         assert worker.graph.rows == [3]
         good, bad, other = worker.ask("1", "-1", "3")
         assert (good, bad.message, other) == ("2", "ValueError: negative", "6")
+
+
+def test_after_a_failed_batch_no_request_is_charged_the_time_of_the_others(monkeypatch):
+    run_graph = Doubling.__call__
+    monkeypatch.setattr(Doubling, "__call__", lambda *given: time.sleep(0.25) or run_graph(*given))
+    monkeypatch.setattr("aitune_triton.runtime.worker.scheduler.GATHER_SECONDS", 60)
+
+    def run(model, word):
+        answer = echo(model, word)
+        checkpoint()
+        return answer
+
+    with working(run, time_limit=1.9) as worker:  # The batch and its eight calls take 2.25 s together.
+        bad, *good = worker.ask("-1", *"1234567")
+        assert (bad.message, good) == ("ValueError: negative", ["2", "4", "6", "8", "10", "12", "14"])
+        assert worker.graph.rows == [8, *[1] * 8]
 
 
 def test_a_check_sees_only_its_own_request():
