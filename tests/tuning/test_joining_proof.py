@@ -106,3 +106,31 @@ def test_a_module_that_runs_once_is_padded_and_each_caller_gets_a_contiguous_ten
 def test_a_reduction_over_rows_that_no_probe_sets_off_rules_out_batching(tmp_path):
     module = tuned_encoder(True, tmp_path)
     assert (module.graphs[0].joining, module.why_not_joined) == (None, ("it takes one max over all rows",))
+
+
+class Unheeding(nn.Module):
+    """Takes an argument that it never reads, as DistilBERT takes token types."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 2)
+
+    def forward(self, types, ids, mask):
+        return (self.table(ids) * mask[..., None]).sum(1)
+
+
+def row_by_row(model, ids):
+    return torch.cat([model(torch.zeros_like(row), row, torch.ones_like(row)) for row in ids.split(1)])
+
+
+def test_an_argument_that_the_graph_never_reads_does_not_keep_calls_apart(tmp_path):
+    model, samples = Unheeding(), [torch.randint(2, 9, (rows, length)) for rows, length in ((1, 3), (2, 6))]
+    (module,) = tuned(model, samples, tmp_path, steps={"run": row_by_row}, layout="glue").modules
+    assert module.why_not_joined == ()
+    plain = module.graphs[0]
+    graph, target = module.graphs[plain.joining.graph], choose_target(TuneOptions(device="cpu"), ONNX)
+    runner = open_file(graph.files[0], target)
+    batcher = Batcher(runner, graph.contract, ["input.ids", "input.mask"], 8, plain.joining.lengths)
+    calls = [[ids * 0, ids, ids * 0 + 1] for ids in (samples[0], samples[1][:1])]
+    outputs = batcher.run([graph_inputs(plain.contract, call, []) for call in calls])
+    torch.testing.assert_close([own["output.0"] for own in outputs], [model(*call) for call in calls])

@@ -105,11 +105,14 @@ class Guard:
 
     def takes_feed(self, feed: Tensors) -> bool:
         """Tells whether the contract holds for the sizes of a graph's inputs."""
+        return self.takes(self.sizes_of_feed(feed))
+
+    def sizes_of_feed(self, feed: Tensors) -> Sizes:
         contract = self.contract
         shapes = [feed[input_name(name)].shape for name in contract.tensor_names]
         pairs = zip(contract.number_names, contract.constants, strict=True)
         numbers = [feed[input_name(name)].item() if constant is None else constant for name, constant in pairs]
-        return self.takes([*shapes, numbers])
+        return [*shapes, numbers]
 
     def is_within_proven(self, call: Flattener) -> bool:
         pairs = zip(call.tensors, self.contract.proven, strict=True)

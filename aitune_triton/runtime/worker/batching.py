@@ -1,5 +1,6 @@
 """Runs the calls of several requests as one call of a graph, padded where the build showed that this is harmless."""
 
+import re
 import time
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,6 +14,10 @@ from ..graphs.kv_cache import is_in_a_buffer, new_cache
 from ..graphs.tensors import as_numpy
 from ..specs import Contract, Length, Mask
 from .batch_costs import BatchCosts
+
+_Axis = tuple[int, int]
+"""The index of a tensor among those of a contract, and one of its axes."""
+_EQUALITY = re.compile(r"shape\[(\d+)\]\[(\d+)\] == shape\[(\d+)\]\[(\d+)\]")
 
 
 def inputs_of(steps: Sequence[Any]) -> list[str]:
@@ -51,6 +56,7 @@ class Batcher:
         self._runner = runner
         self._guard = Guard(contract)
         self._names = names
+        self._unread_axes = _unread_axes_tied_to(names, contract)
         self._max_rows = max_rows
         self._lengths = lengths
         self._costs = BatchCosts()
@@ -82,8 +88,16 @@ class Batcher:
             self._costs.observe(sum(rows) * max(widths), time.monotonic() - started_at)
 
     def takes(self, feed: Tensors) -> bool:
-        """Tells whether the graph's contract holds for a feed's sizes."""
-        return self._guard.takes_feed(feed)
+        """Tells whether the graph's contract holds for a feed's sizes.
+
+        An input that the graph never reads is neither joined nor padded, and is taken to have grown with the others.
+        """
+        if not self._unread_axes:
+            return self._guard.takes_feed(feed)
+        sizes = [list(shape) for shape in self._guard.sizes_of_feed(feed)]
+        for (unread, axis), (read, its_axis) in self._unread_axes.items():
+            sizes[unread][axis] = sizes[read][its_axis]
+        return self._guard.takes(sizes)
 
     def run(self, feeds: Sequence[Tensors]) -> list[Tensors] | None:
         """Returns the outputs for each feed, or None if the graph does not take them together."""
@@ -118,6 +132,18 @@ class Batcher:
 
     def _rows_and_width(self, feed: Tensors) -> tuple[int, int]:
         return feed[self._names[0]].shape[0], 1 + sum(_size_of(length, feed) for length in self._lengths)
+
+
+def _unread_axes_tied_to(names: Sequence[str], contract: Contract) -> dict[_Axis, _Axis]:
+    """Maps the axes of the inputs that are not among `names` to axes of those that are, where the two must be equal."""
+    equals: dict[_Axis, set[_Axis]] = {}
+    for found in filter(None, map(_EQUALITY.fullmatch, contract.conditions)):
+        one, other = (int(found[1]), int(found[2])), (int(found[3]), int(found[4]))
+        group = equals.get(one, {one}) | equals.get(other, {other})
+        equals |= dict.fromkeys(group, group)
+    read = {index for index, name in enumerate(contract.tensor_names) if input_name(name) in names}
+    unread = set(range(len(contract.tensor_names))) - read
+    return {axis: peer for axis in equals if axis[0] in unread for peer in sorted(equals[axis]) if peer[0] in read}
 
 
 def has_an_empty_row(mask: torch.Tensor) -> bool:
