@@ -182,8 +182,10 @@ class WholeAnswers:
                 return Proxy(*parts)
             return CheckedProxy(*parts, tolerance=tolerance_for([tuned.precision]), problems=wrong_steps)
 
-        with installed(list(map(proxy, chosen))), guarding_probes():
-            yield take_fallbacks
+        with contextlib.ExitStack() as stack:
+            proxies = [stack.enter_context(contextlib.closing(proxy(tuned))) for tuned in chosen]
+            with installed(proxies), guarding_probes():
+                yield take_fallbacks
 
 
 def _is_inexact(chosen: Sequence[TunedModule]) -> bool:

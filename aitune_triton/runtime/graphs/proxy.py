@@ -61,6 +61,10 @@ class Proxy(ForwardStandIn):
             self._on_fallback(str(reason))
         return self.original(*args, **kwargs)
 
+    def close(self) -> None:
+        """Lets go of the graphs. A library may keep this object for good, as the key of a cache."""
+        self._routes.clear()
+
     def through_graph(self, arguments: Mapping[str, Any]) -> Any:
         """Answers a call with a graph, or raises `UnprovenError` with the reason why none may."""
         if reason := unusual_mode(self._device):

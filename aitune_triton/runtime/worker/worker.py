@@ -25,6 +25,7 @@ from ..threads import OUR_THREAD, follow_threads
 from ..values.board import Board
 from ..values.messages import ToWorker, receive
 from ..values.storage import read_json
+from .mapped_weights import release_pages_of
 from .triton_link import TritonLink
 
 if TYPE_CHECKING:
@@ -45,13 +46,15 @@ def _load(folder: Path, link: TritonLink, board: Board, time_limit: float, copie
     from ..graphs.gpu_settings import set_up_worker
     from ..state.cells import count_writes_through_data
     from .assembly import assemble
-    from .bundle import load_pipeline
+    from .bundle import SAVED_FILE, load_pipeline
 
     pipeline = load_pipeline(folder, serving, serving.weights_on_host)
     set_up_worker(serving.device)
     count_writes_through_data()
     follow_threads()
-    return assemble(pipeline, serving, folder, link, board, time_limit, copies_weights)
+    runtime = assemble(pipeline, serving, folder, link, board, time_limit, copies_weights)
+    release_pages_of(folder / SAVED_FILE)
+    return runtime
 
 
 def _listen(connection: socket.socket, link: TritonLink, runtime: "Runtime") -> None:
