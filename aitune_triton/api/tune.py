@@ -136,6 +136,7 @@ def load(obj: Any, folder: str | os.PathLike[str]) -> dict[str, str]:
 def _tune(
     obj: Any, dataset: Iterable[Any] | None, inference_function: Function | None, options: TuneOptions, target: Target
 ) -> TuneResult:
+    """Searches for the best graphs for the modules that are recording, and installs them in `obj`."""
     wrappers = [f.module.forward for f in find_modules(obj).values() if isinstance(f.module.forward, RecordingModule)]
     if not wrappers:
         raise BadInputError("No module of the object is recording. Call wrap(obj, modules) first.")

@@ -69,9 +69,10 @@ class Job:
 
     @property
     def takes_weights_as_inputs(self) -> bool:
-        """On a GPU, an ONNX graph of a large module or of a decoder, which has several, reads the module's weights.
+        """Whether the ONNX graph reads the module's weights as inputs, instead of holding a copy.
 
-        Any other keeps its own, which a compiler may then fuse and lay out as it likes.
+        It does in a glue on a GPU, for a large module or for a decoder, which has several graphs. Any other graph keeps
+        its own weights, which a compiler may then fuse and lay out as it likes.
         """
         is_in_glue = self.runs_beside_module and not self.may_be_ensemble_step
         return self.device != "cpu" and is_in_glue and (bool(self.cache_outputs) or self.is_large)

@@ -63,6 +63,7 @@ def inspect_modules(
     depths: range,
     clock: Callable[[], float],
 ) -> Inspection:
+    """Runs `warmups` and then `calls`, and returns the times and callers of the modules at `depths` that ran."""
     found = find_modules(model)
     running: list[_TimedForward] = []
     edges: dict[tuple[str | None, str], None] = {}
@@ -95,6 +96,7 @@ def _seconds_of(call: Callable[[], object], clock: Callable[[], float]) -> float
 
 
 def _describe(timer: _TimedForward, parent: ModuleInfo | None, total: float) -> ModuleInfo:
+    """Returns a timed module's facts: its calls, its share of `total` seconds, its types and its size."""
     module = timer.module
     parameters = list(module.parameters())
     return ModuleInfo(

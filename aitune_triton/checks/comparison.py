@@ -124,6 +124,11 @@ class Judge:
     classes: ClassTable | None = None
 
     def __call__(self, expected: Arrays, actual: Arrays) -> Difference:
+        """Returns how the answer `actual` differs from PyTorch's, `expected`.
+
+        Only their forms are compared if `accuracy_gate` judges the values, or if the tolerance allows for near ties and
+        the tokens differ.
+        """
         streams = self.interface.has_many_responses
         json_outputs = [field.name for field in self.interface.outputs if field.kind == Kind.JSON_ROWS]
         json_names = json_keys(expected, json_outputs, streams)

@@ -15,6 +15,11 @@ _MAX_KINDS = 6
 def why_rows_depend(
     answer: Callable[[Arrays], Arrays], requests: Sequence[Arrays], max_rows: int, compare: Compare
 ) -> str | None:
+    """Says how a row's answer changes with the other rows of its batch, or returns None if it does not.
+
+    It answers rows of `requests` alone, and then beside other rows and extreme values. If the model takes none of those
+    batches, nothing is shown, and that is given as the reason.
+    """
     kinds: dict[Hashable, list[Arrays]] = {}
     for request in requests:
         rows = kinds.setdefault(merge_key(request), [])

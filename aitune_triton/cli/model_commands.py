@@ -83,7 +83,7 @@ def inspect(
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """What the user's code prints must not end up in the JSON."""
+    """Sends stdout to stderr within the block, so that what the user's code prints does not end up in the JSON."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

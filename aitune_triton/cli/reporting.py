@@ -23,9 +23,12 @@ def _terminate(*_: object) -> None:
 
 
 def reported(command: Callable[..., None]) -> Callable[..., None]:
+    """Wraps a command so that it takes `--debug`, and ends with a message and an exit code on an error or a signal."""
+
     @click.option("--debug", is_flag=True, help="Log each step, and show our own tracebacks.")
     @functools.wraps(command)
     def run(debug: bool, **arguments: Any) -> None:
+        """Sets up logging and signals, runs the command, and turns what it raises into an exit code."""
         show_messages(debug)
         gc.set_threshold(50_000)  # At Python's default, a tenth of a build goes into looking over imported code.
         signal.signal(signal.SIGTERM, _terminate)

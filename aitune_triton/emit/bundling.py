@@ -40,6 +40,10 @@ class Bundle:
 
 
 def write_bundle(folder: Path, model: UserModel) -> Bundle:
+    """Writes the runtime, the saved model and the user's files into `folder`, and returns what serving them needs.
+
+    If a saved model cannot stand for `load_model()`, the weights are saved instead, and the server calls it again.
+    """
     shutil.copytree(
         PACKAGE_FOLDER / "runtime", folder / "aitune_triton" / "runtime", ignore=shutil.ignore_patterns("__pycache__")
     )
@@ -103,7 +107,10 @@ def bundle_runner(folder: Path, runner: str) -> None:
 
 
 def _python_needed(folder: Path) -> str | None:
-    """A lambda or a local class is saved as bytecode, which only this version of Python can run."""
+    """Returns the version of Python that the saved model needs, or None if it is tied to none.
+
+    A lambda or a local class is saved as bytecode, which only this version of Python can run.
+    """
     with zipfile.ZipFile(folder / SAVED_FILE) as archive:
         pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
     return "{}.{}".format(*sys.version_info) if b"cloudpickle" in pickled and b"_make_function" in pickled else None
@@ -126,7 +133,10 @@ def _try_save(folder: Path, content: dict[str, Any]) -> str | None:
 
 
 def _save_weights(folder: Path, model: UserModel, source: UserFiles) -> None:
-    """`load_model()` sets its own globals again; random ones that the import drew have to be kept."""
+    """Saves the weights and the globals that are tensors or arrays, for a server that calls `load_model()` itself.
+
+    `load_model()` sets its own globals again; random ones that the import drew have to be kept.
+    """
     plain = {
         module: {name: value for name, value in values.items() if type(value).__name__ in ("Tensor", "ndarray")}
         for module, values in source.globals.items()
@@ -150,7 +160,10 @@ def _save_live_object(folder: Path, model: UserModel) -> None:
 
 @contextlib.contextmanager
 def _own_code_by_value() -> Iterator[None]:
-    """The server cannot import the user's modules, so their classes and functions go into the file."""
+    """Makes cloudpickle save the user's classes and functions by value within the block.
+
+    The server cannot import the user's modules, so their code has to go into the file.
+    """
     modules = [m for name, m in users_modules().items() if name not in cloudpickle.list_registry_pickle_by_value()]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)

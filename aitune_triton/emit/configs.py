@@ -25,6 +25,10 @@ def header(model: str, entry: str) -> str:
 
 
 def write_config(folder: Path, model: TritonModel, entry: str, calls: Sequence[EntryCall], target: Target) -> None:
+    """Writes a model's `config.pbtxt` and warm-up data, and a config for the embedded server if that needs its own.
+
+    Raises `CheckFailedError` if the target release of Triton would not load the model's graph.
+    """
     arrays = _warmup_request(model, calls)
     warmup: list[ConfigTensor] = []
     files: list[str] = []
@@ -55,6 +59,10 @@ def write_config(folder: Path, model: TritonModel, entry: str, calls: Sequence[E
 
 
 def _warmup_request(model: TritonModel, calls: Sequence[EntryCall]) -> Arrays:
+    """Returns the inputs that Triton warms the model up with, or an empty dict if it gets no warm-up.
+
+    A graph gets its stored feed. A Python model gets the smallest typical request, of one row if it batches.
+    """
     if model.graph:
         with np.load(model.graph.warmup) as arrays:
             return to_wire(

@@ -45,7 +45,7 @@ class ConfigTensor:
 
 @dataclass(frozen=True)
 class EnsembleStep:
-    """A step of an ensemble: by the model's name for each tensor, the ensemble's."""
+    """A step of an ensemble. `inputs` and `outputs` map the model's name for each tensor to the ensemble's."""
 
     model: str
     inputs: dict[str, str]
@@ -104,7 +104,7 @@ def _tensors(ports: Iterable[Port], batches: bool, for_graph: bool = False) -> t
 
 
 def _entry_outputs(interface: Interface, batches: bool) -> tuple[ConfigTensor, ...]:
-    """As clients get them, for a model that may itself not batch."""
+    """Returns the entry's outputs in the shapes that clients get, for a model that may itself not batch."""
     has_rows = interface.max_batch_size > 0
     return _tensors((replace(port, shape=wire_shape(port.shape, has_rows)) for port in interface.outputs), batches)
 
@@ -137,7 +137,7 @@ class Arranger:
         self._taken = {"preprocess", "postprocess"}
 
     def arrange(self, serving: Serving, why_not_merged: str | None) -> list[TritonModel]:
-        """The entry first. `serving` holds what all the Python models have in common."""
+        """Returns the Triton models, the entry first. `serving` holds what all the Python models have in common."""
         if self._settings.layout == Layout.ENSEMBLE:
             models = self._ensemble(self._tuning.modules[0].graphs[0], serving)
         else:
@@ -151,6 +151,7 @@ class Arranger:
         return replace(model, instances=self._settings.instances, parameters=model.parameters | limit)
 
     def _glue(self, modules: Sequence[TunedModule], serving: Serving, why_not_merged: str | None) -> list[TritonModel]:
+        """Returns the models of a glue: the Python entry, then one for each graph that it does not run itself."""
         parts: list[TritonModel] = []
         own_graphs: dict[str, GraphFile] = {}
 
@@ -178,6 +179,7 @@ class Arranger:
         return [replace(entry, serving=serving, own_graphs=own_graphs), *parts]
 
     def _ensemble(self, graph: TunedGraph, serving: Serving) -> list[TritonModel]:
+        """Returns an ensemble's models: the entry, `preprocess`, one for each piece of `graph`, and `postprocess`."""
         interface, first = serving.interface, graph.files[0]
         # The steps batch all or none: Triton cannot pass a rank-1 tensor between the two kinds.
         max_rows = interface.max_batch_size if first.max_batch_size >= interface.max_batch_size else 0
@@ -230,7 +232,10 @@ class Arranger:
         return [replace(self._entry("ensemble", interface, reason), steps=steps), *parts]
 
     def _queued(self, model: TritonModel, tuned_rows: int) -> TritonModel:
-        """Triton stops merging at the preferred size, however many rows one request may have."""
+        """Returns a graph's model with its queue delay, and a preferred batch size of at most `tuned_rows`.
+
+        Triton stops merging at the preferred size, however many rows one request may have.
+        """
         most_merged = min(self._settings.most_merged or tuned_rows, tuned_rows)
         return replace(model, queue_delay_us=self._settings.queue_delay_us, most_merged=most_merged)
 
@@ -241,6 +246,7 @@ class Arranger:
         return replace(entry, parameters=signature_parameters(interface))
 
     def _graph_model(self, file: GraphFile) -> TritonModel:
+        """Returns the Triton model for a graph file, named after its module and numbered if that name is taken."""
         stem = re.sub(r"[^A-Za-z0-9]+", "_", file.module).strip("_")[:100] or "model"
         part = next(name for n in range(1, 10**6) if (name := stem if n == 1 else f"{stem}_{n}") not in self._taken)
         self._taken.add(part)

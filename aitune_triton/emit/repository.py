@@ -46,18 +46,22 @@ class Naming:
 
 @dataclass(frozen=True)
 class Emitted:
-    """What was written."""
+    """The manifest and the models that `Emitter.write` wrote."""
 
     manifest: Manifest
     models: tuple[ServedModel, ...]
 
 
 class Emitter:
-    """`scratch` is on the file system of the folders written, so that large files are linked, not copied."""
+    """Writes the Triton models of one tuned model into a folder, for any serving settings.
+
+    `scratch` is on the file system of the folders written, so that large files are linked, not copied.
+    """
 
     def __init__(
         self, scratch: Path, model: UserModel, survey: Survey, tuning: Tuning, target: Target, is_mostly_tuned: bool
     ) -> None:
+        """Writes into `scratch`, once, the bundle that each Python model's folder is filled from."""
         self._scratch = scratch
         self._has_accept, self._has_source = model.accept is not None, model.source is not None
         self._load_arguments = dict(model.load_arguments)
@@ -76,7 +80,7 @@ class Emitter:
         self._steps_without_weights = steps_without_weights(model.pipeline, survey) if has_gpu_steps else set()
 
     def write_models(self, folder: Path, naming: Naming, settings: ServingSettings) -> list[TritonModel]:
-        """Only what Triton reads."""
+        """Writes only what Triton reads: each model's config and version folder. Returns the models, entry first."""
         arranger = Arranger(naming.name, naming.part_prefix, self._tuning, settings, self._target)
         models = arranger.arrange(self._serving(settings), self._survey.why_not_merged)
         for model in models:
@@ -100,7 +104,10 @@ class Emitter:
         return models
 
     def write(self, folder: Path, naming: Naming, settings: ServingSettings, held_out: Sequence[EntryCall]) -> Emitted:
-        """`folder` is empty. `held_out` are the calls of `accuracy_gate`."""
+        """Writes the models, the stored calls and the manifest into `folder`, which is empty.
+
+        `held_out` are the calls of `accuracy_gate`.
+        """
         models = self.write_models(folder, naming, settings)
         entry_folder = folder / _version_folder(models[0], naming)
         write_calls(entry_folder / CALLS_FILE, _worth_storing(self._survey.calls))
@@ -141,6 +148,7 @@ class Emitter:
         return Emitted(manifest, self._describe(models))
 
     def _serving(self, settings: ServingSettings) -> Serving:
+        """Returns what all the Python models are told at start-up. `Arranger` adds each one's role and graphs."""
         bundle = self.bundle
         needs_threads = bool(settings.in_process) and any(backend.runs_on_torch_threads for backend in self._backends)
         has_set_up = self._survey.set_up is not None
@@ -177,7 +185,10 @@ class Emitter:
         return self._graph_folders[key]
 
     def _shared_memory(self, models: Sequence[TritonModel]) -> int:
-        """Each Python instance holds its largest batch, and a graph's tensors; twice, as regions fragment."""
+        """Estimates the bytes of shared memory that the Python models need.
+
+        Each Python instance holds its largest batch, and a graph's tensors; twice, as regions fragment.
+        """
         rows = self._survey.interface.accepted_rows
         batch = max(
             (size_in_bytes(call.request) + size_in_bytes(call.answer)) * max(rows // count_rows(call.request), 1)
@@ -189,6 +200,7 @@ class Emitter:
         return _SHARED_MEMORY_FLOOR + 2 * (batch + graph) * sum(model.instances for model in models if model.serving)
 
     def _describe(self, models: Sequence[TritonModel]) -> tuple[ServedModel, ...]:
+        """Returns the report's row for each Triton model, then for each graph that the glue runs itself."""
         entry = models[0]
 
         def describe(name: str, source: TritonModel | GraphFile, graph: GraphFile | None) -> ServedModel:
@@ -210,7 +222,10 @@ class Emitter:
 
 
 def link(source: str, target: str) -> None:
-    """Small files are copied, so that editing one does not change its twin."""
+    """Makes a hard link to a large file, or a copy where that fails.
+
+    Small files are copied, so that editing one does not change its twin.
+    """
     try:
         (os.link if Path(source).stat().st_size > 1 << 20 else shutil.copyfile)(source, target)
     except OSError:

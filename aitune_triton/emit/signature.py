@@ -77,6 +77,7 @@ def _stated(tensor: Tensor) -> dict[str, Any]:
 
 
 def _as_model(interface: Interface) -> Model:
+    """Returns the entry as the gateway's `Model`, with each input's and output's place in the JSON."""
     inputs = {
         name: place
         for parameter, structures in interface.parameters.items()

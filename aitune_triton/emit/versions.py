@@ -1,4 +1,4 @@
-"""What a build may replace in a repository, and what it has to live beside."""
+"""Checks what a build may replace in a repository, and that it fits what it has to live beside."""
 
 import os
 from collections.abc import Iterable

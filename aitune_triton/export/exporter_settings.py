@@ -24,6 +24,10 @@ logger = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def exporting(module: torch.nn.Module) -> Iterator[None]:
+    """Sets PyTorch up to export `module` within the block, and turns an exporter's error into `AttemptFailedError`.
+
+    An `OSError` and a fault of our own pass through as they are.
+    """
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
@@ -121,6 +125,7 @@ def _plain_attention_flags() -> Iterator[None]:
 
 
 def _explain(error: BaseException) -> str:
+    """Returns an exporter's error as one line, with the place in the model's code where it arose, if that is known."""
     frames: list[traceback.FrameSummary] = []
     cause: BaseException | None = error
     while cause is not None:

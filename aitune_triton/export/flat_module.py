@@ -103,6 +103,10 @@ class FlatModule(torch.nn.Module):
         cut_at: Mapping[str, torch.nn.Module] | None,
         findings: Findings,
     ) -> None:
+        """Wraps `module` for calls of this `signature`. Tracing the wrapper fills in `findings`.
+
+        With `cut_at`, the tensors that those modules make are returned too, and writes to the arguments are not.
+        """
         super().__init__()
         self.model = module
         binder = Binder(signature_of(module.forward))
@@ -150,6 +154,10 @@ def _with_taps(
     classes: ClassTable,
     findings: Findings,
 ) -> list[torch.Tensor]:
+    """Runs the call, and returns the result's tensors, then those that each call of a module in `cut_at` made.
+
+    The outcome, and the number of tensors of each such call, go into `findings`.
+    """
     taps: list[tuple[str, list[torch.Tensor]]] = []
     inside: list[str] = []
     with installed([_Tap(member, path, taps, inside) for path, member in cut_at.items()]):
@@ -167,6 +175,7 @@ def _with_taps(
 def _with_writes(
     run: Callable[[], Any], arguments: Mapping[str, Any], classes: ClassTable
 ) -> tuple[Outcome, list[torch.Tensor]]:
+    """Runs the call, and returns its `Outcome` and the graph's outputs, with what it wrote to its arguments."""
     before, parts = Flattener(classes), _OutputFlattener(classes)
     for name, value in arguments.items():
         before.visit(value, name)

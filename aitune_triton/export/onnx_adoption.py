@@ -30,6 +30,10 @@ def adopt_file(
     release: Release,
     folder: Path,
 ) -> tuple[Trace, Source]:
+    """Writes a module's ONNX file into `folder` with our names and ranks, and an opset that `release` loads.
+
+    Returns it with a `Trace` that has no program, in place of an export.
+    """
     tensors = example.tensors()
     if not all(tensor.numel() for tensor in tensors):
         raise AttemptFailedError("it is given an empty tensor")

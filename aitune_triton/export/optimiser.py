@@ -40,6 +40,7 @@ class _FoldConstants(ir.passes.InPlacePass):
 
 
 def optimise(model: ir.Model) -> None:
+    """Simplifies the model in place: inlines functions, folds constants, merges duplicates, and applies `_RULES`."""
     fold = _FoldConstants()
     ir.passes.Sequential(
         passes.InlinePass(),

@@ -68,6 +68,11 @@ def trace_module(
     cut_at: Mapping[str, torch.nn.Module] | None = None,
     eager: Observation | None = None,
 ) -> Trace:
+    """Traces `module` on the call `example`, with `variables` left open, and adds the checks on indices.
+
+    Raises `AttemptFailedError` if no trace can stand for the call. `cut_at` holds the modules at which an ensemble is
+    cut, and `eager` is the result of `observe_call`, if the caller has it already.
+    """
     eager = eager or observe_call(module, group, example, classes)
     tensors = {place: t if t.ndim else t.reshape(1) for place, t in enumerate(example.tensors()) if t.numel()}
     run_eagerly = functools.partial(_run_eagerly, module, group, example, classes)

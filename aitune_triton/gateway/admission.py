@@ -90,6 +90,10 @@ class AdmissionMiddleware:
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Checks an HTTP request's key and size, reads its whole body, and passes it on to the app.
+
+        The body counts against the gateway's memory until the request ends. An `ApiError` becomes the response.
+        """
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return

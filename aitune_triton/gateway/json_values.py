@@ -35,6 +35,7 @@ def request_arrays(fields: Mapping[str, Any], model: Model) -> Arrays:
 
 
 def _leaves(members: Mapping[str, Any] | list[Any], prefix: str, model: Model) -> Iterator[tuple[str, Any]]:
+    """Yields each input's dotted name and value from nested JSON. Skips nulls, and refuses unknown names."""
     for key, value in enumerate(members) if isinstance(members, list) else members.items():
         name = f"{prefix}{key}"
         if name in model.inputs and not isinstance(value, dict):
@@ -74,6 +75,7 @@ def to_array(value: Any, tensor: Tensor) -> Array:
 
 
 def _numbers(items: list[Any], tensor: Tensor) -> Array:
+    """Converts a flat list of JSON values to the tensor's dtype. Refuses a wrong type or a number out of range."""
     types = set(map(type, items))
     if tensor.is_float:
         fits = types <= {int, float} or all(type(item) in (int, float) or item in NON_FINITE for item in items)
@@ -95,6 +97,7 @@ def _numbers(items: list[Any], tensor: Tensor) -> Array:
 
 
 def _element_bytes(item: Any, tensor: Tensor) -> bytes:
+    """Returns one element of a BYTES tensor: serialised JSON, UTF-8 text, or a file from an upload or from base64."""
     if tensor.form == Form.JSON:
         try:
             return orjson.dumps(item)

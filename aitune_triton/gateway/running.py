@@ -22,6 +22,7 @@ class Gateway:
     """Takes its port when it is made, and answers from `start` on."""
 
     def __init__(self, url: str, host: str, port: int, max_body_mib: int) -> None:
+        """Reads the API key and opens the port, or raises `CannotStartError`. `url` is the address of Triton."""
         # A secret that was saved by an editor ends in a newline.
         self.api_key = os.environ[API_KEY_VARIABLE].strip() if API_KEY_VARIABLE in os.environ else None
         if self.api_key == "":

@@ -20,6 +20,11 @@ _PR_SET_PDEATHSIG = 1
 
 
 def run_in_child(function: Callable[..., T], *args: Any, seconds: float) -> T:
+    """Returns `function(*args)`, computed in a new process. The function, arguments and result are pickled.
+
+    Raises `AttemptFailedError` if it fails, crashes or takes more than `seconds`. An `OSError` is raised as it is, and
+    a fault of the storage is not taken for a failed attempt.
+    """
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "exchange"
         exchange.write_bytes(pickle.dumps((function, args)))

@@ -27,6 +27,7 @@ def model_source(model: HubModel) -> str:
 
 
 def _template_for(checkpoint: Checkpoint, task: HubTask) -> tuple[str, dict[str, Any]]:
+    """Returns the name of the `model.py` template for a task, and the values for it from the checkpoint's configs."""
     max_tokens = sentence_modules.max_tokens(checkpoint) or _USUAL_MAX_TOKENS
     match task:
         case HubTask.EMBEDDINGS:

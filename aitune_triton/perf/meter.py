@@ -132,6 +132,11 @@ class Meter:
         return _reading(row, len(requests) / (end - start) * 1e9)
 
     def _run(self, clients: int, flags: list[str], expected_seconds: float) -> dict[str, str]:
+        """Runs perf_analyzer once with this many clients, notes the mean latency, and returns the row of its CSV.
+
+        Raises `CheckFailedError` if it hangs or gives no result; `_WindowTooShortError` if it was unstable or its
+        window was empty.
+        """
         entry = self.entry
         with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
             scratch, table = Path(folder) / "run", Path(folder) / "perf.csv"

@@ -68,7 +68,10 @@ class Choices:
 
     @property
     def rival_layout(self) -> ServingSettings | None:
-        """Is the glue that may be faster than the usual ensemble, as it saves the way through several processes."""
+        """The settings of a glue that may be faster than the usual ensemble, or None if there is no such choice.
+
+        A glue saves the way through several processes.
+        """
         first, options = self.first(), self.options
         is_open = options.layout == Layout.AUTO and options.strategy != Strategy.FIRST and not self.fixed
         return self._as_glue(first) if first.layout == Layout.ENSEMBLE and is_open and self._movable() else None
@@ -98,7 +101,7 @@ class Choices:
 
     @property
     def pytorch_could_win(self) -> bool:
-        """PyTorch is allowed, and not every graph was well ahead of it in one process."""
+        """Whether PyTorch is allowed, and not every graph was well ahead of it in one process."""
         is_ahead = all((module.speedup or 0) > _OUT_OF_PYTORCHS_REACH for module in self.tuning.modules)
         return self.options.allows_pytorch and not is_ahead
 

@@ -44,6 +44,7 @@ def measure(
 
 
 def _read_with_time_spent(meter: Meter, clients: int, window: float, counts: bool) -> _Round:
+    """Takes one reading, and returns it with each model's queue and compute time per request, by Triton's count."""
     with meter.entry.connect() as client:
         before = meter.entry.statistics(client)
         reading = meter.read(clients, window, counts)

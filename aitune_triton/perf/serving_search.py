@@ -130,6 +130,10 @@ class ServingSearch:
         self._trials.append(Trial(settings.describe(), f"not run: {reason}", {}, None))
 
     def _challenge(self, settings: ServingSettings, may_win: bool) -> _Comparison | None:
+        """Tries `settings` against the best so far, and makes them the best if `may_win` and they are clearly faster.
+
+        Records the trial. Returns None if there is no time left, or if they fail to load or answer wrongly.
+        """
         start = time.monotonic()
         if start + self._trial_seconds > self._deadline:
             self._skip(settings, "no time left")
@@ -154,6 +158,10 @@ class ServingSearch:
         return comparison
 
     def _compare(self, challenger: Meter) -> _Comparison:
+        """Measures the challenger and the best so far in alternating rounds, at every load.
+
+        It stops when the result is clear, or when the rounds or the time run out.
+        """
         best = self._meter
         counts = {clients: best.is_slow_with(clients) or challenger.is_slow_with(clients) for clients in self._loads}
         contestants = {

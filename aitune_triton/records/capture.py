@@ -29,7 +29,7 @@ class RecordedCall:
 
     @property
     def sizes(self) -> tuple[tuple[Any, ...], ...]:
-        """Its shapes, then its numbers."""
+        """The shapes of its tensors, then one tuple of its numbers."""
         return (*self.shapes, self.numbers)
 
     @property
@@ -64,7 +64,7 @@ class RecordedCall:
 
 
 def _stay_as_it_is() -> None:
-    """Is the `enter_state` of a module that has only one."""
+    """Does nothing. It is the `enter_state` of a module that has only one state."""
 
 
 @dataclass(frozen=True)

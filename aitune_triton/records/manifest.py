@@ -80,7 +80,10 @@ def read_stored(path: Path, cls: type[T]) -> T:
 
 
 def read_versions(model_folder: Path) -> list[Manifest]:
-    """The oldest first. A copy of our folder under another name is the user's, not ours."""
+    """Returns the manifests of an entry's versions, the oldest first.
+
+    A copy of our folder under another name is the user's, not ours, and gives none.
+    """
     manifests = [read_stored(path, Manifest) for path in model_folder.glob(f"*/{MANIFEST_FILE}")]
     return sorted((m for m in manifests if m.name == model_folder.name), key=lambda manifest: manifest.version)
 

@@ -65,7 +65,7 @@ class GraphFile:
 
     @property
     def in_process(self) -> Path:
-        """Is the file that a build or a glue runs itself."""
+        """The file that a build or a glue runs itself."""
         return self.shared or self.path
 
 

@@ -77,6 +77,7 @@ def trade_offs(attempts: Sequence[Attempt], accuracy: Accuracy | None) -> Iterat
 
 
 def _trade_off(module: str, points: Sequence[tuple[Attempt, float, float]], accuracy: Accuracy | None) -> TradeOff:
+    """Lays out one module's plot of speed-up against the gate's score, or against the largest error without a gate."""
     values = [*(value for _, _, value in points), *([accuracy.bound] if accuracy else [0])]
     xs, ys = _ticks(max(gain for _, gain, _ in points)), _ticks(max(values), min(values))
 

@@ -112,6 +112,7 @@ def write_environment(python: BackendPython, folder: Path, import_roots: Sequenc
 
 
 def _if_it_fits(command: str, is_ours: bool = False) -> BackendPython | None:
+    """Returns the Python that `command` runs, or None unless it has a version and a shared library to embed."""
     executable = shutil.which(command)
     if executable is None:
         return None

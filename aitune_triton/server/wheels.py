@@ -121,6 +121,7 @@ def unpacked(wheel: Wheel, python: Path | None = None) -> Path:
 
 
 def _download(wheel: Wheel, folder: Path) -> Path:
+    """Downloads a wheel into `folder` with pip, held to its pinned hashes, and returns its path."""
     logger.info("Fetching %s, once", wheel.requirement)
     pinned = folder / "requirements.txt"
     pinned.write_text(" ".join([wheel.requirement, *(f"--hash=sha256:{digest}" for digest in wheel.hashes)]))

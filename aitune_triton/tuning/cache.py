@@ -35,7 +35,10 @@ _RESULT_FILE, _DIGESTS_FILE = "result.pickle", "digests.txt"
 
 
 class NoCache:
-    """For `--no-cache`, and for a live object: nothing shows whether the code behind that has changed."""
+    """A cache that keeps nothing, and so computes everything.
+
+    It is for `--no-cache`, and for a live object: nothing shows whether the code behind that has changed.
+    """
 
     def __init__(self) -> None:
         self.reused: list[str] = []
@@ -70,7 +73,7 @@ class NoCache:
 
 
 class BuildCache(NoCache):
-    """Each entry is a folder with a result, the files that it names, and their digests."""
+    """Keeps a build's results on disk. Each entry is a folder with a result, the files it names, and their digests."""
 
     def __init__(self, model: UserModel, options: TuneOptions) -> None:
         super().__init__()
@@ -82,18 +85,27 @@ class BuildCache(NoCache):
         self._survey_key = self._graphs_key = ""
 
     def survey(self, samples: object, run: Callable[[], Survey]) -> Survey:
-        """`samples` hold PyTorch's answers of today, which notice a change that no file shows."""
+        """Returns the cached survey, or calls `run` and keeps its result.
+
+        `samples` hold PyTorch's answers of today, which notice a change that no file shows.
+        """
         self._survey_key = fingerprint((self._network_key, self._file_digests, samples))
         return self._remembered("the probes", self._survey_key, run)
 
     def batch_size(self, requests: object, search: Callable[[], int]) -> int:
-        """Timing is noisy, and another batch size would make every graph another one."""
+        """Returns the cached batch size, or calls `search` and keeps its result.
+
+        Timing is noisy, and another batch size would make every graph another one.
+        """
         return self._remembered(None, fingerprint((self._network_key, requests)), search)
 
     def tuning(
         self, evidence: object, scratch: Path, tune: Callable[[], Tuning], holds: Callable[[Tuning], bool]
     ) -> Tuning:
-        """Graphs that were tuned with another `postprocess`, or to other answers, are used only if `holds`."""
+        """Returns the cached graphs, copied into `scratch`, or calls `tune` and keeps its result.
+
+        Graphs that were tuned with another `postprocess`, or to other answers, are used only if `holds`.
+        """
         entry, copy = self._root / fingerprint((self._network_key, evidence)), scratch / "cached"
         if found := self._read(entry, copy):
             survey_key, stored = found[0]
@@ -131,7 +143,10 @@ class BuildCache(NoCache):
         self._write(self._root / self._key_of_trace(evidence), trace, lambda _: None)
 
     def _key_of_trace(self, evidence: object) -> str:
-        """The main file is left out, as it names the checkpoint. `evidence` has those of its functions that ran."""
+        """Returns a trace's key, made of the installation, the user's Python files and `evidence`.
+
+        The main file is left out, as it names the checkpoint. `evidence` has those of its functions that ran.
+        """
         main_file = self._source.main_file if self._source else None
         code = [digest for place, digest in self._file_digests.items() if place.endswith(".py") and place != main_file]
         return fingerprint((self._installation_key, code, evidence))
@@ -147,7 +162,7 @@ class BuildCache(NoCache):
 
     @functools.cached_property
     def _network_key(self) -> str:
-        """Of all but `postprocess`."""
+        """The digest of the model, its files and data, the options and the installation: all but `postprocess`."""
         model, files = self._model, dict(self._file_digests)
         if source := self._source:
             files[source.main_file] = code_without(source.files[source.main_file], "postprocess")
@@ -225,7 +240,7 @@ def _with_files(tuning: Tuning, change: Callable[[GraphFile], GraphFile]) -> Tun
 
 
 def _as_stored(tuning: Tuning, file: GraphFile) -> GraphFile:
-    """With paths from the entry's folder."""
+    """Returns `file` as the cache stores it, with paths that are relative to the cache entry's folder."""
     folder = Path(str(tuning.files.index(file)))
     return replace(file, path=folder / file.path.name, warmup=folder.with_suffix(".npz"), shared=None)
 

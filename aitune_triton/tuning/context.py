@@ -1,4 +1,4 @@
-"""What all the modules of one model are tuned with."""
+"""Holds what all the modules of one model are tuned with."""
 
 import time
 from dataclasses import dataclass, field

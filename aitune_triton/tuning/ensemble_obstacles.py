@@ -1,4 +1,4 @@
-"""What rules an ensemble out, apart from the trace itself."""
+"""Finds what rules an ensemble out, apart from the trace itself."""
 
 import dis
 import functools

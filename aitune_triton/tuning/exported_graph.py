@@ -21,7 +21,7 @@ _LONG = 1024
 
 @dataclass(frozen=True, eq=False)
 class ExportedGraph:
-    """What each candidate is compiled from, and proven on."""
+    """An exported trace with its contract and its calls, which each candidate is compiled from and proven on."""
 
     sources: Mapping[SourceFormat, Source | AttemptFailedError]
     contract: Contract

@@ -1,4 +1,4 @@
-"""What a module's graphs are for: the calls of a glue, or the middle of an ensemble."""
+"""Says what a module's graphs are for: the calls of a glue, or the middle of an ensemble."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -74,6 +74,11 @@ class EnsembleGoal(Goal):
     def check_trace(
         self, trace: Trace, group: CallGroup, taken: Sequence[RecordedCall], moving: Sequence[Family]
     ) -> None:
+        """Raises `AttemptFailedError` if the trace misses a call or a size that the ensemble has to take.
+
+        Unless the user asked for an ensemble, it also raises if a module runs so often that its steps would hold too
+        many copies of its weights.
+        """
         missed = [call for call in group.calls if self.needs(call.must_answer, call.is_beyond) and call not in taken]
         relaxed = {
             condition: condition.relaxed([call.sizes for call in group.calls]) for condition in trace.conditions()

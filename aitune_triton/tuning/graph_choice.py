@@ -58,7 +58,7 @@ def choose_variables(group: CallGroup, calls: Sequence[RecordedCall], numbers_as
 
 
 class GraphChooser:
-    """Traces from a call that no graph takes yet, until none is left."""
+    """Chooses a module's graphs: traces from a call that no graph takes yet, until none is left."""
 
     def __init__(
         self,
@@ -68,6 +68,7 @@ class GraphChooser:
         replayer: Replayer,
         prove: Callable[[ExportedGraph], None],
     ) -> None:
+        """Starts with no graphs. `prove` raises `AttemptFailedError` for a graph that is not to be kept."""
         self._recording = recording
         self._context = context
         self._goal = goal
@@ -163,6 +164,11 @@ class GraphChooser:
         return len(self.gaps) == gaps_before and group not in self._given_up
 
     def _export(self, group: CallGroup, needed: Sequence[RecordedCall], variables: Variables) -> ExportedGraph:
+        """Traces one of the `needed` calls, or reuses a kept trace, and returns the first graph that passes its proof.
+
+        The graph also takes the group's other remaining calls that meet its conditions. Raises `AttemptFailedError` if
+        none passes.
+        """
         calls = _fitting(list(dict.fromkeys([*self._left(group), *needed])), variables)
 
         def preference(call: RecordedCall) -> tuple[object, ...]:

@@ -16,6 +16,7 @@ _MAX_SIZES_TRIED = 4096
 
 
 def call_in_a_hole(group: CallGroup, graphs: Sequence[ExportedGraph], replayer: Replayer) -> RecordedCall | None:
+    """Returns a made-up call, between the recorded sizes, that PyTorch answers and no graph takes; or else None."""
     seen = [call.sizes for call in group.calls]
     axes = varying_axes(seen)
     # A number such as a cache's length has to fit the tensors, in a way that only the model knows.

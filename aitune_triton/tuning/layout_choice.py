@@ -112,7 +112,7 @@ class _Glue:
 
 
 class _Ensemble(_Glue):
-    """The same, where a call that falls back would be refused."""
+    """The subject of a search for an ensemble: as `_Glue`, but a call that falls back to PyTorch would be refused."""
 
     goal: EnsembleGoal
 

@@ -41,7 +41,7 @@ def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable, 
 
 
 class _Maker:
-    """Works from the recorded calls of one group."""
+    """Makes up padded batches, and finds the masks for them, from the recorded calls of one group."""
 
     def __init__(self, module: torch.nn.Module, group: CallGroup, replayer: Replayer, classes: ClassTable) -> None:
         self._signature = signature_of(module.forward)

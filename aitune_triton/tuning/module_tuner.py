@@ -52,7 +52,10 @@ class ModuleResult:
 
 
 class ModuleTuner:
-    """Remembers each proof, as the choice of graphs needs some before the candidates are compared."""
+    """Exports one module, and proves and ranks its candidates.
+
+    It remembers each proof, as the choice of graphs needs some before the candidates are compared.
+    """
 
     def __init__(
         self,
@@ -71,6 +74,10 @@ class ModuleTuner:
         self._attempts: dict[Candidate, Attempt] = {}
 
     def tune(self) -> ModuleResult:
+        """Exports the module's graphs, tries the candidates, and returns the ranking with every attempt.
+
+        A module that gets no graph is not an error: the result says why.
+        """
         path = self._recording.path
         obstacle = self._recording.obstacle or self._context.why_not_exported(self._recording)
         if obstacle:
@@ -100,6 +107,10 @@ class ModuleTuner:
         return ModuleResult(ranked, attempts, reason, lost_race, tuple(dict.fromkeys(chooser.gaps)), has_a_trace=True)
 
     def _compare(self, candidates: Sequence[Candidate], graphs: Sequence[ExportedGraph]) -> list[TunedModule]:
+        """Proves the candidates in turn, and returns those that are right and not beaten by PyTorch, the best first.
+
+        A candidate that is too inexact is followed by its gentler form. `Strategy.FIRST` stops at the first that wins.
+        """
         takes_first = self._context.options.strategy == Strategy.FIRST
         proven: dict[Candidate, TunedModule] = {}
         ranked: list[TunedModule] = []
@@ -136,6 +147,11 @@ class ModuleTuner:
     def _require_promising(
         self, candidate: Candidate, proven: Mapping[Candidate, TunedModule], graphs: Sequence[ExportedGraph]
     ) -> None:
+        """Raises `NotRunError` if a candidate is not worth a proof.
+
+        That is so if time is up, if it would turn merging off, if it has no tolerance and its exact form has failed, or
+        if it is a conversion that keeps the precision and a short race shows no gain.
+        """
         context = self._context
         if proven and context.why_time_is_up:
             raise NotRunError(context.why_time_is_up)
@@ -164,6 +180,7 @@ class ModuleTuner:
         return tolerance_for([candidate.precision], options.rtol, options.atol)
 
     def _proof(self, graph: ExportedGraph, candidate: Candidate) -> Proof:
+        """Compiles a graph as a candidate and proves it, or raises `AttemptFailedError`. It remembers the outcome."""
         key, context = (graph, candidate), self._context
         if key not in self._proofs:
             if refusal := context.refusals.reason(candidate.backend.name, self._recording):

@@ -177,6 +177,10 @@ def _rows(call: RecordedCall) -> int:
 def _why_not_merged(
     exported: ExportedGraph, candidate: Candidate, files: Sequence[GraphFile], runners: Sequence[Runner]
 ) -> str | None:
+    """Says why Triton must not merge requests into one batch for this graph, or returns None.
+
+    It looks at the ports and the recorded shapes first, and then runs the graph to see that rows are independent.
+    """
     if candidate.mixes_rows:
         return "dynamic quantisation makes each row depend on the others"
     if exported.why_not_merged:

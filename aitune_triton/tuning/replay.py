@@ -33,7 +33,10 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def open_file(file: GraphFile, target: Target) -> Runner:
-    """What the backend raises ends the attempt. An error anywhere else is ours, and ends the build."""
+    """Opens a compiled graph in this process, and returns its runner.
+
+    What the backend raises, now or in a call, ends the attempt. An error anywhere else is ours, and ends the build.
+    """
     with _failing_the_attempt():
         runner = target.backend(file.backend).open_runner(file.in_process, target.device)
     return _failing_the_attempt()(runner)
@@ -72,7 +75,7 @@ class Replayer:
             return self.at_full_speed(arguments)
 
     def at_full_speed(self, arguments: Mapping[str, Any]) -> Any:
-        """In PyTorch, for a call that it has answered before."""
+        """Runs a call in PyTorch without the guard on indices. It is for a call that PyTorch has answered before."""
         with torch.no_grad():
             return self._binder.call(self._module.forward, arguments)
 

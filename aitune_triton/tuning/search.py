@@ -29,7 +29,7 @@ def _gap_note(path: str, reason: str) -> str:
 
 
 class ModuleSearch:
-    """Holds, for each module, the candidates that are still in the running."""
+    """Chooses a candidate for each module, and holds those that are still in the running in case it is wrong."""
 
     def __init__(self, subject: Subject, options: TuneOptions, own_precisions: Sequence[str], goal: Goal) -> None:
         self._subject = subject
@@ -76,6 +76,7 @@ class ModuleSearch:
 
     @property
     def notes(self) -> list[str]:
+        """The notes for the report: where the search stopped, calls left in PyTorch, and precisions not used."""
         notes = [self._stopped] if self._stopped else []
         if self.tolerance.min_equal_share is not None:
             notes.append(

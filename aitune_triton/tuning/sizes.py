@@ -1,4 +1,4 @@
-"""How the sizes of a module's calls vary, and which of them a set of conditions lets through."""
+"""Works out how the sizes of a module's calls vary, and which of them a set of conditions lets through."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -21,6 +21,10 @@ class StateChooser:
         self.has_a_trace = False
 
     def choose(self) -> list[ExportedGraph]:
+        """Returns the graphs for all states. A state gets none of its own if an earlier state's graphs fit it.
+
+        If the first state fails, this raises. A later one that fails is noted in `gaps`.
+        """
         by_state: dict[object, list[CallGroup]] = {}
         for group in self._recording.groups:
             by_state.setdefault(group.enter_state, []).append(group)

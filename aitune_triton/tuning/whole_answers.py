@@ -48,14 +48,14 @@ class Verdict:
 
 
 class Subject(Protocol):
-    """The model as a whole."""
+    """The model as a whole, which a search asks for its answers, its accuracy and the parts of its modules."""
 
     equal_share: float
     """Of the answers in the last `first_problem` that found none, those with PyTorch's own integers and text."""
 
     @property
     def own_score(self) -> float | None:
-        """PyTorch's own score by the user's gate, or None without one."""
+        """The score of PyTorch itself by the user's gate, or None without one."""
 
     def accuracy(self) -> Accuracy | None:
         """Returns the gate's score with the graphs in place, or None without a gate."""
@@ -68,7 +68,10 @@ class Subject(Protocol):
 
 
 class WholeAnswers:
-    """`tried` holds, by path, each module that it will be asked about."""
+    """Judges the whole model's answers with chosen graphs in place, by the tolerance and by the user's gate.
+
+    `tried` holds, by path, each module that it will be asked about.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a user should hear in the first seconds of a build, and not after waiting for it."""
+"""Finds what a user should hear in the first seconds of a build, and not after waiting for it."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,10 @@ from ..runtime.values.dtypes import own_precision
 
 
 def early_advice(pipeline: Pipeline, target: Target) -> Iterator[str]:
+    """Yields the warnings that need no tuning to find.
+
+    They cover fp16 weights on a CPU, a model on another device, the backends' own advice, and an untested PyTorch.
+    """
     if not target.backends:
         return
     tops = [found.module for found in pipeline.modules.values() if found.parent is None]

@@ -37,6 +37,7 @@ class Draft:
     """The other versions, which stay in the repository."""
 
     def report(self, seconds: dict[str, float], table: Sequence[Backend]) -> Report:
+        """Returns the report, with no validation or measurement yet. `seconds` holds the time of each stage."""
         options, tuning, survey, settings = self.options, self.tuned.tuning, self.tuned.survey, self.found.settings
         in_graphs = tuning.modules if settings.uses_graphs else ()
         slower = {module.path: "served, PyTorch is faster" for module in tuning.modules if not settings.uses_graphs}

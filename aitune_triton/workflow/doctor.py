@@ -1,4 +1,4 @@
-"""What this machine can do, and how to get the rest."""
+"""Finds what this machine can do, and says how to get the rest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ class Finding:
 
 
 def examine(programs: Programs) -> Iterator[Finding]:
+    """Yields findings on the libraries, the hardware, each backend, Triton's programs and the cache's folder."""
     facts = hardware()
     yield Finding(
         "libraries", True, ", ".join(f"{name} {version}" for name, version in versions_with(BACKENDS).items())

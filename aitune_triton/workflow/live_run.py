@@ -41,6 +41,10 @@ class LiveRun:
     """Writes PyTorch itself into a repository, as a model of that name."""
 
     def run(self, staged: Path, manifest: Manifest, table: Sequence[Backend]) -> None:
+        """Starts Triton on `staged`, checks its answers, and measures it unless that is cached or turned off.
+
+        Raises `CheckFailedError` if an answer is wrong, or if no load meets the latency budget.
+        """
         options, cache = self.options, self.tuned.cache
         evidence = (manifest.settings, manifest.name, str(options.programs), options.search_time)
         measured = cache.measurement(evidence) if options.perf else None

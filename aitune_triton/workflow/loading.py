@@ -94,6 +94,11 @@ def inspect_calls(
     depths: range,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Inspection:
+    """Times the modules over `iterations` calls, taken from `calls` in turn, after `warmups` untimed ones.
+
+    It then restores the model's state, unless the model had lazy parameters.
+    """
+
     def run(number: int) -> None:
         with user_code(f"on sample {number % len(calls) + 1}"):
             if model.pipeline.has_sequences and number % len(calls) == 0:

@@ -40,6 +40,10 @@ class Measurement:
     """One run of `perf`, from its options to its reports."""
 
     def __init__(self, repository: Path, options: PerfOptions, progress_bar: ProgressBar) -> None:
+        """Reads the entry, its stored calls and the baseline, checks the output paths, and fetches perf_analyzer.
+
+        So bad input fails before any server starts.
+        """
         self._repository = repository
         self._options = options
         self._progress_bar = progress_bar
@@ -104,6 +108,10 @@ class Measurement:
         return [call for call in self._calls if call.is_sample]
 
     def _measure(self, meters: Sequence[Meter]) -> None:
+        """Measures the loads, checks them against the limits and the baseline or rival, and puts that in the report.
+
+        While a check does not pass, it measures again, up to `_ATTEMPTS` times in all. A second meter is the rival's.
+        """
         notes = [
             *self._differences_in_serving(),
             *self._differences_in_answers(meters[1:]),

@@ -1,4 +1,4 @@
-"""The `package` job."""
+"""The `package` job: writes the files that deploy a finished repository."""
 
 from pathlib import Path
 

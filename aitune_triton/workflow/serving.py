@@ -1,4 +1,4 @@
-"""The `serve` and `gateway` jobs."""
+"""The `serve` and `gateway` jobs: run Triton on a repository, and the gateway in front of a Triton."""
 
 import contextlib
 import ipaddress

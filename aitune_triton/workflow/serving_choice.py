@@ -24,6 +24,10 @@ def choose_settings(
     folder: Path,
     stopwatch: Stopwatch,
 ) -> Found:
+    """Returns the settings to serve with: from the search, from a trial of glue against ensemble, or by rule.
+
+    If a search or trial fails, it returns the settings by rule, with a note.
+    """
     stages = Stages(
         lambda into, name, settings: tuple(m.name for m in emitter.write_models(into, Naming(name), settings)),
         lambda entry, calls: require_right(check_answers(entry, calls, judge, crowded=False)),

@@ -46,7 +46,7 @@ _INSPECTED_CALLS = 4
 
 @dataclass(frozen=True)
 class Tuned:
-    """The result of the first half."""
+    """The result of the first half of a build: the survey, the modules' times and the proven graphs."""
 
     survey: Survey
     inspection: Inspection
@@ -65,6 +65,7 @@ def tune_model(model: UserModel, options: BuildOptions, target: Target, scratch:
 
 
 def _tune(model: UserModel, options: BuildOptions, target: Target, scratch: Path, stopwatch: Stopwatch) -> Tuned:
+    """Surveys the model, times its modules, runs `accuracy_gate` in PyTorch, and tunes or takes the cached graphs."""
     require_known_api(model.api, model.sampling_rate)
     scratch.mkdir()
     model, precision_notes = computing_in_fp32(model, target)

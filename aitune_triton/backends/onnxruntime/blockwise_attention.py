@@ -64,6 +64,7 @@ def _whole(attention: _Attention, writer: NodeWriter, masks: "_Rows") -> ir.Grap
 
 
 def _in_blocks(attention: _Attention, writer: NodeWriter, count: ir.Value) -> ir.Graph:
+    """Returns a subgraph that loops over the `count` queries in blocks, and joins the blocks' results."""
     element = attention.result.dtype
     assert element is not None
     body = writer.nested()
@@ -150,6 +151,7 @@ class _Rows:
 
 
 def _attention_around(softmax: ir.Node) -> _Attention | None:
+    """Returns the attention that this softmax is part of, or None if there is none that can run in blocks."""
     before = _path_from_product(softmax.inputs[0])
     after = _path_to_product(softmax.outputs[0])
     if before is None or after is None:

@@ -19,6 +19,10 @@ class TritonPythonModel:
 
     @staticmethod
     def auto_complete_config(config: Any) -> Any:
+        """Fills in the inputs and outputs that the config leaves out, from the ONNX file.
+
+        If the config gives neither of them and no batch size, this also turns batching on where the graph allows it.
+        """
         given = config.as_dict()
         if given["input"] and given["output"]:
             return config

@@ -42,7 +42,7 @@ class WeightStore:
     """Appends to a file of that name. `position` tells how far into the file the next write will be."""
 
     def __init__(self, name: str, sink: IO[bytes], position: Callable[[], int], offsets: dict[str, int]) -> None:
-        """`offsets` says, by digest, what the file holds already. It is kept up to date."""
+        """Continues a file. `offsets` says, by digest, what it holds already, and is kept up to date."""
         self._name = name
         self._sink = sink
         self._position = position

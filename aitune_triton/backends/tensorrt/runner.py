@@ -24,6 +24,10 @@ class TensorRTRunner:
     library = "tensorrt"
 
     def __init__(self, path: Path, device: str, threads: int = 0) -> None:
+        """Loads the plan onto `device`, and reads its ports and profiles. `threads` is not used.
+
+        Inputs that stand for the module's weights are filled from those, and are left out of `inputs`.
+        """
         trt = self._trt = importlib.import_module("tensorrt")
         self._device = torch.device(device)
         self._logger = trt.Logger(trt.Logger.ERROR)

@@ -38,6 +38,10 @@ def evaluate_in_pytorch(model: UserModel, gate: AccuracyGate, survey: Survey, ca
 
 
 def _requests(model: UserModel, gate: AccuracyGate, survey: Survey) -> Iterator[Arrays]:
+    """Yields the samples of `accuracy_gate` as the server would read them. A sequence's calls are joined into one.
+
+    Raises `BadInputError` if there are too many, or if the server would refuse one.
+    """
     interface = survey.interface
     with user_code("while the samples of accuracy_gate were read"):
         samples = gate.samples()

@@ -76,6 +76,11 @@ class Answerer:
         return joined(filter(None, responses)) if self._has_parts else responses[0]
 
     def _answer_probe(self, probe: Probe, after_step: Callable[[], None]) -> Arrays | None:
+        """Runs a probe in PyTorch, widens the known outputs to fit its result, and returns the answer.
+
+        Returns None if the probe is refused, fails, or gives a result that does not fit. Raises instead if a `must_run`
+        probe fails, or if the result of a `must_answer` probe does not fit.
+        """
         try:
             for call in responses_in(probe.request, self.interface.has_sequences):
                 check_bounds({name: array.shape for name, array in call.items()}, self.interface.bounds)

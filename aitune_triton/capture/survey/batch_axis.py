@@ -45,6 +45,10 @@ def _candidates(samples: Sequence[Arrays]) -> Iterator[Axes]:
 def _rows_are_independent(
     answer: Answer, base: Arrays, axes: Axes, two: Arrays, three: Arrays, compare: Compare
 ) -> bool:
+    """Tells whether every output has a row for each row along `axes`, which the other rows do not change.
+
+    `two` and `three` are the answers to `base` at those numbers of rows. They show each output's batch axis.
+    """
     input_axes = {name: axis for name, axis in axes if name in base}
     output_axes = {}
     for name, array in two.items():

@@ -158,6 +158,10 @@ class ProbeMaker:
             yield from (Probe(self._with_rows(r, 1), "one row of a sample", typical=True) for r in self._samples[:4])
 
     def _sizes(self, base: Arrays) -> Iterator[Probe]:
+        """Yields probes at the ends and the middle of each range of sizes in the samples, and at sizes 1 to 3 below it.
+
+        Where several axes were always equal, it also makes each in turn shorter than the others.
+        """
         for end, word in enumerate(("smallest", "largest")):
             sized = resize(base, {axis: limits[end] for axes, limits in self._ranges.items() for axis in axes})
             if self._ranges:
@@ -197,6 +201,7 @@ class ProbeMaker:
         return next((axes for axes in (self._batch_axes, *self._ranges) if (bound.input, bound.axis) in axes), ())
 
     def _other_values(self, base: Arrays, field: Field) -> Iterator[Probe]:
+        """Yields probes with other values for one number, flag or text, within the samples' range and beyond it."""
         name, array = field.name, base[field.name]
         if field.kind == Kind.NUMBER:
             seen = [request[name].item() for request in self._samples if name in request]
@@ -249,6 +254,8 @@ def _same_but_for_rows(request: Arrays, base: Arrays, batch_axes: Axes) -> bool:
 
 
 def _edge_values(base: Arrays) -> Iterator[Probe]:
+    """Yields probes with other tensor values: changed signs, larger numbers, all true, and rows or padding of zeros."""
+
     def last_row_zero(array: Array) -> Array:
         return np.concatenate([array[:-1], np.zeros_like(array[-1:])])
 

@@ -20,6 +20,7 @@ def require(good: torch.Tensor, what_else: str) -> None:
 
 
 def check_assertions(graph: Graph, checks: ValueChecks) -> None:
+    """Replaces each assertion in the graph with a check whose message names the inputs that it depends on."""
     assertions = graph.find_nodes(op="call_function", target=ASSERTION)
     if not assertions:
         return

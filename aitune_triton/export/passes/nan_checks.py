@@ -35,6 +35,10 @@ _POINTWISE = names("hardtanh relu relu6 sigmoid sign tanh")
 
 
 def check_for_nan(graph: Graph, checks: ValueChecks) -> None:
+    """Adds a check wherever a NaN or an inf may reach an operator that could lose it, or NaN may leave an attention.
+
+    Where a check could not tell the rows apart, a pointwise operator is made to pass the NaN on instead.
+    """
     inputs, call = list(checks.inputs), caller(graph)
     known = NonFinite(graph, checks.weights, inputs_are_finite=bool(inputs))
     by_value, at_all = value_sources(graph, inputs), all_sources(graph, inputs)

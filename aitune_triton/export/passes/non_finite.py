@@ -81,6 +81,7 @@ class NonFinite:
             self._known[node] = Values(0 if dtype == torch.bool or found.low >= 0 else -math.inf) if is_exact else found
 
     def _infer(self, node: Node) -> Values:
+        """Works out what a node's result may hold, from what is known of its operands."""
         name, args = operator_name(node), node.args
         if name in READS_ONLY_SIZES:
             return Values(1 if "ones" in name or name == "sym_size" else 0)
@@ -129,6 +130,7 @@ class NonFinite:
         return name in _PARTIAL, name in _PARTIAL | _OVERFLOW
 
     def _low(self, name: str, node: Node) -> float:
+        """Returns a lower bound on the result of the operator `name`, or -inf if none is known."""
         args: Any = node.args
         match name:
             case "add" if node.kwargs.get("alpha", 1) == 1:

@@ -20,6 +20,7 @@ _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 
 
 async def predict(request: Request) -> Response:
+    """Calls the model in the URL with a JSON or form body. Answers in JSON, or with events if the model streams."""
     triton: TritonClient = request.state.triton
     model = await triton.model(request.path_params["name"])
     if any(tensor.datatype == "BF16" for tensor in (*model.inputs.values(), *model.outputs.values())):

@@ -17,6 +17,7 @@ _DEFAULTS = {"max_chunks_per_doc": 10, "max_tokens_per_doc": 4096, "priority": 0
 
 
 async def rerank(request: Request) -> Response:
+    """Scores the documents against the query, and answers with the `top_n` best, the highest score first."""
     fields = without_nulls(await read_object(request))
     model = await take_model(request.state.triton, fields, "rerank")
     query = take(fields, "query", str)

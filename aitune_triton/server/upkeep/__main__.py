@@ -39,6 +39,10 @@ class GatewayProcess:
 
 
 def main(command: Sequence[str], draining: Path) -> str | int:
+    """Runs Triton's `command` and the gateway, if one is set, until a signal drains them or a process dies.
+
+    Returns a value for `sys.exit`: an exit code, or a message that says what went wrong.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--http-port", type=int, default=8000)
     parser.add_argument("--grpc-port", type=int, default=8001)

@@ -107,6 +107,11 @@ def drain_and_stop(triton: TritonProcess, plan: DrainPlan, gateway: Front | None
 
 
 def _drain(triton: TritonProcess, plan: DrainPlan, held: http.client.HTTPConnection) -> bool:
+    """Waits for Triton to finish the work that it accepted, and tells whether it did so in time.
+
+    Where not all models say when they are done, it judges by the open connections and by Triton's use of the CPU.
+    `held` is our own connection, which keeps the models running.
+    """
     deadline = time.monotonic() + plan.seconds
 
     def has_no_clients() -> bool:
