@@ -34,10 +34,12 @@ class Result:
     outcome: str
     cause: str
     seconds: float
+    why_not_batched: str = ""
 
 
 def build(task: str, architecture: str) -> Result:
     tasks, start = Path(__file__).with_name("tasks"), time.monotonic()
+    not_batched = []
     with tempfile.TemporaryDirectory() as name:
         shutil.copy(tasks / f"{task}.py", Path(name, "model.py"))
         shutil.copy(tasks / "tiny.py", name)
@@ -49,9 +51,12 @@ def build(task: str, architecture: str) -> Result:
             gaps = [note.partition(": ")[2] for note in report["notes"] if "stay in PyTorch" in note]
             left = list(report["left_in_pytorch"].values())
             outcome, cause = "in part" if left else "whole", next(iter([*left, *gaps]), "")
-    result = Result(task, architecture, outcome, cause, time.monotonic() - start)
+            not_batched = re.findall(r"are batched with other requests': (.*)", done.out)
+    result = Result(task, architecture, outcome, cause, time.monotonic() - start, next(iter(not_batched), ""))
     (RESULTS / f"{task}-{architecture}.json").write_text(json.dumps(asdict(result)))
     click.echo(f"{task} {architecture} ({result.seconds:.0f} s): {outcome} {cause[:300]}", err=True)
+    if not_batched:
+        click.echo(f"  not all calls are batched: {result.why_not_batched}", err=True)
     return result
 
 

@@ -84,7 +84,7 @@ class LeftOutGuard:
             vars(glob)["_StringGlobber"].lstat = staticmethod(os.lstat)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
-        """Is asked last, about a module that no other finder has found."""
+        """Raises if an import needs a file that was left out. Python asks it last, when no other finder has one."""
         for folder in sys.path if path is None else path:
             self._check(Path(folder, f"{name.rpartition('.')[2]}.py"))
             self._check(Path(folder, name.rpartition(".")[2], "__init__.py"))
