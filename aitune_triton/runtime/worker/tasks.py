@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..graphs.guard import Tensors
-from ..threads import SECONDS_TO_READ, PlainCondition, interrupt_wait, plain_start, plain_wait, work_for
+from ..threads import SECONDS_TO_READ, interrupt_wait, plain_start, plain_wait, work_for
 from ..values.messages import Failure, Request, Stopped
 from .batching import Batcher
+from .handover import HandoverCondition
 from .scheduler import Batch, Call, State, Task
 
 
@@ -39,7 +40,7 @@ class RequestTask(Task):
         super().__init__()
         self.requests = list(requests)
         """One, unless `batch_requests` merged several."""
-        self.changed = PlainCondition(lock)
+        self.changed = HandoverCondition(lock)
         self.busy_threads = 0
         """Those that run Python."""
         self.waking_threads = 0

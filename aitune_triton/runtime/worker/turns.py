@@ -4,6 +4,7 @@ No two requests' Python ever runs at once, so each can have its own version of t
 charge: whichever ends a turn or a batch hands on the next. A request that is alone never leaves its own thread.
 """
 
+import collections
 import contextvars
 import decimal
 import functools
@@ -19,10 +20,11 @@ import torch
 
 from ..graphs.gpu_settings import require_working_gpu, set_up_request_thread
 from ..graphs.guard import Tensors
-from ..threads import OUR_THREAD, current_owner, plain_start, work_for
+from ..threads import current_owner, work_for
 from ..values.board import Activity, Board
 from ..values.messages import CANCELLED, Failure, Request, Stopped, past_time_limit
 from ..values.wire import Arrays
+from .handover import SpareThread, current_core
 from .isolation import Isolation
 from .scheduler import Batch, Scheduler, State
 from .tasks import GraphCall, RequestTask
@@ -57,6 +59,11 @@ class Turns:
         self._time_limit = time_limit
         self._lock = threading.Lock()
         self._tasks_to_start: queue.SimpleQueue[RequestTask | None] = queue.SimpleQueue()
+        """For the thread that calls `serve`, if requests run one by one."""
+        self._spare_threads: collections.deque[SpareThread[RequestTask]] = collections.deque()
+        """One for each request that may begin. Reusing a thread would pass on PyTorch's modes and `threading.local`."""
+        self._core = current_core()
+        """Where the last turn ended."""
         self._is_closed = threading.Event()
 
     def open(
@@ -74,12 +81,14 @@ class Turns:
         self._scheduler = Scheduler(max_in_flight, batch_requests, max_held_bytes)
         self._batch_requests = batch_requests
         self._threads = max_in_flight if max_in_flight > 1 else 0
+        self._first_threads = [SpareThread(self._run) for _ in range(self._threads)]
+        self._spare_threads += self._first_threads
 
     def serve(self) -> None:
         """Runs requests until `close` is called."""
         if self._threads:
-            for _ in range(self._threads):
-                self._start_spare_thread()
+            while self._first_threads:
+                self._first_threads.pop().start()
             self._is_closed.wait()
             return
         while task := self._tasks_to_start.get():
@@ -87,8 +96,9 @@ class Turns:
 
     def close(self) -> None:
         self._is_closed.set()
-        for _ in range(self._threads + 1):
-            self._tasks_to_start.put(None)
+        self._tasks_to_start.put(None)
+        for thread in list(self._spare_threads):
+            thread.dismiss()
 
     @property
     def is_idle(self) -> bool:
@@ -214,6 +224,7 @@ class Turns:
             task.own_seconds += time.monotonic() - task.turn_started_at
             task.has_restless_helper = False
             self._scheduler.end_turn(task)
+            self._core = current_core()
             if task.paused_threads:
                 self._scheduler.make_ready(task)
             self._write_to_board(task)
@@ -243,7 +254,11 @@ class Turns:
             calls[0].batch_to_run = batch
             for call in calls:
                 self._write_to_board(cast(RequestTask, call.task))
-            cast(RequestTask, calls[0].task).changed.notify_all()
+            first = cast(RequestTask, calls[0].task)
+            if self._scheduler.running:  # That core is taken.
+                first.changed.notify_all()
+            else:
+                first.changed.notify_all_on(self._core)
 
     def _give_turn(self, task: RequestTask) -> None:
         is_new = task.state is State.QUEUED
@@ -252,11 +267,14 @@ class Turns:
         self._scheduler.give_turn(task)
         task.turn_started_at = time.monotonic()
         self._write_to_board(task)
-        if is_new:
-            task.busy_threads = 1
-            self._tasks_to_start.put(task)
+        if not is_new:
+            task.changed.notify_all_on(self._core)
+            return
+        task.busy_threads = 1
+        if self._threads:
+            self._spare_threads.popleft().wake_on(self._core, task)
         else:
-            task.changed.notify_all()
+            self._tasks_to_start.put(task)
 
     def _merge_into(self, task: RequestTask) -> None:
         """Moves into a new task the queued requests that `batch_requests` lets it answer too."""
@@ -343,15 +361,12 @@ class Turns:
             batcher.observe(feeds, start)
         return outcomes
 
-    def _start_spare_thread(self) -> None:
-        """Starts a thread for one request. Reusing one would pass on PyTorch's modes and `threading.local`."""
-
-        def run_one() -> None:
-            if task := self._tasks_to_start.get():
-                self._run(task)
-                self._start_spare_thread()
-
-        plain_start(threading.Thread(target=run_one, name=OUR_THREAD, daemon=True))
+    def _add_spare_thread(self) -> None:
+        """Starts a thread in place of one that ends. In another's turn, the two would keep taking the GIL from it."""
+        if self._threads and not self._is_closed.is_set():
+            thread = SpareThread(self._run)
+            thread.start()
+            self._spare_threads.append(thread)
 
     def _answer_in_own_context(self, task: RequestTask) -> list[Arrays]:
         decimal.setcontext(decimal.getcontext().copy())  # Unlike other context variables, it is changed in place.
@@ -374,12 +389,14 @@ class Turns:
         self._answer(task, task.stop or outcome)
         if isinstance(outcome, Exception):
             require_working_gpu()  # Its error ends the worker, and the relay gives the other requests to a new one.
+        self._add_spare_thread()
         with self._lock:
             self._wind_down(task)
             if not self._isolation.leave():
                 self._link.ask_for_replacement()  # The turn is never passed on, so nothing runs on the changed weights.
                 return
             self._scheduler.finish(task)
+            self._core = current_core()
             self._advance()
 
     def _answer(self, task: RequestTask, outcome: list[Arrays] | BaseException) -> None:

@@ -7,6 +7,7 @@ import queue
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -46,6 +47,19 @@ def test_after_a_failed_batch_no_request_is_charged_the_time_of_the_others(monke
         bad, *good = worker.ask("-1", *"1234567")
         assert (bad.message, good) == ("ValueError: negative", ["2", "4", "6", "8", "10", "12", "14"])
         assert worker.graph.rows == [8, *[1] * 8]
+
+
+def test_a_requests_code_may_use_every_core_in_each_of_its_turns():
+    def run(model, word):
+        before = os.sched_getaffinity(0)
+        double(1)
+        with ThreadPoolExecutor(1) as pool:
+            in_a_helper = pool.submit(lambda: (double(1), os.sched_getaffinity(0))[1]).result()
+        return [str(sorted(before & in_a_helper & os.sched_getaffinity(0)))]
+
+    with working(run) as worker:
+        for _ in range(3):  # The first threads are used up by then.
+            assert worker.ask(*"123456") == [str(sorted(os.sched_getaffinity(0)))] * 6
 
 
 def test_a_check_sees_only_its_own_request():
