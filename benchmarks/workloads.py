@@ -13,8 +13,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from types import ModuleType
 
+from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
+from aitune_triton.host.files import cache_folder
 from benchmarks.variants import gated_embeddings, gated_photos
 
 ROOT = Path(__file__).parents[1]
@@ -103,3 +105,12 @@ def build_variant(model: Path, addition: str, folder: Path, name: str, *flags: s
     variant = folder / f"{name}.py"
     variant.write_text(f"{model.read_text()}\n{addition}\n")
     return build(variant, folder, f"--name={name}", *flags)
+
+
+def with_an_empty_cache(folder: Path) -> dict[str, str]:
+    """Returns an environment in which a build finds no earlier build's work, but need download nothing."""
+    wheels = folder / "aitune-triton" / "wheels"
+    for made in (wheels.parent, cache_folder() / "wheels"):
+        made.mkdir(parents=True, exist_ok=True)
+    wheels.symlink_to(cache_folder() / "wheels")
+    return os.environ | {"XDG_CACHE_HOME": str(folder), "HF_HOME": HF_HOME}

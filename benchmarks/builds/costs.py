@@ -11,16 +11,15 @@ from pathlib import Path
 
 import click
 import psutil
-from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
+from huggingface_hub.constants import HF_HUB_CACHE
 
-from aitune_triton.host.files import cache_folder
 from aitune_triton.records.manifest import CALLS_FILE, read_manifests, read_stored
 from aitune_triton.records.report import Report
 from aitune_triton.records.stored_calls import read_calls
 from aitune_triton.report import findings
 from aitune_triton.server.lifetime import running_server
 from benchmarks.memory import total_megabytes
-from benchmarks.workloads import COMMAND
+from benchmarks.workloads import COMMAND, with_an_empty_cache
 
 HERE = Path(__file__).parent
 _IDLE_SECONDS = 2
@@ -67,11 +66,8 @@ class Builder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "source"
         self.repository = folder / "repo"
-        wheels = folder / "cache" / "aitune-triton" / "wheels"
-        for made in (self.folder, wheels.parent, cache_folder() / "wheels"):
-            made.mkdir(parents=True, exist_ok=True)
-        wheels.symlink_to(cache_folder() / "wheels")
-        self._environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "HF_HOME": HF_HOME}
+        self.folder.mkdir(parents=True)
+        self._environment = with_an_empty_cache(folder / "cache")
 
     def build(self, source: str, *flags: str, cap_gb: float = float("inf")) -> Cost:
         """Stops the build if it and its server hold more than `cap_gb`."""

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.workloads import with_an_empty_cache
+
 _SECONDS_TO_START = 300
 _NUMBER = re.compile(r"-?\d[\d.,]*(e-?\d+)?")
 # By how a command starts, why it is not run here.
@@ -37,7 +39,8 @@ class Reader(contextlib.AbstractContextManager):
         self.folder = folder
         self.problems: list[str] = []
         self._server: subprocess.Popen[bytes] | None = None
-        self._environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        self._environment = with_an_empty_cache(folder.with_name("cache")) | {"PATH": path}
 
     def __exit__(self, *_: object) -> None:
         self._stop_server()

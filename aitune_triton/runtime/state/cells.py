@@ -157,7 +157,8 @@ class TableCell(Cell):
 
     def _differing_keys(self, content: dict[Any, Any]) -> list[Any]:
         now = self.read()
-        keys = [key for key, value in content.items() if not is_same(now.get(key, MISSING), value)]
+        moved = [key for key, value in content.items() if now.get(key, MISSING) is not value]
+        keys = [key for key in moved if not is_same(now.get(key, MISSING), content[key])]
         keys += [key for key in now if key not in content]
         return [key for key in keys if self._counts(key, content.get(key, MISSING), now.get(key, MISSING))]
 
@@ -448,8 +449,9 @@ class TensorCell(Cell):
         self.tensor = tensor
         self.memory = tensor.detach()
         self._compares_values = compares_values and tensor.is_cpu
-        # An expanded tensor holds each value once, and can be written only so.
-        self._values = self.memory[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        self._values = self.memory
+        if not all(strides := tensor.stride()):  # An expanded tensor holds each value once, and can be written only so.
+            self._values = self.memory[tuple(slice(None if stride else 1) for stride in strides)]
         self._copy = self._values.clone() if keeps_copy or self._compares_values else None
         self._usual_version = version_of(tensor)
         self.usual = (self.memory, self._copy)

@@ -147,13 +147,13 @@ class _Opener:
         cls = type(value)  # Not `isinstance`, which asks a proxy for the class that it pretends to have.
         if issubclass(cls, logging.Logger | logging.Handler):
             return
-        if cls in weakref.ProxyTypes or _is_of_pandas(cls, "Index"):
+        if issubclass(cls, torch.Tensor):
+            self._open_tensor(value)
+        elif cls in weakref.ProxyTypes or _is_of_pandas(cls, "Index"):
             self._place.is_described = False
         elif _is_of_pandas(cls, "DataFrame", "Series"):
             self._place.cells.append(frame := FrameCell(self._path, value))
             self._place.members += enumerate(frame.parts())
-        elif issubclass(cls, torch.Tensor):
-            self._open_tensor(value)
         elif issubclass(cls, np.ndarray):
             self._open_array(value)
         elif cls is Globals:

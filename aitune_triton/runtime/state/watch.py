@@ -1,5 +1,6 @@
 """Finds the cells that have changed, quickly enough to be asked at every call of a graph."""
 
+import collections
 import itertools
 import math
 import operator
@@ -11,19 +12,45 @@ import torch
 from .cells import Cell, Gauges
 
 _FAN_OUT = 16
+_OFTEN, _MAX_VOLATILE_CELLS = 16, 8
 _version_of = operator.attrgetter("_version")
 _flatten = itertools.chain.from_iterable
 
 
 class Watch:
+    """Watches some cells. The few that change all the time, such as a sequence's state, are asked one by one.
+
+    Left among the others, they would fail the quick check at each call, and have to be searched for.
+    """
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self._order = {cell: index for index, cell in enumerate(cells)}
+        self._times_changed: collections.Counter[Cell] = collections.Counter()
+        self._volatile: list[Cell] = []
+        self._steady = _Group(cells)
+
+    def changed_cells(self) -> list[Cell]:
+        """Returns the cells that do not hold their usual content, in the order in which they were given."""
+        found = self._steady.changed_cells()
+        changed = found + [cell for cell in self._volatile if cell.has_changed()]
+        if found and len(self._volatile) + len(found) <= _MAX_VOLATILE_CELLS:
+            self._times_changed.update(found)
+            # All of them at once, as a group must be made of cells that have not changed.
+            if any(self._times_changed[cell] >= _OFTEN for cell in found):
+                self._volatile += found
+                self._steady = _Group([cell for cell in self._order if cell not in self._volatile])
+        return sorted(changed, key=self._order.__getitem__)
+
+
+class _Group:
     """Reads all its cells' gauges at once. Only if those have moved does it ask its parts, and in the end each cell."""
 
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._cells = cells
-        self._parts: list[Watch] = []
+        self._parts: list[_Group] = []
         if len(cells) > _FAN_OUT:
             size = math.ceil(len(cells) / _FAN_OUT)
-            self._parts = [Watch(cells[start : start + size]) for start in range(0, len(cells), size)]
+            self._parts = [_Group(cells[start : start + size]) for start in range(0, len(cells), size)]
         self._remember()
 
     def changed_cells(self) -> list[Cell]:
