@@ -4,6 +4,7 @@ That fails for a model that is not causal, and from the length on at which its p
 The prefix cache rests on the same proof.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,6 +20,8 @@ from ..runtime.specs import Chunking, Contract
 from .exported_graph import ExportedGraph
 from .made_up_chunks import MIN_LONG_PROMPT, ChunkGroup, PromptGraph, find_prompt_graph
 from .replay import as_array, open_file
+
+logger = logging.getLogger(__name__)
 
 _USUAL_LONGEST = 4096
 """Longer prompts are tried only if a recorded call is as long."""
@@ -57,6 +60,7 @@ def _prove(prompt: PromptGraph, first: TunedGraph, place: int, tuned: TunedModul
         raise AttemptFailedError("dynamic quantisation makes each position depend on the others")
     if not _has_no_other_limits(later.contract, first.contract):
         raise AttemptFailedError("a later chunk would have other outputs or checks than the first")
+    logger.info("Checking long prompts in chunks")
     run_first, run_later = (chain([open_file(file, target) for file in graph.files]) for graph in (first, later))
     proof = _Proof(prompt, first.contract, run_first, tuned.precision)
     chunking = proof.describe(place, later.contract)

@@ -95,7 +95,9 @@ class ModuleTuner:
             return ModuleResult((), [failed], str(error), has_a_trace=chooser.has_a_trace)
         usual = [graph for graph in graphs if graph.is_usual]
         candidates = [candidate for candidate in self._candidates if _could_help(candidate, usual)]
-        joined = [with_joinings(tuned, usual, self._context.target) for tuned in self._compare(candidates, usual)]
+        if winners := self._compare(candidates, usual):
+            logger.info("Checking which calls of %s can be batched", display_path(path))
+        joined = [with_joinings(tuned, usual, self._context.target) for tuned in winners]
         if self._context.is_served:
             joined = [with_chunkings(tuned, usual, self._context.target) for tuned in joined]
         ranked = [self._with_backups(tuned, graphs) for tuned in joined]
@@ -291,7 +293,8 @@ class ModuleTuner:
 
     def _with_speed(self, candidate: Candidate, tuned: TunedModule, costs: Mapping[str, list[float]]) -> TunedModule:
         gain = speedup(costs[candidate.name], costs[PYTORCH])
-        logger.info("  %s: %s times PyTorch's speed", candidate.name, describe_ratio(gain.median, gain.range))
+        where = "on one core" if self._context.target.device == "cpu" else "on the GPU"
+        logger.info("  %s: %s times PyTorch's speed %s", candidate.name, describe_ratio(gain.median, gain.range), where)
         self._amend(candidate, speedup=gain.median, speedup_range=gain.range)
         return replace(tuned, speedup=gain.median)
 

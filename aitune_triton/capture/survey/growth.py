@@ -71,7 +71,8 @@ class _Climb:
         if sizes:  # Rows of different lengths often take another path.
             requests.append((sizes[-1], direction.request_at(sizes[-1], 2)))
         largest = max(sizes, default=direction.start)
-        limit = f"The model itself takes {direction.description} at {largest}, and fails at {refused}."
+        # Said of this one sample: a text of other words has another limit, and JSON that is repeated is no JSON.
+        limit = f"In PyTorch, a sample with {direction.description} grown to {largest} works, and at {refused} fails."
         return Growth(tuple(requests), limit if refused else None, self._note)
 
     def _steps(self) -> tuple[list[int], int | None]:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import types
 from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from ..graphs.stateful_step import entries_passed_in
 from .cells import PLAIN, ArrayCell, Cell, GeneratorCell, TensorCell
-from .walker import Globals, Scope, walk
+from .walker import Globals, Scope, names_in, walk
 from .watch import Watch
 
 _SEED_STEP = 0x9E3779B97F4A7C15
@@ -38,21 +39,21 @@ class Snapshot:
         self.objects: dict[int, Any] = {}
         """Each object that was reached, by its id."""
         self._large_paths: list[str] = []
-        self.shared_resource: str | None = None
-        """The path of an object, such as an open file or a pool of threads, that requests cannot use in turns."""
         self.had_lazy_parameters = False
         """They are made by the first call, which cannot be undone."""
         cells: list[Cell] = []
+        has_shared_resource = False
         for place in walk(roots, scope):
             cells += place.cells
             if not issubclass(type(place.value), PLAIN):
                 self.objects[id(place.value)] = place.value
             if place.is_large:
                 self._large_paths.append(place.path)
-            if place.is_shared_resource and self.shared_resource is None:
-                self.shared_resource = place.path
+            has_shared_resource |= place.is_shared_resource
             if issubclass(type(place.value), torch.Tensor) and torch.nn.parameter.is_lazy(place.value):
                 self.had_lazy_parameters = True
+        self.shared_resource = _resource_in_use(roots, homes, self.objects.values()) if has_shared_resource else None
+        """The path of an object, such as an open file or a pool of threads, that requests cannot use in turns."""
         self._watch = Watch([*cells, *more_cells])
         self._generators = [cell for cell in cells if isinstance(cell, GeneratorCell)]
         self.storage_addresses = {c.memory.untyped_storage().data_ptr() for c in cells if isinstance(c, TensorCell)}
@@ -100,6 +101,20 @@ def set_aside(cells: Collection[Cell]) -> Changes:
 def put_back(changes: Changes) -> None:
     for cell, content in changes:
         cell.write(content)
+
+
+def _resource_in_use(roots: Collection[tuple[str, Any]], homes: Collection[str], reached: Iterable[Any]) -> str | None:
+    """Returns the path of a shared resource, passing over the globals that none of the user's functions mentions.
+
+    Those are left over from loading, such as the `pool` of a `with` statement at the top of a file.
+    """
+    functions = [value for value in reached if type(value) is types.FunctionType]
+    codes = [function.__code__ for function in functions if function.__globals__.get("__name__") in homes]
+    mentioned = {name for code in codes for name in names_in(code)}
+    tables = [root.table for _, root in roots if type(root) is Globals]
+    unmentioned = {id(table): table.keys() - mentioned for table in tables}
+    places = walk(roots, Scope(homes, ignored=unmentioned, makes_cells=False))
+    return next((place.path for place in places if place.is_shared_resource), None)
 
 
 def _restored_memory(cell: Cell) -> tuple[int, int] | None:

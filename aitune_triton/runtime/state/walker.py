@@ -5,8 +5,10 @@ and default arguments. It reads no property, and stops at a library's globals an
 """
 
 import collections
+import contextlib
 import functools
 import gc
+import io
 import logging
 import pickle
 import random
@@ -172,8 +174,9 @@ class _Opener:
         elif cell := _cell_for_hidden_state(self._path, value):
             self._place.cells.append(cell)
         elif issubclass(cls, Iterator) or _is_for_concurrency(cls):
-            self._place.is_shared_resource, self._place.is_described = True, False
+            self._place.is_shared_resource, self._place.is_described = not _is_a_closed_file(value), False
         else:
+            _finish_reading_a_picture(value)
             self._open_object(value)
 
     def _open_tensor(self, tensor: torch.Tensor) -> None:
@@ -382,6 +385,18 @@ def _cell_for_hidden_state(path: str, value: Any) -> Cell | None:
 def _is_of_pandas(cls: type, *names: str) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and issubclass(cls, tuple(getattr(pandas, name) for name in names))
+
+
+def _finish_reading_a_picture(value: Any) -> None:
+    """Reads the pixels of a Pillow image. Its first use would do so and close its file, which cannot be undone."""
+    pillow = sys.modules.get("PIL.ImageFile")
+    if pillow is not None and issubclass(type(value), pillow.ImageFile) and vars(value).get("fp") is not None:
+        with contextlib.suppress(OSError, ValueError):  # A damaged or closed file fails the code that uses it, too.
+            value.load()
+
+
+def _is_a_closed_file(value: Any) -> bool:
+    return type(value) in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter) and value.closed
 
 
 def _is_for_concurrency(cls: type) -> bool:

@@ -11,8 +11,9 @@ def grown(limit):
 
 
 def test_the_models_own_limit_is_found_exactly():
-    assert grown(300) == ([(1, 80), (1, 300), (2, 300)], "The model itself takes the length at 300, and fails at 301.")
-    assert grown(20) == ([], "The model itself takes the length at 20, and fails at 21.")
+    limit = "In PyTorch, a sample with the length grown to {} works, and at {} fails."
+    assert grown(300) == ([(1, 80), (1, 300), (2, 300)], limit.format(300, 301))
+    assert grown(20) == ([], limit.format(20, 21))
 
 
 def test_without_a_limit_growth_ends_at_a_ceiling():

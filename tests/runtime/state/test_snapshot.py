@@ -15,6 +15,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from aitune_triton.export.observation import Observation
 from aitune_triton.export.trace import reads_of
@@ -157,6 +158,39 @@ def test_a_random_generator_of_the_model_is_put_back(generator, draw):
 @pytest.mark.parametrize("make", [lambda: iter([1]), ThreadPoolExecutor, threading.Event])
 def test_what_requests_cannot_use_in_turns_is_named(make):
     assert Snapshot(SimpleNamespace(part=[make()]), {}).shared_resource == "part.0"
+
+
+def test_a_closed_file_is_no_shared_resource():
+    with open(__file__) as file:  # noqa: PTH123
+        assert Snapshot(SimpleNamespace(file=file), {}).shared_resource == "file"
+    assert Snapshot(SimpleNamespace(file=file), {}).shared_resource is None
+
+
+@pytest.mark.parametrize(
+    ("code", "path"),
+    [
+        ("def run(rows): return rows", None),
+        ("def run(): return next(rows)", "model:rows"),
+        ("def run(): return [next(globals()['rows']) for _ in 'ab']", "model:rows"),
+        ("class Reader:\n def read(self): return next(rows)", "model:rows"),
+        ("tables = [rows]\ndef run(): return next(tables[0])", "model:tables.0"),
+    ],
+)
+def test_a_global_resource_is_shared_only_if_a_function_can_reach_it(code, path):
+    namespace = {"__name__": "model", "rows": iter([1])}
+    exec(code, namespace)
+    assert Snapshot(None, {"model": namespace}).shared_resource == path
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "bmp"])
+def test_each_request_can_read_a_picture_that_was_opened_and_not_yet_read(suffix, tmp_path):
+    Image.new("L", (2, 1), 7).save(tmp_path / f"mark.{suffix}")
+    model = SimpleNamespace(mark=Image.open(tmp_path / f"mark.{suffix}"))
+    snapshot = Snapshot(model, {})
+    for _ in range(2):
+        assert np.array(model.mark).tolist() == [[7, 7]]
+        snapshot.restore()
+    assert snapshot.shared_resource is None
 
 
 class Accumulator(torch.nn.Module):
