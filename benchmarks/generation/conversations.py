@@ -1,5 +1,6 @@
 """Long prompts and conversations. Each way gets the same ones, and no round repeats a prompt of an earlier one."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -133,15 +134,14 @@ def longest_gap_beside_a_prompt(way):
         return max(stream.result().waits[1:])
 
 
-@click.command()
-@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--way", "names", multiple=True, default=["eager", "ctranslate2", "ours"])
-@click.option("--rounds", default=3)
-@click.option("--reuse", is_flag=True, help="Keep the repository of the last run.")
-def main(workloads, names, rounds, reuse):
-    print(hardware())
+def repository_of_ours(reuse):
     folder = WORK / "generation" / "conversations"
-    repository = folder / "repo" if reuse else build(MODEL, folder, "--name=ours", "--no-perf")
+    return folder / "repo" if reuse else build(MODEL, folder, "--name=ours", "--no-perf")
+
+
+@contextlib.contextmanager
+def serving(repository, names):
+    """Serves these ways on one Triton, and yields a warmed-up function for each, by its name."""
     for other in (other for other in repository.iterdir() if not other.name.startswith("ours")):
         shutil.rmtree(other)
     peers = write_generators(repository, MODEL, _INPUTS, "conversation")
@@ -155,12 +155,23 @@ def main(workloads, names, rounds, reuse):
             ways = {name: functools.partial(ask, entries[name], client) for name in names}
             for way in ways.values():
                 converse(way, Workload(2, 1, 10, 150, 3), "warm-up")
-            print("\n| Workload | Way | Seconds | Over eager | Eager's texts | First token, s | Longest gap, s |")
-            print("| --- " * 7 + "|")
-            for name in workloads or WORKLOADS:
-                compare(name, ways, rounds)
-            gap = longest_gap_beside_a_prompt(ways["ours"])
-            print(f"\nA stream's longest gap beside a 2,000-token prompt: {gap:.2f} s")
+            yield ways
+
+
+@click.command()
+@click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--way", "names", multiple=True, default=["eager", "ctranslate2", "ours"])
+@click.option("--rounds", default=3)
+@click.option("--reuse", is_flag=True, help="Keep the repository of the last run.")
+def main(workloads, names, rounds, reuse):
+    print(hardware())
+    with serving(repository_of_ours(reuse), names) as ways:
+        print("\n| Workload | Way | Seconds | Over eager | Eager's texts | First token, s | Longest gap, s |")
+        print("| --- " * 7 + "|")
+        for name in workloads or WORKLOADS:
+            compare(name, ways, rounds)
+        gap = longest_gap_beside_a_prompt(ways["ours"])
+        print(f"\nA stream's longest gap beside a 2,000-token prompt: {gap:.2f} s")
 
 
 if __name__ == "__main__":

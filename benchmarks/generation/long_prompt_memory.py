@@ -1,10 +1,13 @@
-"""How much memory one prompt of 8,000 tokens adds to the server of a tiny Llama, whose cache is only 4 MB."""
+"""How much memory a long prompt adds to a server: a tiny Llama's, whose cache is only 4 MB, and SmolLM2's."""
 
+import functools
+import random
 import runpy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import click
 import numpy as np
 import psutil
 import torch
@@ -13,6 +16,8 @@ from aitune_triton.records.manifest import read_versions
 from aitune_triton.server.lifetime import running_server
 from benchmarks.workloads import WORK, build
 
+from .conversations import message, repository_of_ours, serving
+
 MODEL = Path(__file__).with_name("tiny_llama.py")
 
 
@@ -20,23 +25,48 @@ def resident_megabytes():
     return sum(process.memory_info().rss for process in psutil.Process().children(recursive=True)) / 1e6
 
 
-def main():
+def with_peak_megabytes(call):
+    """Returns a call's result, and the most memory that the servers held while it ran."""
+    peak = resident_megabytes()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(call)
+        while not answer.done():
+            peak = max(peak, resident_megabytes())
+            time.sleep(0.005)
+    return answer.result(), peak
+
+
+def tiny_llama():
     repository = build(MODEL, WORK / "generation" / "tiny_llama", "--name=ours", "--no-perf")
     (manifest,), source = read_versions(repository / "ours"), runpy.run_path(str(MODEL))
     model, draw = source["load_model"](), np.random.default_rng(0)
-    with running_server(repository) as server, ThreadPoolExecutor(1) as pool:
+    with running_server(repository) as server:
         entry = server.entry(manifest)
         client = entry.connect()
         entry.send(client, {"ids": draw.integers(1, 128, (1, 10))})
-        before = peak = resident_megabytes()
+        before = resident_megabytes()
         for length in (4000, 8000):
             ids = draw.integers(1, 128, (1, length))
-            answer = pool.submit(entry.send, client, {"ids": ids})
-            while not answer.done():
-                peak = max(peak, resident_megabytes())
-                time.sleep(0.005)
-            is_equal = answer.result()["output"].tolist() == source["run"](model, torch.from_numpy(ids)).tolist()
+            answer, peak = with_peak_megabytes(functools.partial(entry.send, client, {"ids": ids}))
+            is_equal = answer["output"].tolist() == source["run"](model, torch.from_numpy(ids)).tolist()
             print(f"{length} tokens add {peak - before:.0f} MB at the peak. The tokens are PyTorch's: {is_equal}.")
+
+
+def smollm2(reuse):
+    repository, conversation = repository_of_ours(reuse), [message("user", 8000, random.Random(0))]
+    for name in ("eager", "ours"):
+        with serving(repository, [name]) as ways:
+            before, start = resident_megabytes(), time.perf_counter()
+            reply, peak = with_peak_megabytes(functools.partial(ways[name], conversation, 8))
+            seconds = time.perf_counter() - start
+        print(f"SmolLM2, {name}: 8000 tokens add {peak - before:.0f} MB, take {seconds:.0f} s, and get {reply.text!r}.")
+
+
+@click.command()
+@click.option("--reuse", is_flag=True, help="Keep SmolLM2's repository of the last run.")
+def main(reuse):
+    tiny_llama()
+    smollm2(reuse)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from aitune_triton.runtime.threads import follow_threads
 from aitune_triton.runtime.values.board import Board
 from aitune_triton.runtime.values.messages import Request
 from aitune_triton.runtime.worker.assembly import assemble
-from aitune_triton.runtime.worker.triton_link import TritonLink
+from aitune_triton.runtime.worker.relay_link import RelayLink
 from aitune_triton.workflow.stopwatch import Stopwatch
 from aitune_triton.workflow.tuning_driver import tune_model
 
@@ -53,7 +53,7 @@ def _serving(tuned, target):
     return Serving(Role.GLUE, tuned.survey.interface, device=target.device, modules=modules, **from_files, **sizes)
 
 
-class Worker(TritonLink):
+class Worker(RelayLink):
     """Stands where the relay would."""
 
     def __init__(self, pipeline, tuned, target, folder):

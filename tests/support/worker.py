@@ -81,7 +81,7 @@ class Worker:
         slot = next(slot for slot in range(SLOTS) if slot not in self._answers)
         answer = self._answers[slot] = Future()
         answer.slot, answer.responses = slot, queue.SimpleQueue()
-        self.turns.submit(Request({"word": np.array([[word.encode()]], object)}, parameters, slot, step=step))
+        self.turns.submit(Request({"word": np.array([[word.encode()]], object)}, parameters, slot, sequence=step))
         return answer
 
     def ask(self, *words):

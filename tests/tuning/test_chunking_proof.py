@@ -62,7 +62,7 @@ def test_prompts_are_cut_only_up_to_the_length_where_positions_change_and_refuse
         return whole(feed)
 
     prompts = Prompts(Turns(None, None, 60), CacheBudget(8000, 0), Tally())
-    run = prompts.runner(chunks, run_whole, None)
+    run = prompts.make_runner(chunks, run_whole, None)
     for length in (9, 65, 129, 500, 900):
         feed = {"input.ids": torch.randint(9, (1, length))}
         torch.testing.assert_close(run(feed), whole(feed))

@@ -105,4 +105,4 @@ def put_in_eval_mode(model: Any) -> tuple[str, ...]:
     training = [found.module for found in find_modules(model).values() if found.module.training]
     for module in training:
         module.eval()
-    return (f"{len(training)} modules were in training mode, and were put in eval mode.",) if training else ()
+    return (f"Modules in training mode were put in eval mode: {len(training)}.",) if training else ()

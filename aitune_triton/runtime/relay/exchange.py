@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from ..values.messages import BFLOAT16, Failure, Fault, Request, SequenceStep
+from ..values.messages import BFLOAT16, Failure, Fault, Request, SequencePlace
 from ..values.wire import Array, Arrays, size_in_bytes
 
 _LARGE_RESPONSE_BYTES = 1 << 20
@@ -19,14 +19,14 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def step_of(request: Any) -> SequenceStep:
+def place_of(request: Any) -> SequencePlace:
     is_first = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
     is_last = bool(request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
-    return SequenceStep(request.correlation_id(), is_first, is_last)
+    return SequencePlace(request.correlation_id(), is_first, is_last)
 
 
-def as_request(request: Any, step: SequenceStep | None) -> Request:
-    return Request(read_request(request), json.loads(request.parameters() or "{}"), step=step)
+def as_request(request: Any, place: SequencePlace | None) -> Request:
+    return Request(read_request(request), json.loads(request.parameters() or "{}"), sequence=place)
 
 
 def send_response(sender: Any, response: Arrays | None, flags: int = 0) -> Failure | None:

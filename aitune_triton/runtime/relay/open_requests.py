@@ -41,10 +41,10 @@ class OpenRequests:
         """Takes the next request off the queue, if more than `reserved` slots are free."""
         if len(self._free_slots) <= reserved or not self.queued:
             return None
-        if self.queued[0].request.step is None:
+        if self.queued[0].request.sequence is None:
             return self.queued.popleft()
-        busy = {opened.request.step.id for opened in self.in_slots.values() if opened.request.step}
-        chosen = next((each for each in self.queued if each.request.step and each.request.step.id not in busy), None)
+        busy = {opened.request.sequence.id for opened in self.in_slots.values() if opened.request.sequence}
+        chosen = next((each for each in self.queued if (own := each.request.sequence) and own.id not in busy), None)
         if chosen:
             self.queued.remove(chosen)
         return chosen

@@ -24,12 +24,12 @@ from ..values.wire import Arrays, size_in_bytes
 from ..worker.tally import Metric, Series
 from .admission import Admission, why_too_much_text
 from .draining import DRAINING_VARIABLE, Draining
-from .exchange import as_request, call_model, send_last, send_response, step_of
+from .exchange import as_request, call_model, place_of, send_last, send_response
 from .held_files import HeldFiles
 from .metrics import Metrics
 from .open_requests import OpenRequest, OpenRequests
 from .sequence_starts import SequenceStarts
-from .supervisor import Worker, WorkerLostError
+from .supervisor import WorkerLostError, WorkerProcess
 from .tickets import TicketReturn, Tickets
 from .unread_responses import MAX_UNREAD_BYTES, UnreadResponses
 
@@ -115,8 +115,8 @@ class Relay:
 
     def _accept(self, given: Any, sender: Any) -> Failure | None:
         """Queues a request, or returns why it is refused."""
-        step = self._starts.numbered(step_of(given)) if self._serving.interface.has_sequences else None
-        request, now = as_request(given, step), time.monotonic()
+        place = self._starts.numbered(place_of(given)) if self._serving.interface.has_sequences else None
+        request, now = as_request(given, place), time.monotonic()
         size = size_in_bytes(request.arrays)
         if not self._ticket_return and (reason := why_too_much_text(request.arrays, self._serving.interface.inputs)):
             self._count(Metric.REFUSALS, reason="interface")
@@ -222,7 +222,7 @@ class Relay:
         One of a sequence never has: those wait for each other, and leaving one out would change what follows.
         """
         first = self._open.queued[0] if self._open.queued else None
-        if first and first.request.step is None and self._admission.has_waited_too_long(first.accepted_at, now):
+        if first and first.request.sequence is None and self._admission.has_waited_too_long(first.accepted_at, now):
             return first
         return None
 
@@ -253,8 +253,8 @@ class Relay:
         with self._lock:
             opened = self._open.free_slot(slot)
             failure = self._close(opened, opened.failure or outcome, was_served=opened.failure is None)
-            if failure and isinstance(outcome, dict) and opened.request.step:
-                self._worker.send(ToWorker.END_SEQUENCE, opened.request.step.id)  # Before its next request.
+            if failure and isinstance(outcome, dict) and opened.request.sequence:
+                self._worker.send(ToWorker.END_SEQUENCE, opened.request.sequence.id)  # Before its next request.
             self._fill_slots()
 
     def _on_model_call(self, number: int, *arguments: Any) -> None:
@@ -275,7 +275,7 @@ class Relay:
         self._metrics.add({(metric, tuple(labels.items())): amount})
 
     def _start_worker(self) -> None:
-        self._worker = Worker(self._files.folder, self._serving.slots, self._time_limit, self._copies_weights)
+        self._worker = WorkerProcess(self._files.folder, self._serving.slots, self._time_limit, self._copies_weights)
         self._arrivals = select.poll()
         self._arrivals.register(self._worker.connection, select.POLLIN)
         if self._tickets is not None:

@@ -8,7 +8,7 @@ import itertools
 from dataclasses import replace
 
 from ..values.limits import MAX_SEQUENCES
-from ..values.messages import SequenceStep
+from ..values.messages import SequencePlace
 
 _MAX_REMEMBERED = 8 * MAX_SEQUENCES
 
@@ -20,12 +20,12 @@ class SequenceStarts:
         self._numbers = itertools.count()
         self._starts: collections.OrderedDict[int | str, int] = collections.OrderedDict()
 
-    def numbered(self, step: SequenceStep) -> SequenceStep:
-        start = self._starts.pop(step.id, None)
-        if step.is_first:
+    def numbered(self, place: SequencePlace) -> SequencePlace:
+        start = self._starts.pop(place.id, None)
+        if place.is_first:
             start = next(self._numbers)
-        if start is not None and not step.is_last:
-            self._starts[step.id] = start
+        if start is not None and not place.is_last:
+            self._starts[place.id] = start
         if len(self._starts) > _MAX_REMEMBERED:  # The one that has been silent longest.
             self._starts.popitem(last=False)
-        return replace(step, start_number=start)
+        return replace(place, start_number=start)

@@ -26,7 +26,7 @@ class WorkerLostError(RuntimeError):
     """The worker has ended, or has to be ended, in the middle of its work."""
 
 
-class Worker:
+class WorkerProcess:
     """One process, with all that it starts. It is loading when this is made."""
 
     def __init__(self, folder: Path, slots: int, time_limit: float, copies_weights: bool) -> None:

@@ -49,7 +49,7 @@ class Fault(Named):
 
 
 @dataclass(frozen=True)
-class SequenceStep:
+class SequencePlace:
     """A request's place in a sequence."""
 
     id: int | str
@@ -69,7 +69,7 @@ class Request:
     """Names it between the relay and the worker, until it is answered."""
     runs_alone: bool = False
     """It is not batched with others, as it shared a call that failed."""
-    step: SequenceStep | None = None
+    sequence: SequencePlace | None = None
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from .cache_budget import cache_budget
 from .ensemble_steps import Postprocess, Preprocess
 from .glue import Glue
 from .isolation import Isolation
+from .relay_link import RelayLink
 from .routing import route_modules
 from .sequences import Sequences
-from .triton_link import TritonLink
 from .turns import RequestHandler, Turns
 from .usual_state import make_first_call, take_snapshot
 
@@ -23,7 +23,7 @@ class Runtime:
     """A worker that is ready for requests."""
 
     turns: Turns
-    link: TritonLink
+    link: RelayLink
     sequences: Sequences | None
 
     def end_sequence(self, name: int | str) -> None:
@@ -42,7 +42,7 @@ def assemble(
     pipeline: Pipeline,
     serving: Serving,
     folder: Path,
-    link: TritonLink,
+    link: RelayLink,
     board: Board,
     time_limit: float,
     copies_weights: bool = False,

@@ -21,10 +21,10 @@ from ..values.merging import in_pieces
 from ..values.messages import Request
 from ..values.tree import Flattener
 from ..values.wire import Arrays, count_rows, request_from_wire, response_to_wire
+from .relay_link import RelayLink
 from .remote_graph import receive_ports, remote_graph, send_ports
 from .seeds import seed_of
 from .tally import Metric
-from .triton_link import TritonLink
 from .turns import Turns
 
 
@@ -57,7 +57,7 @@ class _Step:
 class Preprocess(_Step):
     """Turns a request into the inputs of the first graph."""
 
-    def __init__(self, pipeline: Pipeline, serving: Serving, link: TritonLink, turns: Turns) -> None:
+    def __init__(self, pipeline: Pipeline, serving: Serving, link: RelayLink, turns: Turns) -> None:
         super().__init__(pipeline, serving)
         self._state = FrozenState(RunStep(pipeline), self._guard.contract.reads)
         self._graphs = functools.partial(turns.call, chain([remote_graph(g, link) for g in serving.middle_steps]))

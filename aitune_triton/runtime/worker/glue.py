@@ -59,7 +59,8 @@ class Glue:
             answers = split_rows(in_pieces(self._answer_merged, merged, self._interface.max_batch_size), rows)
             return [response_to_wire(*pair, self._interface) for pair in zip(answers, rows, strict=True)]
         arguments = self._pipeline.seeded_arguments(first.arrays, self._interface, seed_of(first.parameters))
-        with self._sequences.resumed(first.step) if self._sequences and first.step else contextlib.nullcontext():
+        place = first.sequence
+        with self._sequences.resumed(place) if self._sequences and place else contextlib.nullcontext():
             if self._interface.streams:
                 self._stream(arguments, rows[0])
                 return [{}]

@@ -32,7 +32,7 @@ class Prompts:
         self._tally = tally
         self._graph_numbers = itertools.count()
 
-    def runner(
+    def make_runner(
         self, chunks: ChunkRunner, whole: Callable[[Tensors, int], Tensors], later_state: FrozenState | None
     ) -> Runner:
         """Returns the runner for a graph that starts prompts.

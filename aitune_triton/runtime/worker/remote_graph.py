@@ -8,7 +8,7 @@ from ..graphs.guard import Runner, Tensors
 from ..specs import GraphModel, Port
 from ..values.messages import BFLOAT16
 from ..values.wire import Array, Arrays, wire_shape
-from .triton_link import TritonLink
+from .relay_link import RelayLink
 
 
 def send_ports(ports: Sequence[Port], tensors: Tensors, batches: bool) -> Arrays:
@@ -31,7 +31,7 @@ def as_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def remote_graph(graph: GraphModel, link: TritonLink) -> Runner:
+def remote_graph(graph: GraphModel, link: RelayLink) -> Runner:
     listed = {port.name: graph.config_names.get(port.name, port.name) for port in (*graph.inputs, *graph.outputs)}
     output_names = [listed[port.name] for port in graph.outputs]
 

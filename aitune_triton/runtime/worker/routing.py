@@ -25,10 +25,10 @@ from ..values.merging import in_pieces
 from .batching import Batcher, inputs_of, with_masks
 from .cache_budget import CacheBudget
 from .prompts import Prompts
+from .relay_link import RelayLink
 from .remote_graph import remote_graph
 from .tally import Metric
 from .tasks import GraphCall
-from .triton_link import TritonLink
 from .turns import Turns
 
 _Link = TypeVar("_Link", Joining, Chunking)
@@ -38,7 +38,7 @@ def route_modules(
     pipeline: Pipeline,
     serving: Serving,
     folder: Path,
-    link: TritonLink,
+    link: RelayLink,
     turns: Turns,
     budget: CacheBudget,
     lends_weights: bool,
@@ -54,7 +54,7 @@ def route_modules(
     modules |= steps
     prompts = Prompts(turns, budget, link.tally)
 
-    def runner(step: GraphModel) -> Runner:
+    def open_step(step: GraphModel) -> Runner:
         if step.file is None or step.runner is None:
             return remote_graph(step, link)
         opened: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
@@ -64,9 +64,9 @@ def route_modules(
         log = _ModuleLog(path or "(root)", link, turns)
         graphs = _for_this_machine(proven, serving.device, log.on_unfit)
         with lending(modules[path] if lends_weights else None):
-            opened = [chain(list(map(runner, graph.steps))) for graph in graphs]
+            opened = [chain(list(map(open_step, graph.steps))) for graph in graphs]
         scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened)
-        routes = [(graph.contract, scheduled.runner(index)) for index, graph in enumerate(graphs)]
+        routes = [(graph.contract, scheduled.make_runner(index)) for index, graph in enumerate(graphs)]
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
     in_graphs = {member for path in serving.modules for member in modules[path].modules()}
     for each in found.values():
@@ -91,7 +91,7 @@ class _YieldPoint(ForwardStandIn):
 class _ModuleLog:
     """Counts the calls of one tuned module, and says once for each reason why PyTorch answers some."""
 
-    def __init__(self, name: str, link: TritonLink, turns: Turns) -> None:
+    def __init__(self, name: str, link: RelayLink, turns: Turns) -> None:
         self._name = name
         self._link = link
         self._turns = turns
@@ -157,7 +157,7 @@ class _ScheduledGraphs:
             if (joining := graph.joining) and joining.graph == index
         }
 
-    def runner(self, index: int) -> Runner:
+    def make_runner(self, index: int) -> Runner:
         """Returns what the proxy calls for one graph. It cuts a long prompt into chunks, and many rows into pieces."""
         graph, (names, max_rows), prepare = self._graphs[index], self._rows_of(index), None
         if joining := graph.joining:
@@ -172,7 +172,7 @@ class _ScheduledGraphs:
             return run_unchunked
         first, later = ((self._graphs[each].contract, self._runners[each]) for each in (index, chunking.graph))
         chunks = ChunkRunner(chunking, first, later)
-        return self._prompts.runner(chunks, run_unchunked, self._further_state(index, chunking.graph))
+        return self._prompts.make_runner(chunks, run_unchunked, self._further_state(index, chunking.graph))
 
     def _rows_of(self, index: int) -> tuple[list[str], int]:
         """Returns the inputs that a graph reads row by row, and the most rows of one call, or 0 without batches."""

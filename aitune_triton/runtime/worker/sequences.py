@@ -10,7 +10,7 @@ from ..pipeline import Pipeline
 from ..state.own_objects import HeldMemory, OwnObjects
 from ..state.snapshot import Changes, Snapshot, put_back
 from ..values.limits import MAX_ALL_SEQUENCES_BYTES, MAX_SEQUENCE_BYTES, MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS
-from ..values.messages import Failure, Fault, SequenceStep, Stopped
+from ..values.messages import Failure, Fault, SequencePlace, Stopped
 from ..values.refusal import RefusedError
 from .tally import Metric, Tally
 
@@ -44,17 +44,17 @@ class Sequences:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def resumed(self, step: SequenceStep) -> Iterator[None]:
+    def resumed(self, place: SequencePlace) -> Iterator[None]:
         """Puts a sequence's state in place, and keeps what the request makes of it, unless the request fails."""
-        sequence = self._start(step) if step.is_first else self._find(step)
-        is_kept = not step.is_first
+        sequence = self._start(place) if place.is_first else self._find(place)
+        is_kept = not place.is_first
         try:
             put_back(sequence.changes)
-            if step.is_first:
+            if place.is_first:
                 self._pipeline.start_sequence()
             yield
             self._require_running()  # The user's code may have caught the error that stopped it.
-            if not step.is_last:
+            if not place.is_last:
                 self._keep(sequence)
                 is_kept = True
         except BaseException:
@@ -62,8 +62,8 @@ class Sequences:
             raise
         finally:
             sequence.answered_at = time.monotonic()
-            if step.is_last or not is_kept:
-                self.end(step.id)
+            if place.is_last or not is_kept:
+                self.end(place.id)
 
     def end(self, name: int | str) -> None:
         """Forgets a sequence, if it is live. Its next request then fails, unless that starts it again."""
@@ -78,22 +78,22 @@ class Sequences:
             for name in (name for name, answered_at in times.items() if now > answered_at + SEQUENCE_IDLE_SECONDS):
                 self._remove(name, "expired")
 
-    def _start(self, step: SequenceStep) -> _Sequence:
-        self.end(step.id)
+    def _start(self, place: SequencePlace) -> _Sequence:
+        self.end(place.id)
         with self._lock:
             if len(self._live) >= MAX_SEQUENCES:
                 message = f"the model has {MAX_SEQUENCES} live sequences, which is its limit; end one, or try later"
                 raise Stopped(Failure(Fault.OVERLOADED, message))
-            sequence = self._live[step.id] = _Sequence(step.start_number, [], _NOTHING, None)
+            sequence = self._live[place.id] = _Sequence(place.start_number, [], _NOTHING, None)
         self._tally.add(Metric.SEQUENCES, event="started")
         return sequence
 
-    def _find(self, step: SequenceStep) -> _Sequence:
+    def _find(self, place: SequencePlace) -> _Sequence:
         with self._lock:
-            sequence = self._live.get(step.id)
-            if sequence is None or sequence.start_number != step.start_number:
+            sequence = self._live.get(place.id)
+            if sequence is None or sequence.start_number != place.start_number:
                 raise RefusedError(
-                    f"sequence {step.id!r} has no state here: it was silent for {SEQUENCE_IDLE_SECONDS} s, its first "
+                    f"sequence {place.id!r} has no state here: it was silent for {SEQUENCE_IDLE_SECONDS} s, its first "
                     "request or a response failed, or the model was loaded again; start it again, with sequence_start"
                 )
             sequence.answered_at = None

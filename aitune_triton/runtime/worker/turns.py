@@ -26,9 +26,9 @@ from ..values.messages import CANCELLED, Failure, Request, Stopped, past_time_li
 from ..values.wire import Arrays
 from .handover import SpareThread, current_core
 from .isolation import Isolation
+from .relay_link import RelayLink
 from .scheduler import Batch, Scheduler, State
 from .tasks import GraphCall, RequestTask
-from .triton_link import TritonLink
 
 T = TypeVar("T")
 _SLICE_SECONDS = 0.01
@@ -53,7 +53,7 @@ class RequestHandler(Protocol):
 class Turns:
     """Runs requests in turns. With `max_in_flight` of 1 they run one by one, in the thread that calls `serve`."""
 
-    def __init__(self, link: TritonLink, board: Board, time_limit: float) -> None:
+    def __init__(self, link: RelayLink, board: Board, time_limit: float) -> None:
         self._link = link
         self._board = board
         self._time_limit = time_limit

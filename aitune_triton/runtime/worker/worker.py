@@ -26,7 +26,7 @@ from ..values.board import Board
 from ..values.messages import ToWorker, receive
 from ..values.storage import read_json
 from .mapped_weights import release_pages_of
-from .triton_link import TritonLink
+from .relay_link import RelayLink
 
 if TYPE_CHECKING:
     from .assembly import Runtime
@@ -35,7 +35,7 @@ _TICK_SECONDS = 0.05
 _IDLE_SECONDS_BEFORE_TRIM = 1
 
 
-def _load(folder: Path, link: TritonLink, board: Board, time_limit: float, copies_weights: bool) -> "Runtime":
+def _load(folder: Path, link: RelayLink, board: Board, time_limit: float, copies_weights: bool) -> "Runtime":
     serving = read_json(folder / SERVING_FILE, Serving)
     if serving.python not in (None, python := "{}.{}".format(*sys.version_info)):
         raise RuntimeError(f"this model holds code compiled by Python {serving.python}; build it with {python}")
@@ -57,7 +57,7 @@ def _load(folder: Path, link: TritonLink, board: Board, time_limit: float, copie
     return runtime
 
 
-def _listen(connection: socket.socket, link: TritonLink, runtime: "Runtime") -> None:
+def _listen(connection: socket.socket, link: RelayLink, runtime: "Runtime") -> None:
     """Hands on the relay's messages, and keeps the time, until the relay closes the connection."""
     handlers: dict[ToWorker, Callable[..., None]] = {
         ToWorker.REQUEST: runtime.turns.submit,
@@ -113,7 +113,7 @@ def main() -> None:
     for descriptor in (own_end, board):
         os.set_inheritable(descriptor, False)
     connection = socket.socket(fileno=own_end)
-    link = TritonLink(connection)
+    link = RelayLink(connection)
     gc.disable()
     try:
         runtime = _load(Path.cwd(), link, Board(board), float(sys.argv[4]), sys.argv[5] == "True")

@@ -1,12 +1,12 @@
 """Who fails, and who runs again, when a worker is lost."""
 
 from aitune_triton.runtime.relay.open_requests import OpenRequest, OpenRequests
-from aitune_triton.runtime.values.messages import Request, SequenceStep
+from aitune_triton.runtime.values.messages import Request, SequencePlace
 
 
 def in_slots(count, slots=4, steps=None):
     requests = OpenRequests(slots)
-    opened = [OpenRequest(Request({}, {}, step=steps and steps[n]), None, 0, 0) for n in range(count)]
+    opened = [OpenRequest(Request({}, {}, sequence=steps and steps[n]), None, 0, 0) for n in range(count)]
     requests.queued.extend(opened)
     fill(requests)
     return requests, opened
@@ -34,7 +34,7 @@ def test_requests_that_shared_the_fatal_call_each_get_one_of_their_own():
 
 
 def test_a_request_of_a_sequence_waits_for_the_one_before_it():
-    steps = [SequenceStep(name, False, False) for name in "aab"]
+    steps = [SequencePlace(name, False, False) for name in "aab"]
     requests, (first, second, other) = in_slots(3, steps=steps)
     assert list(requests.in_slots.values()) == [first, other]
     requests.free_slot(first.request.slot)

@@ -1,7 +1,7 @@
 from aitune_triton.runtime.relay.sequence_starts import SequenceStarts
-from aitune_triton.runtime.values.messages import SequenceStep
+from aitune_triton.runtime.values.messages import SequencePlace
 
-FIRST, NEXT, LAST = SequenceStep(7, True, False), SequenceStep(7, False, False), SequenceStep(7, False, True)
+FIRST, NEXT, LAST = SequencePlace(7, True, False), SequencePlace(7, False, False), SequencePlace(7, False, True)
 
 
 def test_each_request_follows_the_latest_start_of_its_id_until_that_ends():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from aitune_triton.runtime.values.limits import SEQUENCE_IDLE_SECONDS
-from aitune_triton.runtime.values.messages import Fault, SequenceStep
+from aitune_triton.runtime.values.messages import Fault, SequencePlace
 from aitune_triton.runtime.worker import sequences
 from tests.support.worker import double, working
 
@@ -35,13 +35,13 @@ def worker():
 
 
 def say(worker, name, word, is_first=False, is_last=False):
-    return worker.send(word, SequenceStep(name, is_first, is_last)).result(60)
+    return worker.send(word, SequencePlace(name, is_first, is_last)).result(60)
 
 
 def test_sequences_in_flight_together_each_keep_their_own_state(worker):
     for number, expected in enumerate(["start {0} 1", "start {0} {0} 2"]):
         with worker.paused():
-            answers = {name: worker.send(name, SequenceStep(name, number == 0, False)) for name in "abc"}
+            answers = {name: worker.send(name, SequencePlace(name, number == 0, False)) for name in "abc"}
         assert {name: answer.result(60) for name, answer in answers.items()} == {n: expected.format(n) for n in "abc"}
     assert say(worker, "a", "anew", is_first=True) == "start anew 1"
 
@@ -66,7 +66,7 @@ def test_a_sequence_without_state_is_never_answered_from_fresh_state(worker, how
 
 def test_after_a_start_that_never_arrived_the_old_state_of_its_id_is_not_used(worker):
     say(worker, 7, "old", is_first=True)
-    assert "start it again" in worker.send("new", SequenceStep(7, False, False, start_number=1)).result(60).message
+    assert "start it again" in worker.send("new", SequencePlace(7, False, False, start_number=1)).result(60).message
 
 
 def test_a_large_table_beside_the_state_is_not_counted_as_part_of_it(monkeypatch):

@@ -13,7 +13,7 @@ from ..values.wire import Arrays
 from .tally import Tally
 
 
-class TritonLink:
+class RelayLink:
     """Sends messages from any thread. Requests are named by their slots."""
 
     def __init__(self, connection: socket.socket) -> None:
