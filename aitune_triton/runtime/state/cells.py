@@ -448,10 +448,9 @@ class TensorCell(Cell):
         self.path = path
         self.tensor = tensor
         self.memory = tensor.detach()
-        self._compares_values = compares_values and tensor.is_cpu
-        self._values = self.memory
-        if not all(strides := tensor.stride()):  # An expanded tensor holds each value once, and can be written only so.
-            self._values = self.memory[tuple(slice(None if stride else 1) for stride in strides)]
+        # A tensor of inference mode has no version, so only its values can show a write.
+        self._compares_values = (compares_values and tensor.is_cpu) or (keeps_copy and tensor.is_inference())
+        self._values = unexpanded(self.memory)
         self._copy = self._values.clone() if keeps_copy or self._compares_values else None
         self._usual_version = version_of(tensor)
         self.usual = (self.memory, self._copy)
@@ -488,7 +487,7 @@ class TensorCell(Cell):
         if not self._compares_values:
             return
         # NumPy is ten times as quick, but a tensor that it has seen can never be resized. No code resizes a weight.
-        if type(self.tensor) is torch.nn.Parameter and self.tensor.dtype in _COMMON_DTYPES:
+        if type(self.tensor) is torch.nn.Parameter and self.tensor.is_cpu and self.tensor.dtype in _COMMON_DTYPES:
             gauges.getters.append(self._values.numpy().tobytes)
         else:
             gauges.getters.append(self._was_written)
@@ -502,6 +501,12 @@ class TensorCell(Cell):
 
 
 _COMMON_DTYPES = (torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
+
+
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view without the repeats that `expand` made. Only such a view can be written to."""
+    strides = tensor.stride()
+    return tensor if all(strides) else tensor[tuple(slice(None if stride else 1) for stride in strides)]
 
 
 def version_of(tensor: torch.Tensor) -> int:

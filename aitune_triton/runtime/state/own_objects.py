@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from .cells import Cell, is_dense
+from ..values.limits import MAX_SEQUENCE_BYTES
+from .cells import Cell, is_dense, unexpanded
 from .walker import Scope, walk
 
 _OTHER_OBJECT_BYTES = 32
-_SCOPE = Scope(is_thorough=True, copies_everything=True)
+_SCOPE = Scope(is_thorough=True, max_copied_bytes=MAX_SEQUENCE_BYTES)
 
 
 class OwnObjects:
     """All that some values reach, as it is when this is made, less the objects whose id is among the `shared`.
 
-    One is made after each request and seldom asked for changes, so unlike a `Snapshot` it prepares no quick check.
+    One is made after each request and seldom asked for changes, so unlike a `Snapshot` it prepares no quick check. It
+    stops once it is past a sequence's limit, as such state is refused.
     """
 
     def __init__(self, values: list[Any], shared: Container[int] = ()) -> None:
@@ -31,6 +33,8 @@ class OwnObjects:
             if not place.is_repeat:
                 self._measure(place.value)
             self._cells += place.cells
+            if self.size_in_bytes > MAX_SEQUENCE_BYTES:
+                break
 
     def restore(self) -> None:
         """Undoes every change."""
@@ -42,7 +46,7 @@ class OwnObjects:
             self.size_in_bytes += _size_of(value)
         elif is_dense(value):
             storage = value.untyped_storage()
-            self.size_in_bytes += min(value.nbytes, storage.nbytes())  # An expanded tensor holds each value once.
+            self.size_in_bytes += unexpanded(value).nbytes
             if storage.nbytes() > value.nbytes:
                 self.viewed_storages[storage.data_ptr()] = storage.nbytes()
 
@@ -57,6 +61,10 @@ class HeldMemory:
         self.total_bytes = 0
         self._free = free
         self._viewers: collections.Counter[tuple[int, int]] = collections.Counter()
+
+    def viewed_bytes(self, own: OwnObjects) -> int:
+        """Returns the size of the storages that one sequence's views keep alive."""
+        return sum(size for address, size in own.viewed_storages.items() if address not in self._free)
 
     def replace(self, old: OwnObjects, new: OwnObjects) -> None:
         self.total_bytes += new.size_in_bytes - old.size_in_bytes

@@ -46,6 +46,7 @@ from .cells import (
     is_dense,
     path_of,
     plain_type_of,
+    unexpanded,
 )
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -72,8 +73,8 @@ class Scope:
     """For a build, which has the time to compare large containers, arrays and buffers by their content."""
     in_full: Container[str] = ()
     """The paths of large objects that are treated so in any case."""
-    copies_everything: bool = False
-    """Any write can be undone, whatever the size and device of the tensor or array. For state of a bounded size."""
+    max_copied_bytes: int = -1
+    """A write to any tensor or array of up to this size can be undone, whatever its kind and device."""
     ignored: Mapping[int, Collection[str]] = field(default_factory=dict)
     """By the id of a dict of attributes or buffers, the entries to pass over."""
     makes_cells: bool = True
@@ -186,7 +187,7 @@ class _Opener:
         is_small = tensor.numel() <= MAX_COMPARED_ITEMS
         is_weight = isinstance(tensor, torch.nn.Parameter) or tensor.numel() > _MAX_COPIED_ITEMS
         compares_values = is_small or (self._is_in_full and not is_weight)
-        is_asked_for = self._scope.copies_everything or self._path in self._scope.in_full
+        is_asked_for = unexpanded(tensor).nbytes <= self._scope.max_copied_bytes or self._path in self._scope.in_full
         keeps_copy = is_asked_for or (not is_weight and tensor.nbytes <= _SMALL_BYTES)
         self._place.is_described, self._place.is_large = is_small, not is_small
         is_for_a_guard = self._scope.names is not None
@@ -197,7 +198,7 @@ class _Opener:
     def _open_array(self, array: np.ndarray[Any, Any]) -> None:
         self._place.is_large = array.size > MAX_COMPARED_ITEMS
         most_items = _MAX_COPIED_ITEMS if self._is_in_full else MAX_COMPARED_ITEMS
-        if array.size <= most_items or self._scope.copies_everything:
+        if array.size <= most_items or array.nbytes <= self._scope.max_copied_bytes:
             self._place.cells += [ArrayCell(self._path, array)] if self._scope.makes_cells else []
             if array.dtype == object:
                 self._place.members += enumerate(array.flat)

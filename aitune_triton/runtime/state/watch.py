@@ -37,9 +37,16 @@ class Watch:
             self._times_changed.update(found)
             # All of them at once, as a group must be made of cells that have not changed.
             if any(self._times_changed[cell] >= _OFTEN for cell in found):
-                self._volatile += found
-                self._steady = _Group([cell for cell in self._order if cell not in self._volatile])
+                self._set_apart(found)
         return sorted(changed, key=self._order.__getitem__)
+
+    def _set_apart(self, cells: list[Cell]) -> None:
+        volatile = [*self._volatile, *cells]
+        others = [cell for cell in self._order if cell not in volatile]
+        steady = _Group(others)
+        # What another thread has changed meanwhile would pass for usual.
+        if not any(cell.has_changed() for cell in others):
+            self._volatile, self._steady = volatile, steady
 
 
 class _Group:
@@ -56,13 +63,17 @@ class _Group:
     def changed_cells(self) -> list[Cell]:
         if self._is_still():
             return []
-        if self._parts:
-            changed = [cell for part in self._parts for cell in part.changed_cells()]
-        else:
-            changed = [cell for cell in self._cells if cell.has_changed()]
-        if not changed:  # What moved does not count, such as a number that was replaced by an equal one.
-            self._remember()
+        if changed := self._ask_each():
+            return changed
+        self._remember()  # What moved does not count, such as a number that was replaced by an equal one.
+        if changed := self._ask_each():  # Another thread has just changed these, so what was remembered is not usual.
+            self._figures = None
         return changed
+
+    def _ask_each(self) -> list[Cell]:
+        if self._parts:
+            return [cell for part in self._parts for cell in part.changed_cells()]
+        return [cell for cell in self._cells if cell.has_changed()]
 
     def _remember(self) -> None:
         gauges = self._gauges = Gauges()
@@ -71,7 +82,8 @@ class _Group:
         # Most containers of a model are its modules' empty tables of hooks, and `any` is the quickest way past them.
         self._empty = [container for container in gauges.sized if not len(container)]
         gauges.sized = [container for container in gauges.sized if len(container)]
-        self._figures, self._objects = self._read_figures(), list(self._read_objects())
+        self._figures: list[Any] | None = self._read_figures()
+        self._objects = list(self._read_objects())
 
     def _is_still(self) -> bool:
         try:

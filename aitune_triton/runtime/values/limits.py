@@ -29,3 +29,6 @@ MAX_SEQUENCE_BYTES = 64 << 20
 MAX_ALL_SEQUENCES_BYTES = 2 << 30
 SEQUENCE_IDLE_SECONDS = 60
 """Of the sequences of one instance: their number, the state of one and of all, and how long one may be silent."""
+
+MAX_VIEWED_BYTES = 512 << 20
+"""Of the larger tensors that one sequence's views keep alive, such as the cache of the batch that it ran in."""

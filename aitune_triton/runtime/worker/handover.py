@@ -16,7 +16,6 @@ from ..threads import OUR_THREAD, PlainCondition, plain_start, plain_wait
 
 T = TypeVar("T")
 _THIS_THREAD = 0
-_all_cores = os.sched_getaffinity(_THIS_THREAD)
 
 current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu  # `CDLL` would let go of the GIL for the call.
 
@@ -36,12 +35,12 @@ class HandoverCondition(PlainCondition):
             return plain_wait(self, timeout)
         finally:
             if self._is_held_to_a_core.pop(thread_id):
-                _allow(thread_id, _all_cores)
+                _let_go(thread_id)
 
     def notify_all_on(self, core: int) -> None:
         for thread_id in self._is_held_to_a_core:
             self._is_held_to_a_core[thread_id] = True
-            _allow(thread_id, {core})
+            _hold(thread_id, core)
         self.notify_all()
 
 
@@ -55,15 +54,15 @@ class SpareThread(Generic[T]):
 
     def start(self) -> None:
         """Starts it on the caller's core, which is free, as the caller waits for that."""
-        _allow(_THIS_THREAD, {current_core()})
+        _hold(threading.get_native_id(), current_core())
         try:
             plain_start(self._thread)
         finally:
-            _allow(_THIS_THREAD, _all_cores)
+            _let_go(_THIS_THREAD)
 
     def wake_on(self, core: int, argument: T) -> None:
         if self._thread.native_id:
-            _allow(self._thread.native_id, {core})
+            _hold(self._thread.native_id, core)
         self._inbox.put(argument)
 
     def dismiss(self) -> None:
@@ -71,8 +70,18 @@ class SpareThread(Generic[T]):
 
     def _run(self) -> None:
         if (argument := self._inbox.get()) is not None:
-            _allow(_THIS_THREAD, _all_cores)
+            _let_go(_THIS_THREAD)
             self._work(argument)
+
+
+def _hold(thread_id: int, core: int) -> None:
+    if thread_id != os.getpid():  # The main thread's cores are the record of which may be used.
+        _allow(thread_id, {core})
+
+
+def _let_go(thread_id: int) -> None:
+    """Gives a thread the main thread's cores. They are read anew, as a container's can change while it runs."""
+    _allow(thread_id, os.sched_getaffinity(os.getpid()))
 
 
 def _allow(thread_id: int, cores: set[int]) -> None:

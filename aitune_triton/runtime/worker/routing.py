@@ -191,6 +191,8 @@ def _make_batchable(
     batcher: Batcher, joining: Joining, is_other_graph: bool, state: FrozenState | None, call: GraphCall
 ) -> None:
     """Makes a call one that can be batched, if the graph that batches would answer it alone too."""
+    if torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream():
+        return  # A batch runs in another request's thread, which would not wait for this stream.
     feed = with_masks(call.feed, joining.masks)
     if is_other_graph and (not batcher.takes(feed) or (state and state.has_changed())):
         return

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from ..pipeline import Pipeline
 from ..state.own_objects import HeldMemory, OwnObjects
 from ..state.snapshot import Changes, Snapshot, put_back
-from ..values.limits import MAX_ALL_SEQUENCES_BYTES, MAX_SEQUENCE_BYTES, MAX_SEQUENCES, SEQUENCE_IDLE_SECONDS
+from ..values.limits import (
+    MAX_ALL_SEQUENCES_BYTES,
+    MAX_SEQUENCE_BYTES,
+    MAX_SEQUENCES,
+    MAX_VIEWED_BYTES,
+    SEQUENCE_IDLE_SECONDS,
+)
 from ..values.messages import Failure, Fault, SequencePlace, Stopped
 from ..values.refusal import RefusedError
 from .tally import Metric, Tally
@@ -105,6 +111,11 @@ class Sequences:
         own_objects = OwnObjects([content for _, content in changes], shared=self._usual.objects)
         if own_objects.size_in_bytes > MAX_SEQUENCE_BYTES:
             raise RefusedError(f"the sequence's state would pass its limit of {MAX_SEQUENCE_BYTES >> 20} MiB")
+        if self._held.viewed_bytes(own_objects) > MAX_VIEWED_BYTES:
+            raise RefusedError(
+                f"the sequence's state would keep over {MAX_VIEWED_BYTES >> 20} MiB alive, through views of larger "
+                "tensors; keep a clone() of the part that it needs"
+            )
         with self._lock:
             self._held.replace(sequence.own_objects, own_objects)
             if self._held.total_bytes > MAX_ALL_SEQUENCES_BYTES:

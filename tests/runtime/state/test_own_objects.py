@@ -52,3 +52,20 @@ def test_a_storage_that_several_sequences_view_counts_once_and_one_of_the_model_
     for own in rows:
         held.replace(own, nothing)
     assert held.total_bytes == 0
+
+
+def test_a_write_to_a_tensor_of_inference_mode_is_undone_although_it_has_no_version():
+    with torch.inference_mode():
+        weight = torch.nn.Parameter(torch.zeros(10_000), requires_grad=False)
+        own = OwnObjects([weight])
+        weight[0] += 1
+        own.restore()
+    assert not weight.any()
+
+
+def test_state_past_the_limit_is_measured_and_not_copied():
+    huge = np.broadcast_to(np.zeros(1), 1 << 40)
+    assert OwnObjects([huge]).size_in_bytes == huge.nbytes
+    windows = torch.zeros(1 << 20).unfold(0, 1 << 19, 1)
+    assert OwnObjects([windows]).size_in_bytes == windows.nbytes
+    assert OwnObjects([torch.zeros(1).expand(1 << 40)]).size_in_bytes == 4

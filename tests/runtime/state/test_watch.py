@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from aitune_triton.runtime.state.cells import TableCell
 from aitune_triton.runtime.state.watch import Watch
 
@@ -14,3 +16,19 @@ def test_exactly_the_changed_cells_are_found_in_order_however_often_some_change(
             table["value"] = int(index in changed)
         assert watch.changed_cells() == [cells[index] for index in sorted(changed)]
     assert {cells[3], cells[70]} <= set(watch._volatile)
+
+
+@pytest.mark.parametrize("moves_to", [1, float("0")], ids=["a change", "an equal value"])
+def test_a_change_by_another_thread_while_gauges_are_read_anew_is_not_taken_for_usual(moves_to):
+    moving, other = {"value": 0.0}, {"value": 0}
+
+    class ChangedMeanwhile(TableCell):
+        def add_gauges(self, gauges):
+            other["value"] = int(moving["value"] is moves_to)
+            super().add_gauges(gauges)
+
+    watch = Watch([TableCell("moving", moving), late := ChangedMeanwhile("other", other)])
+    moving["value"] = moves_to
+    for _ in range(20):
+        watch.changed_cells()
+    assert late in watch.changed_cells()

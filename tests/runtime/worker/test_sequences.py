@@ -25,6 +25,8 @@ def run(model, word):
         raise KeyError("bad")
     if word == ["huge"]:
         model.ballast = torch.empty(1 << 20)
+    if word == ["view"]:
+        model.last = torch.empty(1 << 20)[-1:]
     return [f"{' '.join(model.words)} {model.count.item()}"]
 
 
@@ -74,6 +76,13 @@ def test_a_large_table_beside_the_state_is_not_counted_as_part_of_it(monkeypatch
     model = SimpleNamespace(count=torch.tensor(0), table=np.zeros(1 << 20))
     with working(run, model, start_sequence=start_sequence) as worker:
         assert say(worker, 7, "one", is_first=True) == "start one 1"
+
+
+def test_one_sequence_cannot_fill_the_memory_of_all_through_views(worker, monkeypatch):
+    monkeypatch.setattr(sequences, "MAX_VIEWED_BYTES", 1 << 20)
+    say(worker, 7, "one", is_first=True)
+    assert "views of larger tensors" in say(worker, 7, "view").message
+    assert say(worker, 7, "two") == "start one two 2"
 
 
 def test_the_number_of_sequences_is_bounded(worker, monkeypatch):
