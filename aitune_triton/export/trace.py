@@ -28,6 +28,7 @@ from .passes.attention import mark_fused_attention
 from .passes.index_checks import add_index_checks
 from .passes.unread_positions import skip_unread_positions
 from .passes.value_checks import ValueChecks
+from .whole_length import may_read_whole_length
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Trace:
     conditions: Callable[[], Sequence[Condition]] = tuple
     """As they now stand: writing the trace in another format can add more."""
     inspected_inputs: frozenset[str] = frozenset()
+    may_read_whole_length: bool = True
 
 
 def observe_call(module: torch.nn.Module, group: CallGroup, example: RecordedCall, classes: ClassTable) -> Observation:
@@ -111,6 +113,7 @@ def trace_module(
     names = [*(group.tensor_names[place] for place in tensors), *(group.number_names[index] for index in numbers)]
     checks = ValueChecks(program.graph, dict(zip(inputs, names, strict=True)))
     inspected = inspected_inputs(program.graph, checks.inputs)
+    reads_length = may_read_whole_length(program.graph, inputs)
     index_limits = add_index_checks(program.graph, checks)
     mark_fused_attention(program.graph, module, run_eagerly)
     skip_unread_positions(program.graph, program.graph.output_node().args[0][len(findings.outcome.outputs) : -1])
@@ -125,6 +128,7 @@ def trace_module(
         tuple((list(tensors)[place], limit) for place, limit in index_limits.items()),
         functools.partial(assumed_conditions, open_sizes),
         inspected,
+        reads_length,
     )
 
 

@@ -1,7 +1,8 @@
 """Shows up to which length a prompt gives the same outputs in chunks as it does whole: f(a + b) = f(b, cache of a).
 
 That fails for a model that is not causal, and from the length on at which its positions depend on the whole length.
-The prefix cache rests on the same proof.
+If it holds at the longest length that is tried, and the trace never reads the whole length, it holds at any. The prefix
+cache rests on the same proof.
 """
 
 import logging
@@ -16,7 +17,7 @@ from ..records.tuning import TunedGraph, TunedModule
 from ..runtime.graphs.cache_outputs import cache_outputs_of
 from ..runtime.graphs.chunks import ChunkRunner
 from ..runtime.graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, chain, graph_inputs, input_name
-from ..runtime.specs import Chunking, Contract
+from ..runtime.specs import UNBOUNDED, Chunking, Contract
 from .exported_graph import ExportedGraph
 from .made_up_chunks import MIN_LONG_PROMPT, ChunkGroup, PromptGraph, find_prompt_graph
 from .replay import as_array, open_file
@@ -40,7 +41,8 @@ def with_chunkings(tuned: TunedModule, exported: Sequence[ExportedGraph], target
         except AttemptFailedError as error:
             graphs[place] = replace(first, notes=(*first.notes, f"prompts run whole, with no prefix cache: {error}"))
         else:
-            sizes = f"{first.sizes}; in chunks and with the prefix cache up to {chunking.most}"
+            reach = "at any length" if chunking.most == UNBOUNDED else f"up to {chunking.most}"
+            sizes = f"{first.sizes}; in chunks and with the prefix cache {reach}"
             graphs[place] = replace(first, chunking=chunking, sizes=sizes)
     return replace(tuned, graphs=tuple(graphs))
 
@@ -68,10 +70,11 @@ def _prove(prompt: PromptGraph, first: TunedGraph, place: int, tuned: TunedModul
     recorded = max(call.shapes[prompt.tokens[0]][1] for call in prompt.graph.calls)
     if not proof.holds(chunks, MIN_LONG_PROMPT):
         raise AttemptFailedError("its outputs differ when it is given a prompt in chunks")
-    most = max(_USUAL_LONGEST, 1 << (recorded - 1).bit_length())
+    most = longest = max(_USUAL_LONGEST, 1 << (recorded - 1).bit_length())
     while most > MIN_LONG_PROMPT and not proof.holds(chunks, most):
         most //= 2
-    return replace(chunking, most=most)
+    has_no_limit = most == longest and not prompt.graph.may_read_whole_length
+    return replace(chunking, most=UNBOUNDED if has_no_limit else most)
 
 
 def _has_no_other_limits(later: Contract, first: Contract) -> bool:

@@ -32,6 +32,8 @@ class ExportedGraph:
     why_not_merged: str | None
     inspected_inputs: frozenset[str] = frozenset()
     """The inputs of whole numbers that the code compares or counts."""
+    may_read_whole_length: bool = True
+    """Whether, by its trace, the values at a position may depend on how many positions there are."""
 
     @property
     def is_usual(self) -> bool:

@@ -197,7 +197,14 @@ class GraphChooser:
                 contract = open_contract(trace, group, taken, variables, texts)
                 reason = self._why_not_merged(trace, group, taken, gaps) or written.why_rows_mix
                 graph = ExportedGraph(
-                    written.sources, contract, group, taken, variables.axes, reason, trace.inspected_inputs
+                    written.sources,
+                    contract,
+                    group,
+                    taken,
+                    variables.axes,
+                    reason,
+                    trace.inspected_inputs,
+                    trace.may_read_whole_length,
                 )
                 try:
                     self._prove(graph)

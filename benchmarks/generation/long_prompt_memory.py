@@ -21,18 +21,20 @@ from .conversations import message, repository_of_ours, serving
 MODEL = Path(__file__).with_name("tiny_llama.py")
 
 
-def resident_megabytes():
-    return sum(process.memory_info().rss for process in psutil.Process().children(recursive=True)) / 1e6
+def resident_megabytes(processes=None):
+    """Leaves out mapped files. Each graph maps the weights anew, and they would count again on its first call."""
+    memories = [process.memory_info() for process in processes or psutil.Process().children(recursive=True)]
+    return sum(memory.rss - memory.shared for memory in memories) / 1e6
 
 
 def with_peak_megabytes(call):
     """Returns a call's result, and the most memory that the servers held while it ran."""
-    peak = resident_megabytes()
+    processes, peak = psutil.Process().children(recursive=True), 0
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(call)
         while not answer.done():
-            peak = max(peak, resident_megabytes())
-            time.sleep(0.005)
+            peak = max(peak, resident_megabytes(processes))
+            time.sleep(0.02)
     return answer.result(), peak
 
 

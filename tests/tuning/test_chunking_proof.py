@@ -87,6 +87,10 @@ def test_prompts_that_come_together_take_turns_at_their_common_start(runners, mo
     assert counts == {"graph": 480 + 9 + 9, "prefix_cache": 480}
 
 
+def test_a_change_of_positions_past_the_longest_prompt_that_is_tried_is_seen_in_the_trace(tmp_path):
+    assert tuned_decoder(6000, tmp_path).graphs[0].chunking.most == 4096
+
+
 def test_the_report_says_why_prompts_run_whole(tmp_path):
     first = tuned_decoder(1, tmp_path).graphs[0]
     assert first.chunking is None

@@ -54,6 +54,7 @@ class _Group:
 
     def __init__(self, cells: Sequence[Cell]) -> None:
         self._cells = cells
+        self._figures: list[Any] | None = None
         self._parts: list[_Group] = []
         if len(cells) > _FAN_OUT:
             size = math.ceil(len(cells) / _FAN_OUT)
@@ -82,8 +83,7 @@ class _Group:
         # Most containers of a model are its modules' empty tables of hooks, and `any` is the quickest way past them.
         self._empty = [container for container in gauges.sized if not len(container)]
         gauges.sized = [container for container in gauges.sized if len(container)]
-        self._figures: list[Any] | None = self._read_figures()
-        self._objects = list(self._read_objects())
+        self._figures, self._objects = self._read_figures(), list(self._read_objects())
 
     def _is_still(self) -> bool:
         try:
