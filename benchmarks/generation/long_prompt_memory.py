@@ -61,7 +61,10 @@ def smollm2(reuse):
             before, start = resident_megabytes(), time.perf_counter()
             reply, peak = with_peak_megabytes(functools.partial(ways[name], conversation, 8))
             seconds = time.perf_counter() - start
-        print(f"SmolLM2, {name}: 8000 tokens add {peak - before:.0f} MB, take {seconds:.0f} s, and get {reply.text!r}.")
+            print(f"SmolLM2, {name}: 8000 tokens add {peak - before:.0f} MB, take {seconds:.0f} s: {reply.text!r}")
+            turn = [{"role": "assistant", "content": reply.text}, message("user", 50, random.Random(1))]
+            reply = ways[name]([*conversation, *turn], 8)
+            print(f"The next turn takes {sum(reply.waits):.1f} s: {reply.text!r}")
 
 
 @click.command()

@@ -77,7 +77,13 @@ def test_prompts_that_come_together_take_turns_at_their_common_start(runners, mo
     start = torch.randint(9, (1, 480))
     feeds = [{"input.ids": torch.cat([start, torch.full((1, 9), end)], 1)} for end in (1, 2)]
     prompts = [
-        _Prompt(chunks, prefixes, block_keys("", {}, feed), _Pace(), lambda source, n: counts.update({source: n}))
+        _Prompt(
+            chunks,
+            prefixes,
+            block_keys("", {}, feed),
+            _Pace(lambda: True),
+            lambda source, n: counts.update({source: n}),
+        )
         for feed in feeds
     ]
     outputs = [None, None]
@@ -85,6 +91,11 @@ def test_prompts_that_come_together_take_turns_at_their_common_start(runners, mo
         outputs[place] = prompts[place].advance(feeds[place])
     torch.testing.assert_close(outputs, list(map(whole, feeds)))
     assert counts == {"graph": 480 + 9 + 9, "prefix_cache": 480}
+
+
+def test_a_prompt_that_is_alone_goes_on_in_longer_chunks():
+    assert [_Pace(lambda: True).end_of_chunk(start, 1000, 1) for start in (0, 128)] == [128, 256]
+    assert [_Pace(lambda: False).end_of_chunk(start, 1000, 1) for start in (0, 128)] == [128, 384]
 
 
 def test_a_change_of_positions_past_the_longest_prompt_that_is_tried_is_seen_in_the_trace(tmp_path):

@@ -17,6 +17,8 @@ from .turns import Turns
 
 _CHUNK_SECONDS = 0.25
 """A stream beside a prompt waits this long between its steps. Shorter chunks would read the weights too often."""
+_TIMES_AS_LONG_ALONE = 2
+"""Each chunk also reads the whole cache. With no other request there, only one that arrives meanwhile has to wait."""
 _FIRST_CHUNK, _MAX_CHUNK = 128, 2048
 _MIN_REST = 2
 """A trace for several positions does not hold for a single one."""
@@ -41,7 +43,7 @@ class Prompts:
         has frozen, if that is more than the proxy has checked.
         """
         # A graph is used in one state of its module only, so its number stands for that state in a prefix's key.
-        graph, pace = next(self._graph_numbers), _Pace()
+        graph, pace = next(self._graph_numbers), _Pace(lambda: self._turns.has_company)
         for source in ("graph", "prefix_cache"):
             self._count(source, 0)
 
@@ -90,11 +92,14 @@ def _may_be_cut(chunking: Chunking, feed: Tensors) -> bool:
 class _Pace:
     """Learns from the last chunk how many positions the next should have."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_company: Callable[[], bool]) -> None:
+        self._has_company = has_company
         self._tokens = _FIRST_CHUNK
 
     def end_of_chunk(self, start: int, length: int, rows: int) -> int:
-        size = max(self._tokens // rows // BLOCK_POSITIONS, 1) * BLOCK_POSITIONS
+        # Requests that are sent together may not all have arrived by the first chunk.
+        tokens = self._tokens * (_TIMES_AS_LONG_ALONE if start and not self._has_company() else 1)
+        size = max(min(tokens, _MAX_CHUNK) // rows // BLOCK_POSITIONS, 1) * BLOCK_POSITIONS
         is_last = length - start <= size + BLOCK_POSITIONS // 2  # A small rest is not worth a call.
         return length if is_last else start + size
 

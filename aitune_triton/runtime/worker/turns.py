@@ -104,6 +104,11 @@ class Turns:
     def is_idle(self) -> bool:
         return not (self._scheduler.in_flight or self._scheduler.queued)
 
+    @property
+    def has_company(self) -> bool:
+        """Whether there is another request than the one that asks."""
+        return len(self._scheduler.in_flight) > 1 or bool(self._scheduler.queued)
+
     def submit(self, request: Request) -> None:
         """Checks a request from the relay, and queues it for a turn."""
         try:
@@ -199,8 +204,7 @@ class Turns:
         feed = self._isolation.with_own_memory(feed)
         call = GraphCall(task, feed=feed, made_at=time.monotonic(), run_unbatched=functools.partial(runner, feed))
         call.is_chunk = is_chunk
-        has_company = len(self._scheduler.in_flight) > 1 or bool(self._scheduler.queued)
-        if prepare and has_company and not task.requests[0].runs_alone:
+        if prepare and self.has_company and not task.requests[0].runs_alone:
             prepare(call)
         task.held_bytes = cache_bytes + sum(tensor.nbytes for tensor in feed.values())
         with self._lock:
