@@ -29,7 +29,8 @@ def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable, 
     loops = [group for group in recording.groups if any(call.weight > 1 for call in group.calls)]
     if not loops:
         return None
-    group = max(loops, key=lambda group: len(group.tensor_names))
+    # Calls that have a mask only when a request pads its own rows never have one row, and their graph is not batched.
+    group = max(loops, key=lambda group: (-min(call.entry_rows for call in group.calls), len(group.tensor_names)))
     varying = varying_axes([call.sizes for call in group.calls])
     if group.bounds or any(place == len(group.tensor_names) for place, _ in varying):
         return None

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from aitune_triton.runtime.specs import UNBOUNDED
 from benchmarks.sweep.tasks.tiny import tiny_model
 from tests.support.modules import in_graphs, tuned
 
@@ -31,3 +32,15 @@ def test_generation_runs_in_graphs(auto_class, architecture, prompts_in_pytorch,
     with in_graphs(model, tuning) as fallbacks:
         assert [generate(model, ids).tolist() for ids in prompts] == expected
     assert len(fallbacks) == prompts_in_pytorch, fallbacks
+
+
+def test_a_llama_with_padded_samples_batches_unequal_steps_and_cuts_prompts_of_any_length(tmp_path):
+    def run(model, ids):
+        return model.generate(input_ids=ids, attention_mask=(ids > 0).long(), min_new_tokens=3, max_new_tokens=3)
+
+    torch.manual_seed(0)
+    model = tiny_model(transformers.AutoModelForCausalLM, "llama")
+    samples = [torch.tensor([[3, 4, 5, 6]]), torch.tensor([[3, 4, 5, 6, 7, 8], [0, 0, 0, 3, 4, 5]])]
+    (module,) = tuned(model, samples, tmp_path, steps={"run": run}, layout="glue").modules
+    assert module.graphs[0].joining.lengths
+    assert [graph.chunking.most for graph in module.graphs if graph.chunking] == [UNBOUNDED]
