@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Graph, Node
 
-from .passes.graph_edits import operator_name
+from .passes.graph_edits import is_mode_block, open_mode_block, operator_name
 
 _BLIND = {
     *("clone", "view", "reshape", "unsqueeze", "squeeze", "contiguous", "expand", "flatten", "detach", "alias"),
@@ -30,11 +30,9 @@ def _follow(graph: Graph, origins: dict[Node, set[str]], inspected: set[str]) ->
         names = {name for source in node.all_input_nodes for name in origins.get(source, ())}
         if not names:
             continue
-        if operator_name(node) in ("wrap_with_autocast", "wrap_with_set_grad_enabled"):
-            body, *operands = (argument for argument in node.args if isinstance(argument, Node))
-            inner = getattr(graph.owning_module, str(body.target)).graph
-            pairs = zip(inner.find_nodes(op="placeholder"), operands, strict=True)
-            _follow(inner, {own: origins[outer] for own, outer in pairs if outer in origins}, inspected)
+        if is_mode_block(node):
+            inner, given = open_mode_block(node)
+            _follow(inner, {own: origins[outer] for own, outer in given.items() if outer in origins}, inspected)
         elif operator_name(node) not in _BLIND or _is_bool(node):
             inspected |= names
         elif _holds_whole_numbers(node):

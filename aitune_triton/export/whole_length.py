@@ -12,9 +12,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from .passes.graph_edits import operator_name
+from .passes.graph_edits import is_mode_block, open_mode_block, operator_name
 
-_WRAPPERS = ("wrap_with_autocast", "wrap_with_set_grad_enabled")
 _RESHAPING = {
     *("view", "reshape", "expand", "unflatten", "ones", "zeros", "full", "empty"),
     *("new_ones", "new_zeros", "new_full", "new_empty"),
@@ -52,7 +51,7 @@ class _Check:
     def _is_harmless(self, node: Node) -> bool:
         sources = node.all_input_nodes
         self._inherit(node, sources)
-        if operator_name(node) in _WRAPPERS:
+        if is_mode_block(node):
             return self._is_harmless_inside(node)
         if not any(isinstance(value, torch.Tensor) for value in tree_leaves(node.meta.get("val"))):
             return True  # A number, which counts where a tensor uses it.
@@ -72,13 +71,12 @@ class _Check:
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         return axes >= most and (is_pointwise or operator_name(node) in _KEEPING_POSITIONS)
 
-    def _is_harmless_inside(self, wrapper: Node) -> bool:
-        body, *operands = (argument for argument in wrapper.args if isinstance(argument, Node))
-        inner = getattr(wrapper.graph.owning_module, str(body.target)).graph
-        for own, outer in zip(inner.find_nodes(op="placeholder"), operands, strict=True):
+    def _is_harmless_inside(self, block: Node) -> bool:
+        inner, given = open_mode_block(block)
+        for own, outer in given.items():
             self._inherit(own, [outer])
         holds = self.passes(inner)
-        self._inherit(wrapper, inner.output_node().all_input_nodes)
+        self._inherit(block, inner.output_node().all_input_nodes)
         return holds
 
     def _inherit(self, node: Node, sources: Collection[Node]) -> None:
