@@ -66,3 +66,22 @@ def test_graphs_read_the_saved_model(tmp_path, packs, from_the_store, copies):
         saved.write_bytes(intact[:offset] + bytes(64) + intact[offset + 64 :])
         with pytest.raises(Fail, match="pre-packed weights"):
             answer(graph)
+
+
+def test_a_packed_graph_may_have_weights_in_its_branches(tmp_path):
+    def branch(name, weight):
+        product = helper.make_node("MatMul", ["x", f"{name}.weight"], [name])
+        result = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+        return helper.make_graph([product], name, [], [result], [numpy_helper.from_array(weight, f"{name}.weight")])
+
+    same = np.eye(64, dtype="f")
+    choice = helper.make_node("If", ["flag"], ["y"], then_branch=branch("a", same), else_branch=branch("b", -same))
+    flag = helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, [])
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 64]) for name in "xy")
+    graph = helper.make_graph([choice], "choice", [flag, x], [y])
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
+
+    packed, _ = pack_into(save_model(model, tmp_path / "source"), tmp_path / "store")
+
+    (made,) = open_session(packed).run(None, {"flag": np.array(False), "x": np.ones((1, 64), "f")})
+    assert (made == -1).all()

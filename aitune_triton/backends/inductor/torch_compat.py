@@ -11,6 +11,7 @@ import torch.fx.experimental._config as shape_config
 from torch._inductor.package.package import package_aoti
 from torch.export.pt2_archive._package_weights import Weights
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from ...errors import AttemptFailedError
 
@@ -22,6 +23,8 @@ WEIGHTS_APART = {
     "aot_inductor.package_constants_on_disk_format": "pickle_weights",
 }
 """With these settings, a package holds no weights, and `compile_package` returns them."""
+
+_BEYOND_ANY_SIZE = 1 << 40
 
 
 def compile_package(
@@ -38,7 +41,8 @@ def compile_package(
     environment = next((size.node.shape_env for size in sizes.values()), None)
     if environment is not None:
         # Loading takes every size to be 2 or more.
-        environment.var_to_range.update({s: r for s, r in program.range_constraints.items() if s.is_Symbol})
+        ranges = program.range_constraints.items()
+        environment.var_to_range.update({size: _bounded(known) for size, known in ranges if size.is_Symbol})
     known = set(_assumptions(environment))
     with torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         options = settings | {"aot_inductor.package": True}
@@ -52,6 +56,11 @@ def compile_package(
         raise AttemptFailedError(f"the compiler assumed {unknown}, which cannot be checked before a call")
     conditions = (str(PythonPrinter().doprint(expression.xreplace(names))) for expression in assumed)
     return tuple(dict.fromkeys(conditions)), weights
+
+
+def _bounded(sizes: Any) -> Any:
+    """Gives a range of sizes an end. Without one, PyTorch 2.11 cannot tell that `x[:, -1:]` ends where `x` does."""
+    return sizes & ValueRanges(sizes.lower, _BEYOND_ANY_SIZE)
 
 
 def _assumptions(environment: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from typing import Any
 import onnxruntime
 
 from ...runtime.graphs.onnx_session import open_session
+from ...runtime.values.onnx_graphs import all_graphs
 from ..onnx_files import read_structure
 from .weight_store import PAGE, WeightStore, external_tensors
 
@@ -28,7 +29,21 @@ def write_packed(source: Path, target: Path) -> Any:
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", _WEIGHTS_FILE)
     options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", str(PAGE))
     options.add_session_config_entry("session.save_external_prepacked_constant_initializers", "1")
-    return open_session(source, options=options)
+    session = open_session(source, options=options)
+    _drop_repeated_initializers(target)
+    return session
+
+
+def _drop_repeated_initializers(path: Path) -> None:
+    """Mends what ONNX Runtime 1.30 writes and cannot read: a subgraph's initializers as they were, then as packed."""
+    model, has_changed = read_structure(path), False
+    for graph in all_graphs(model.graph):
+        last_places = {tensor.name: place for place, tensor in enumerate(graph.initializer)}
+        for place in sorted(set(range(len(graph.initializer))) - set(last_places.values()), reverse=True):
+            del graph.initializer[place]
+            has_changed = True
+    if has_changed:
+        path.write_bytes(model.SerializeToString())
 
 
 def pack_into(source: Path, folder: Path) -> tuple[Path, Any]:
