@@ -2,57 +2,20 @@
 
 import argparse
 import dataclasses
-import gc
 import json
-import multiprocessing
 import re
-import resource
 import sys
 from pathlib import Path
-
-import torch
 
 from aitune_triton.export.faithful_operators import LIST_FILE
 
 from .path import RUNNERS, Exported
-from .patterns import pattern_subjects
-from .subjects import database_subjects
-from .trial import Result, try_subject
+from .processes import Setting, every_subject, try_in_processes
+from .trial import Result
 
-_SECONDS_A_SUBJECT = 120
-_MAX_MEMORY = 4 << 30
 _HEADER = (
     "# Written by `python -m benchmarks.operators --write`: the operators that agreed with PyTorch on every input."
 )
-
-
-def _work(subjects, seed, pipe):
-    # Some values are sizes, and PyTorch is to raise on those that are huge.
-    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
-    for subject in subjects:
-        pipe.send(try_subject(subject, seed))
-
-
-def run(subjects, seed):
-    """In a child, as some values make PyTorch or ONNX Runtime end the process."""
-    left = list(subjects)
-    while left:
-        results, pipe = multiprocessing.Pipe(duplex=False)
-        child = multiprocessing.get_context("fork").Process(target=_work, args=(left, seed, pipe))
-        child.start()
-        pipe.close()
-        try:
-            while left and results.poll(_SECONDS_A_SUBJECT):
-                result = results.recv()
-                left.pop(0)
-                yield result
-        except EOFError:
-            child.join()
-        finally:
-            child.kill()
-            child.join()
-        if left:
-            yield Result(left.pop(0).title, wrong=[f"its process ended with {child.exitcode}"])
 
 
 def faithful_operators(results):
@@ -82,25 +45,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for titles such as 'atan2 float32'")
     parser.add_argument("--backend", choices=list(RUNNERS), default=Exported.backend)
+    parser.add_argument("--device", default=Exported.device, help="of the graphs; PyTorch answers on the CPU")
+    parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--results", type=Path, help="a file of JSON lines; subjects that it holds are not run again")
     parser.add_argument("--write", action="store_true", help=f"write {LIST_FILE.name}")
     options = parser.parse_args()
-    if options.write and (options.only or options.backend != Exported.backend):
-        parser.error("--write needs every subject, in ONNX Runtime")
-    torch.set_num_threads(1)
-    Exported(torch.neg, torch.ones(1))  # So that no child pays for the first export.
-    Exported.backend = options.backend
-    gc.freeze()
+    if options.write and (options.only or (options.backend, options.device) != (Exported.backend, Exported.device)):
+        parser.error("--write needs every subject, in ONNX Runtime on the CPU")
     lines = options.results.read_text().splitlines() if options.results and options.results.exists() else []
     results = [Result(**json.loads(line)) for line in lines]
     done = {result.title for result in results}
-    subjects = [
-        s
-        for s in (*pattern_subjects(), *database_subjects())
-        if re.search(options.only, s.title) and s.title not in done
-    ]
-    for result in run(subjects, options.seed):
+    titles = [title for title in every_subject() if re.search(options.only, title) and title not in done]
+    for result in try_in_processes(titles, Setting(options.backend, options.device, options.seed), options.workers):
         results.append(result)
         if options.results:
             with options.results.open("a") as file:

@@ -7,9 +7,6 @@ from pathlib import Path
 
 import torch
 
-from aitune_triton.backends.openvino.compiler import translate
-from aitune_triton.backends.openvino.faithful_graphs import require_faithful
-from aitune_triton.backends.openvino.runner import OpenVinoRunner
 from aitune_triton.export.faithful_operators import operators_in
 from aitune_triton.export.flat_module import Variables
 from aitune_triton.export.onnx_export import write_onnx
@@ -23,13 +20,17 @@ from aitune_triton.tuning.exported_graph import open_contract
 from aitune_triton.tuning.sizes import equal_axes
 
 
-def _in_openvino(path):
+def _in_openvino(path, device):
+    from aitune_triton.backends.openvino.compiler import translate  # A machine with a GPU may not have OpenVINO.
+    from aitune_triton.backends.openvino.faithful_graphs import require_faithful
+    from aitune_triton.backends.openvino.runner import OpenVinoRunner
+
     require_faithful(path)
     translate(path, path.with_suffix(".xml"))
-    return OpenVinoRunner(path.with_suffix(".xml"), threads=1)
+    return OpenVinoRunner(path.with_suffix(".xml"), device, threads=1)
 
 
-RUNNERS = {"onnxruntime": lambda path: OnnxRunner(path, threads=1), "openvino": _in_openvino}
+RUNNERS = {"onnxruntime": lambda path, device: OnnxRunner(path, device, threads=1), "openvino": _in_openvino}
 
 
 class Function(torch.nn.Module):
@@ -51,6 +52,7 @@ class Exported:
     """
 
     backend = "onnxruntime"
+    device = "cpu"
 
     def __init__(self, function, *example, open_axes=()):
         module = Function(function).eval()
@@ -65,7 +67,7 @@ class Exported:
             self.operators = operators_in(trace.program)
             source = write_onnx(trace, module, "model", Path(folder))
             self.file_bytes = source.pieces[0].path.read_bytes()
-            self._runner = RUNNERS[self.backend](source.pieces[0].path)
+            self._runner = RUNNERS[self.backend](source.pieces[0].path, self.device)
         contract = open_contract(trace, group, [call], variables, [condition.text for condition in trace.conditions()])
         self.guard = Guard(replace(contract, may_be_infinite=tuple(name for name, _, _ in trace.outcome.outputs)))
         self.checks, self.notes = trace.checks, source.notes
