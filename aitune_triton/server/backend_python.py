@@ -94,6 +94,9 @@ def write_environment(python: BackendPython, folder: Path, import_roots: Sequenc
     subprocess.run([python.executable, "-I", "-m", "venv", "--without-pip", folder], check=True)
     packages = folder / "lib" / f"python{python.version}" / "site-packages"
     steps = [("sys.path.append", python.fetch_numpy())]
+    if python.is_ours:  # The backend ignores this variable, and would find other packages than the build did.
+        named = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        steps += [("sys.path.append", Path(path).absolute()) for path in named]
     steps += [("site.addsitedir", Path(path)) for path in python.site_packages]
     if python.is_ours:
         if site.ENABLE_USER_SITE:

@@ -1,5 +1,6 @@
 """The embedded server with another Python than ours, as under Python 3.13 and later."""
 
+import subprocess
 import venv
 
 import numpy as np
@@ -14,7 +15,12 @@ from aitune_triton.backends.table import BACKENDS
 from aitune_triton.errors import CheckFailedError, MissingError
 from aitune_triton.records.manifest import read_manifests
 from aitune_triton.server import backend_python
-from aitune_triton.server.backend_python import BACKEND_PYTHON_VARIABLE, find_backend_python, require_packages_for
+from aitune_triton.server.backend_python import (
+    BACKEND_PYTHON_VARIABLE,
+    find_backend_python,
+    require_packages_for,
+    write_environment,
+)
 from aitune_triton.server.lifetime import running_server
 from tests.support.clients import connected, infer, texts, wait_until
 from tests.support.commands import ROOT
@@ -112,3 +118,16 @@ def test_a_named_python_that_does_not_fit_is_an_error(monkeypatch):
     monkeypatch.setenv(BACKEND_PYTHON_VARIABLE, "/bin/true")
     with pytest.raises(MissingError, match=BACKEND_PYTHON_VARIABLE):
         find_backend_python()
+
+
+def test_triton_finds_the_packages_on_pythonpath_before_the_installed_ones(tmp_path, monkeypatch):
+    if not (python := find_backend_python()).is_ours:
+        pytest.skip("another Python only relays")
+    (tmp_path / "mine").mkdir()
+    for name in ("numpy", "onnxruntime"):
+        (tmp_path / "mine" / f"{name}.py").write_text("__version__ = 'mine'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "mine"))
+    programs, _ = write_environment(python, tmp_path / "environment", [])
+    script = "import numpy, onnxruntime; print(numpy.__version__, onnxruntime.__version__)"
+    # Like Triton's, this Python ignores the variable.
+    assert subprocess.check_output([programs / "python", "-E", "-c", script], text=True).split() == ["1.26.4", "mine"]
