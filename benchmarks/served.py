@@ -21,38 +21,49 @@ from benchmarks.limit import Limit
 from benchmarks.memory import model_megabytes
 from benchmarks.workloads import WORK, WORKLOADS, build, build_variant
 
-_BUILT = ("ours", "batch_requests", "openvino", "int8")
+_VARIANTS = ("batch_requests", "openvino", "inductor")
+_BUILT = ("ours", *_VARIANTS, "int8")
+_PEERS = dict.fromkeys(peer for workload in WORKLOADS.values() for peer in workload.peers)
+_WAYS = ("by_hand", *_PEERS, *_VARIANTS, "int8", "graphs_alone")
+_USUAL_WAYS = tuple(way for way in _WAYS if way != "inductor")
 
 
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def build_ours(name: str, flags: Sequence[str]) -> None:
+def build_ours(name: str, flags: Sequence[str], ways: Sequence[str]) -> None:
     workload, folder = WORKLOADS[name], WORK / name
     shutil.rmtree(folder, ignore_errors=True)
     build(workload.path, folder, "--name=ours", *flags)
-    build_variant(workload.path, "batch_requests = True", folder, "batch_requests", *flags)
-    build(workload.path, folder, "--name=openvino", "--backend=openvino", *flags)
+    if "batch_requests" in ways:
+        build_variant(workload.path, "batch_requests = True", folder, "batch_requests", *flags)
+    if "openvino" in ways:
+        build(workload.path, folder, "--name=openvino", "--backend=openvino", *flags)
+    if "inductor" in ways:
+        build(workload.path, folder, "--name=inductor", "--backend=torch", "--backend=inductor", *flags)
+    if "int8" not in ways:
+        return
     if gate := workload.gated():
         build_variant(workload.path, gate, folder, "int8", "--precision=int8", *flags)
     else:
         print(f"{name} is not built in int8{': PHOTOS names no folder of photographs' * (name == 'resnet')}.")
 
 
-def compare_ways(name: str, loads: Sequence[int], rounds: int) -> None:
+def compare_ways(name: str, loads: Sequence[int], rounds: int, ways: Sequence[str]) -> None:
     workload, repository = WORKLOADS[name], WORK / name / "repo"
+    workload = replace(workload, peers=tuple(peer for peer in workload.peers if peer in ways))
     for folder in (folder for folder in repository.iterdir() if not folder.name.startswith(_BUILT)):
         shutil.rmtree(folder)
-    baselines = [*write_baselines(repository, workload), *write_peers(repository, workload)]
-    limit = Limit(workload) if max(loads) > 1 else None
+    baselines = [*write_baselines(repository, workload, "by_hand" in ways), *write_peers(repository, workload)]
+    limit = Limit(workload) if max(loads) > 1 and "graphs_alone" in ways else None
     requests = [{workload.input_name: np.array([row], object)} for row in workload.rows()]
     hub = {"HF_HOME": HF_HOME, "HF_HUB_CACHE": HF_HUB_CACHE}  # Optimum looks in the first, the others in the second.
     with running_server(repository, environment=hub) as server:
         (manifest,) = read_versions(repository / "ours")
         ours = server.entry(manifest)
         entries = [*(replace(ours, name=baseline, models=(baseline,)) for baseline in baselines), ours]
-        for variant in ("batch_requests", "openvino"):
+        for variant in _VARIANTS:
             entries += map(server.entry, read_versions(repository / variant))
         require_same_answers(entries, requests[:16], Judge(manifest.interface, manifest.tolerance))
         in_int8 = read_versions(repository / "int8")
@@ -63,7 +74,7 @@ def compare_ways(name: str, loads: Sequence[int], rounds: int) -> None:
             for number in range(rounds):
                 for meter in meters[:: -1 if number % 2 else 1]:
                     readings[meter].append(meter.read(clients))
-                limits += [limit.rows_per_second()] if clients > 1 else []
+                limits += [limit.rows_per_second()] if limit and clients > 1 else []
             speeds = {meter: np.array([reading.throughput for reading in readings[meter]]) for meter in meters}
             print(f"\n{name}, {clients} clients; ours is {manifest.settings.describe()}\n")
             print("| Way | Requests/s | Over eager | p50 ms | p99 ms | MB |\n" + "| --- " * 6 + "|")
@@ -97,12 +108,15 @@ def require_same_answers(entries: Sequence[Entry], requests: Sequence[dict], jud
 @click.option("--rounds", default=5)
 @click.option("--reuse", is_flag=True, help="Keep the repositories of the last run.")
 @click.option("--no-search", is_flag=True, help="Build with --no-perf.")
-def main(workloads: Sequence[str], clients: Sequence[int], rounds: int, reuse: bool, no_search: bool) -> None:
+@click.option("--way", "ways", type=click.Choice(_WAYS), multiple=True, default=_USUAL_WAYS, help="Beside eager, ours.")
+def main(
+    workloads: Sequence[str], clients: Sequence[int], rounds: int, reuse: bool, no_search: bool, ways: Sequence[str]
+) -> None:
     print(hardware())
     for name in workloads or WORKLOADS:
         if not reuse:
-            build_ours(name, ["--no-perf"] * no_search)
-        compare_ways(name, clients, rounds)
+            build_ours(name, ["--no-perf"] * no_search, ways)
+        compare_ways(name, clients, rounds, ways)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Other engines, as Python models would call them. Each factory takes the path of an example, and uses its weights."""
 
 import json
-import locale
 import re
 import runpy
 import sys
@@ -35,7 +34,6 @@ def sentence_transformers_openvino(path: str) -> Step:
 
 
 def torch_compile(path: str) -> Step:
-    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # Triton's Python reads files as ASCII, and the compiler has others.
     example = runpy.run_path(path)
     model = example["load_model"]()
     for module in (part for part in model.values() if isinstance(part, torch.nn.Module)):

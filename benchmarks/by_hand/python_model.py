@@ -1,6 +1,7 @@
 """A Python-backend model as one would write it by hand, around one function of a `model.py`."""
 
 import json
+import locale
 import runpy
 
 import numpy as np
@@ -15,6 +16,7 @@ def to_numpy(value: torch.Tensor | list[str]) -> np.ndarray:
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # Triton's Python reads files as ASCII, and PyTorch has others.
         config = json.loads(args["model_config"])
         settings = {key: value["string_value"] for key, value in config["parameters"].items()}
         self.function = runpy.run_path(settings["file"])[settings["factory"]](settings["example"])

@@ -22,12 +22,12 @@ _OUTPUTS: dict[str, Tensors] = {
 }
 
 
-def write_baselines(repository: Path, workload: Workload) -> list[str]:
+def write_baselines(repository: Path, workload: Workload, with_ensemble: bool = True) -> list[str]:
     """Returns the names of their entries."""
     request, answer = {workload.input_name: _TEXT}, _OUTPUTS[workload.example]
     _python(repository / "eager", workload.path, "whole", request, answer, merges=False)
     _python(repository / "merging", workload.path, "whole", request, answer, merges=True)
-    if workload.example == "text_generation":
+    if workload.example == "text_generation" or not with_ensemble:
         return ["eager", "merging"]
     model = workload.source().load_model()
     if workload.example == "text_embedding":
@@ -43,7 +43,7 @@ def write_baselines(repository: Path, workload: Workload) -> list[str]:
     _config(repository / "by_hand_graph", given, made, backend="onnxruntime", dynamic_batching={})
     axes = [[0, *(axis for axis, size in enumerate(dims, 1) if size < 0)] for _, dims in given.values()]
     torch.onnx.export(
-        module,
+        module.cpu(),
         kwargs=example,
         f=repository / "by_hand_graph" / "1" / "model.onnx",
         input_names=list(given),
