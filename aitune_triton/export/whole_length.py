@@ -49,7 +49,8 @@ class _Check:
         return all(self._is_harmless(node) for node in graph.nodes if node.op == "call_function")
 
     def _is_harmless(self, node: Node) -> bool:
-        sources = node.all_input_nodes
+        # `x.new_ones(...)` takes only the dtype and the device of `x`.
+        sources = node.all_input_nodes[1:] if operator_name(node).startswith("new_") else node.all_input_nodes
         self._inherit(node, sources)
         if is_mode_block(node):
             return self._is_harmless_inside(node)

@@ -18,10 +18,12 @@ HARMLESS = {
     "counted positions": lambda _, length: torch.arange(length)[None] + 2,
     "a sum of those before": lambda positions, _: torch.ones_like(positions).cumsum(1),
     "a threshold on each position": lambda positions, _: (positions // 8192).clamp(min=1),
+    "a constant of their dtype": lambda positions, _: positions + positions.new_ones(()),
     "a sine, outside autocast": in_full_precision(lambda positions, _: positions.float().sin()),
 }
 HARMFUL = {
     "the length as a tensor": lambda positions, length: positions / torch.full((1,), length).clamp(min=8192),
+    "the length, in their dtype": lambda positions, length: positions / positions.new_full((), length).clamp(min=8192),
     "the length as a number": lambda positions, length: positions * (1 + length // 8192),
     "a comparison of the length": lambda positions, length: positions + (positions * 0 + length > 8192),
     "the largest position": lambda positions, _: positions / positions.max().clamp(min=8192),
