@@ -108,10 +108,18 @@ def write_environment(python: BackendPython, folder: Path, import_roots: Sequenc
         (packages / PACKAGE_FOLDER.name).symlink_to(PACKAGE_FOLDER)
         libraries = folder / "lib"
         (libraries / python.library.name).symlink_to(python.library)
-    # As bytes, as that Python reads this file, and names its own, in ASCII.
-    lines = [f"import os, site, sys; {add}(os.fsdecode({bytes(path)!r}))\n" for add, path in steps]
+    paths = [_in_ascii(path, folder / f"packages-{number}") for number, (_, path) in enumerate(steps)]
+    lines = [f"import site, sys; {add}({str(path)!r})\n" for (add, _), path in zip(steps, paths, strict=True)]
     (packages / "user.pth").write_text("".join(lines))
     return folder / "bin", libraries
+
+
+def _in_ascii(path: Path, link: Path) -> Path:
+    """Returns the path, or else a new link to it. The backend's Python 3.12 loads no extension from any other path."""
+    if str(path).isascii():
+        return path
+    link.symlink_to(path)
+    return link
 
 
 def _if_it_fits(command: str, is_ours: bool = False) -> BackendPython | None:
