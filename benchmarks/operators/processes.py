@@ -15,6 +15,7 @@ from .path import Exported
 from .trial import Result, try_subject
 
 _SECONDS_A_SUBJECT = 120
+_SECONDS_TO_END = 5
 _MAX_MEMORY = 4 << 30
 _MEMORY_FOR_CUDA = 8 << 30
 
@@ -86,6 +87,8 @@ class _Child:
         process, self._process = self._process, None
         if process is None:
             return None
+        self._pipe.close()
+        process.join(_SECONDS_TO_END)
         process.kill()
         process.join()
         return process.exitcode
@@ -98,7 +101,8 @@ def _work(setting, pipe):
     torch.set_num_threads(1)
     Exported.backend, Exported.device = setting.backend, setting.device
     subjects = every_subject()
-    while True:
-        result = try_subject(subjects[pipe.recv()], setting.seed)
-        require_working_gpu()
-        pipe.send(result)
+    with contextlib.suppress(EOFError):
+        while True:
+            result = try_subject(subjects[pipe.recv()], setting.seed)
+            require_working_gpu()
+            pipe.send(result)

@@ -7,11 +7,17 @@ from typing import Any
 import torch
 
 from .assertions import require
-from .operands import Lowerings
+from .operands import Lowerings, promoted
 
 aten = torch.ops.aten
 _IGNORED_CLASS = -100
 _FARTHEST_SAMPLE = 1e4
+_GRID_SAMPLERS = (aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+_SHIFTS = [
+    *(op for both in (aten.__lshift__, aten.__rshift__) for op in (both.Tensor, both.Scalar)),
+    *(op for both in (aten.bitwise_left_shift, aten.bitwise_right_shift) for op in (both.Tensor, both.Tensor_Scalar)),
+    *(both.Scalar_Tensor for both in (aten.bitwise_left_shift, aten.bitwise_right_shift)),
+]
 
 
 def _within(good: Callable[..., Any], what_else: str) -> Callable[..., Any]:
@@ -43,6 +49,26 @@ def _are_bags(table: torch.Tensor, places: torch.Tensor, starts: torch.Tensor, *
     return are_in_order & _is_place_in(places, table.shape[:1]).all()
 
 
+def _sampling_nearby(operator: Any) -> Callable[..., Any]:
+    """Adds a check of a grid. What fails it never reaches the kernel, which ends the process in ONNX Runtime 1.24."""
+
+    def sample(image: torch.Tensor, grid: torch.Tensor, *options: Any) -> Any:
+        is_near = grid.abs() < _FARTHEST_SAMPLE
+        require(is_near, "a sample far outside the image")
+        return operator(image, torch.where(is_near, grid, 0), *options)
+
+    return sample
+
+
+def _check_shift(value: Any, places: Any) -> Any:
+    """Adds a check that a shift is by fewer places than there are bits. ONNX Runtime 1.24 takes the remainder."""
+    value, given = promoted(value, places)
+    bits = value.dtype.itemsize * 8
+    if not (isinstance(places, int) and 0 <= places < bits):
+        require((given >= 0) & (given < bits), "a shift by a negative number, or past all bits")
+    return NotImplemented
+
+
 def _with_finite_result(operator: Any) -> Callable[..., Any]:
     """Adds a check that a variance is finite. PyTorch squares in float64, and takes the mean in the same pass."""
 
@@ -56,16 +82,14 @@ def _with_finite_result(operator: Any) -> Callable[..., Any]:
 
 _check_classes = _within(_are_classes, "a class that does not exist")
 _check_bags = _within(_are_bags, "bags that are out of order, or past the end of a table")
-_check_grid = _within(lambda _, grid, *rest: grid.abs() < _FARTHEST_SAMPLE, "a sample far outside the image")
 _check_quantile = _within(lambda _, q, *rest: _is_fraction(q), "a quantile outside 0 to 1")
 _check_unpooling = _within(lambda _, places, sizes, *rest: _is_place_in(places, sizes), "an index past the end")
 
 LOWERINGS: Lowerings = {
     **dict.fromkeys((aten.nll_loss.default, aten.nll_loss_nd.default, aten.cross_entropy_loss.default), _check_classes),
     **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _check_bags),
-    **dict.fromkeys(
-        (aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default), _check_grid
-    ),
+    **{op: _sampling_nearby(op) for op in _GRID_SAMPLERS},
+    **dict.fromkeys(_SHIFTS, _check_shift),
     aten.repeat_interleave.Tensor: _within(lambda repeats: repeats >= 0, "a negative number of repeats"),
     aten.quantile.default: _check_quantile,
     aten.nanquantile.default: _check_quantile,

@@ -1,5 +1,6 @@
 """The operators that disagree with PyTorch and have neither a lowering nor a check. Their module is not exported."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,12 @@ def _crops_and_repeats(given: Arguments) -> bool:
     return given["mode"] != "constant" and any(isinstance(amount, int) and amount < 0 for amount in given["pad"])
 
 
+def _pads_past_the_stride(given: Arguments) -> bool:
+    """Either list may have one number for all axes."""
+    by_axis = zip(itertools.cycle(given["output_padding"]), itertools.cycle(given["stride"]))
+    return any(padding >= stride for padding, stride in itertools.islice(by_axis, given["input"].ndim))
+
+
 _FOURIER_TRANSFORMS = " ".join(
     f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", 2, "n")
 )
@@ -49,6 +56,11 @@ _REASONS: tuple[tuple[str, Callable[[Arguments], Any], str], ...] = (
     ("special_log_ndtr special_erfcx", _always, "whose translation loses the tails that it exists for"),
     ("pad", _crops_and_repeats, "to crop and to repeat edges at once, on which ONNX Runtime fails at some sizes"),
     (_FOURIER_TRANSFORMS, _of_integers, "of integers, whose size leaves an error where PyTorch has none"),
+    (
+        "conv_transpose1d conv_transpose2d conv_transpose3d convolution",
+        _pads_past_the_stride,
+        "with an output padding of a whole stride or more, which ONNX Runtime 1.24 gets wrong",
+    ),
     ("logcumsumexp", _always, "whose translation loses all values that are far below the largest"),
     ("avg_pool2d avg_pool3d", lambda given: given["divisor_override"], "with a divisor, which the exporter ignores"),
     ("scaled_dot_product_attention", lambda given: given["dropout_p"], "with dropout, which draws random numbers"),

@@ -46,6 +46,16 @@ def _group_norm(x: torch.Tensor, groups: int, weight: Any = None, bias: Any = No
     return result if bias is None else result + bias.reshape(by_channel)
 
 
+def _layer_norm(x: torch.Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
+    axes = list(range(-len(shape), 0))
+    if not _may_be_long(x, axes):
+        return NotImplemented
+    centred = x - x.mean(axes, keepdim=True)
+    result = centred * torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias
+
+
 def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, _: Any, is_own: bool, *rest: Any) -> Any:
     """Lowers an instance norm to a group norm. `rest` is the momentum, epsilon and a flag for cuDNN."""
     return _group_norm(x, x.shape[1], weight, bias, rest[1]) if is_own and mean is None else NotImplemented
@@ -55,6 +65,7 @@ LOWERINGS: Lowerings = {
     **{op: _in_float64(op) for op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)},
     **{op: _in_float64(op) for op in (aten.cumsum.default, aten.var.correction)},
     aten.group_norm.default: _group_norm,
+    aten.layer_norm.default: _layer_norm,
     aten.instance_norm.default: _instance_norm,
     aten.linalg_vector_norm.default: _in_float64(aten.linalg_vector_norm.default, place_of_axes=1),
 }
