@@ -185,6 +185,10 @@ class Backend(abc.ABC):
         """Says why that release of Triton would not load a compiled file."""
         return ()
 
+    def why_release_differs(self, path: Path, release: Release) -> str | None:
+        """Says why that release's native backend would answer otherwise than a compiled file was proven to."""
+        return None
+
     def release_notes(self, built_with: Mapping[str, str], release: Release) -> Iterable[str]:
         """Says what the user must know of a file that is tied to the machine that built it."""
         return ()

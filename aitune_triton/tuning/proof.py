@@ -111,6 +111,8 @@ def _compile(
     compiled = run_in_child(backend.compile, job, seconds=COMPILE_SECONDS)
     for path in feeds[1:]:
         path.unlink()
+    reason = compiled.why_only_in_glue or backend.why_release_differs(compiled.path, target.release)
+    compiled = replace(compiled, why_only_in_glue=reason)
     for port in (*compiled.inputs, *compiled.outputs):
         if not compiled.why_only_in_glue and (problem := backend.rules.port_problem(port, target.release)):
             raise AttemptFailedError(f"Triton {target.release.name} would not load it: {port.name!r} {problem}")

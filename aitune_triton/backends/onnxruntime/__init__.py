@@ -12,6 +12,7 @@ from .rules import OnnxRuntimeRules
 _FUSION = Conversion("fp32 fused", FULL_PRECISION, f"{__name__}.fusion:fuse", f"{__name__}.fusion:is_worth_fusing")
 # Earlier releases lack inputs of MultiHeadAttention that the fusions use.
 _FIRST_WITH_FUSION = "25.08"
+_FIRST_WITH_RIGHT_POOLING = "25.03"
 
 
 class OnnxRuntime(Backend):
@@ -60,6 +61,16 @@ class OnnxRuntime(Backend):
         model = read_structure(path)
         versions = (("IR version", model.ir_version, release.ir_version), ("opset", opset_of(model), release.opset))
         yield from (f"its {what} is {version}, above {limit}" for what, version, limit in versions if version > limit)
+
+    def why_release_differs(self, path: Path, release: Release) -> str | None:
+        from ..onnx_files import all_nodes, read_structure
+
+        if release.name >= _FIRST_WITH_RIGHT_POOLING:
+            return None
+        for node in all_nodes(read_structure(path).graph):
+            if any(attribute.name == "ceil_mode" and attribute.i for attribute in node.attribute):
+                return f"before Triton {_FIRST_WITH_RIGHT_POOLING}, pooling with ceil_mode is wrong at some sizes"
+        return None
 
     def write_for_glue(self, graphs: Mapping[str, Path], folder: Path, device: str) -> None:
         from ...runtime.worker.bundle import SAVED_FILE
