@@ -64,7 +64,7 @@ class Choices:
         """Says why a model that is proven as an ensemble is served as a glue, whatever their speed."""
         if self.options.layout == Layout.AUTO and any(map(self.target.prefers_a_glue, self.tuning.files)):
             return "an ensemble could not pass over code that was compiled for another machine"
-        return None
+        return next(filter(None, (file.why_only_in_glue for file in self.tuning.files)), None)
 
     @property
     def rival_layout(self) -> ServingSettings | None:
@@ -139,7 +139,8 @@ class Choices:
         return moved if moved.in_process != best.in_process else None
 
     def _placed(self, settings: ServingSettings, in_process: tuple[str, ...]) -> ServingSettings:
-        return replace(settings, layout=Layout.GLUE if in_process else self.tuning.layout, in_process=in_process)
+        layout = Layout.GLUE if in_process or self.why_not_an_ensemble else self.tuning.layout
+        return replace(settings, layout=layout, in_process=in_process)
 
     def _movable(self) -> list[TunedModule]:
         modules, may_move = self.tuning.modules, self.target.may_run_in_glue

@@ -233,7 +233,8 @@ class ModuleTuner:
 
     def _tuned(self, graphs: Sequence[ExportedGraph], candidate: Candidate) -> TunedModule:
         proofs = [self._proof(graph, candidate) for graph in graphs]
-        if not self._goal.is_optional and (reason := proofs[0].graph.files[0].why_only_in_glue):
+        reason = next(filter(None, (file.why_only_in_glue for file in proofs[0].graph.files)), None)
+        if reason and not self._goal.is_optional:
             raise AttemptFailedError(f"it runs only in a glue, as {reason}")
         return TunedModule(
             self._recording.path,

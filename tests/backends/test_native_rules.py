@@ -1,11 +1,8 @@
 import pytest
-import torch
-from torch import nn
 
 from aitune_triton.backends.table import BACKENDS
 from aitune_triton.runtime.specs import Port
-from tests.support.commands import run
-from tests.support.modules import tuned
+from tests.support.commands import build, run, without_validation
 
 X, Y = Port("x", "float32", (-1, 4)), Port("y", "float32", (-1, -1))
 
@@ -53,8 +50,14 @@ def test_the_server_refuses_such_a_config_and_its_reason_is_shown(copy_of_double
     assert "TYPE_FP64" in outcome.said
 
 
-@pytest.mark.parametrize(("release", "is_a_triton_model"), [("25.02", False), ("25.03", True)])
-def test_pooling_that_an_old_release_gets_wrong_runs_in_the_glue(release, is_a_triton_model, tmp_path):
-    network = nn.Sequential(nn.Conv1d(1, 1, 1), nn.AvgPool1d(2, ceil_mode=True))
-    (module,) = tuned(network, [torch.rand(2, 1, 4)], tmp_path, triton_release=release).modules
-    assert (module.graphs[0].files[0].why_only_in_glue is None) == is_a_triton_model
+POOLING = """
+def load_model(): return nn.Sequential(nn.Conv1d(1, 1, 1), nn.AvgPool1d(2, ceil_mode=True))
+def sample_inputs(): return [torch.rand(2, 1, 4)]
+"""
+
+
+@pytest.mark.parametrize(("release", "is_in_the_glue"), [("25.02", True), ("25.03", False)])
+def test_pooling_that_an_old_release_gets_wrong_runs_in_the_glue(release, is_in_the_glue, tmp_path):
+    build(tmp_path, POOLING, f"--triton-release={release}", prepare=[without_validation]).ok()
+    configs = [path.read_text() for path in (tmp_path / "repo").glob("*/config.pbtxt")]
+    assert any('backend: "onnxruntime"' in config for config in configs) != is_in_the_glue
