@@ -103,7 +103,8 @@ def _written_out(call: Call, given: dict[str, Any], is_fused: bool) -> Node | No
         key, value, heads = shared
         query = call(aten.unflatten.int, query, 1, [heads, query.meta["val"].shape[1] // heads])
         mask = mask and _split_heads_of_mask(call, mask, heads)
-    scores = call(aten.matmul.default, call(aten.mul.Tensor, query, scale), call(aten.transpose.int, key, -2, -1))
+    query = call(aten.mul.Tensor, query, _factor_for(call, given["query"], scale))
+    scores = call(aten.matmul.default, query, call(aten.transpose.int, key, -2, -1))
     if given.get("is_causal"):
         scores = call(aten.add.Tensor, scores, _bias_of(call, _causal_mask(call, given["query"], given["key"])))
     elif mask is not None:
@@ -112,6 +113,18 @@ def _written_out(call: Call, given: dict[str, Any], is_fused: bool) -> Node | No
     if not is_fused:
         result = _zero_where_blind(call, result, mask)
     return call(aten.flatten.using_ints, result, 1, 2) if shared else result
+
+
+def _factor_for(call: Call, query: Node, scale: float) -> Node | float:
+    """Returns the scale of the queries: as a vector where there is a single one, as in a step of decoding.
+
+    ONNX Runtime would fold a number into the product, which then misses the kernel for one row and takes twice as long.
+    """
+    example = query.meta["val"]
+    *_, count, width = example.shape
+    if not (isinstance(count, int) and count == 1 and isinstance(width, int)):
+        return scale
+    return call(aten.full.default, [width], scale, dtype=example.dtype, device=example.device)
 
 
 def _zero_where_blind(call: Call, result: Node, mask: Node | None) -> Node:

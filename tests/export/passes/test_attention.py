@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from aitune_triton.backends.onnx_files import read_structure
+from aitune_triton.backends.onnxruntime.packing import write_packed
 from aitune_triton.runtime.graphs.guard import UnprovenError
 from benchmarks.operators.path import Exported
 from tests.support.modules import assert_graphs_answer, tuned
@@ -78,3 +79,14 @@ def test_layers_of_attention_on_finite_values_need_no_check(masking):
         return x
 
     assert not Exported(two_layers, torch.rand(2, 2, 3, 4)).checks.messages
+
+
+def test_a_single_query_keeps_its_scale_out_of_the_product(tmp_path):
+    """With a scale of its own, ONNX Runtime's product of one row is twice as slow."""
+    attend, query, keys = torch.nn.functional.scaled_dot_product_attention, torch.randn(2, 1, 4), torch.randn(2, 5, 4)
+    graph = Exported(lambda query, keys: attend(query, keys, keys), query, keys)
+    torch.testing.assert_close(graph(query, keys), attend(query, keys, keys))
+    (tmp_path / "model.onnx").write_bytes(graph.file_bytes)
+    write_packed(tmp_path / "model.onnx", tmp_path / "packed.onnx")
+    nodes = read_structure(tmp_path / "packed.onnx").graph.node
+    assert {attribute.f for node in nodes for attribute in node.attribute if attribute.name == "alpha"} == {1}
