@@ -90,7 +90,7 @@ WORKLOADS = {
         ("torch_compile",),
         lambda: gated_photos(photos()) if photos() else None,
     ),
-    "distilgpt2": Workload("text_generation", "prompt", lambda: lines(4, 12), True, ("torch_compile",)),
+    "distilgpt2": Workload("text_generation", "prompt", lambda: lines(4, 12), True),
 }
 
 
