@@ -24,7 +24,7 @@ def _clamp(x: torch.Tensor, min: Any = None, max: Any = None) -> Any:
     if not dtypes or functools.reduce(torch.promote_types, dtypes) != torch.int64:
         return NotImplemented
     for is_past, bound in bounds:
-        value, limit = promoted(x.long(), bound)
+        value, limit = promoted(x.long(), bound.long() if isinstance(bound, torch.Tensor) else bound)
         x = torch.where(is_past(value, limit), limit, value)
     return x
 

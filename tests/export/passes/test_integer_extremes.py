@@ -10,6 +10,7 @@ MISCOMPARING = {"Min", "Max", "Clip", "Sign", "Relu", "ReduceMin", "ReduceMax"}
 FUNCTIONS = {
     "clamp": lambda x: (x.clamp(-3, 7), x.clamp(min=0), x.clamp(max=x[:1]), x.clamp(5, 2), torch.relu(x)),
     "clamp to a size": lambda x: x.clamp(max=x.shape[1] - 1),
+    "bounds of two dtypes": lambda x: x[0, 1].clamp(x[0].int() * 0, x[1]),
     "of two": lambda x: (torch.maximum(x, x.flip(1)), torch.min(x, x.int()), x.sign()),
     "of all": lambda x: (x.max(), x.min(), x.amax((0, 1), keepdim=True)),
     "along an axis": lambda x: (*x.max(1), *x.min(0, keepdim=True), x.amin(-1)),
