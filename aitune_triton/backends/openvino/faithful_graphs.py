@@ -31,7 +31,8 @@ _LONGEST_NORM = 4096
 def require_faithful(path: Path) -> None:
     """Raises `AttemptFailedError` unless OpenVINO is known to compute all of a graph as PyTorch does."""
     graph = ShapeInferencePass(check_type=False, strict_mode=False)(ir.load(path)).model.graph
-    if others := sorted({node.op_type for node in graph} - _MOVING - _TESTING - _COMPUTING):
+    operators = {node.op_type for node in graph if not _finds_an_integer(node)}
+    if others := sorted(operators - _MOVING - _TESTING - _COMPUTING):
         raise AttemptFailedError(f"OpenVINO is not known to compute {', '.join(others)} as PyTorch does")
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         if value.dtype not in _DTYPES:
@@ -44,6 +45,11 @@ def require_faithful(path: Path) -> None:
         raise AttemptFailedError("it returns an empty constant, whose shape OpenVINO loses")
     _require_small_integers(graph)
     _require_no_hidden_nan(graph)
+
+
+def _finds_an_integer(node: ir.Node) -> bool:
+    """Tells whether a node finds the place of the least or greatest integer, as a lowered `amax` of integers does."""
+    return node.op_type in ("ArgMax", "ArgMin") and node.inputs[0] is not None and _is_integer(node.inputs[0])
 
 
 def _is_short(norm: ir.Node) -> bool:
