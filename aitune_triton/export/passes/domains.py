@@ -60,13 +60,11 @@ def _sampling_nearby(operator: Any) -> Callable[..., Any]:
     return sample
 
 
-def _check_shift(value: Any, places: Any) -> Any:
-    """Adds a check that a shift is by fewer places than there are bits. ONNX Runtime 1.24 takes the remainder."""
+def _stays_in_the_bits(value: Any, places: Any) -> Any:
+    """Tells whether a shift is by fewer places than there are bits. ONNX Runtime 1.24 takes the remainder."""
     value, given = promoted(value, places)
     bits = value.dtype.itemsize * 8
-    if not (isinstance(places, int) and 0 <= places < bits):
-        require((given >= 0) & (given < bits), "a shift by a negative number, or past all bits")
-    return NotImplemented
+    return (isinstance(places, int) and 0 <= places < bits) or _is_place_in(given, [bits])
 
 
 def _with_finite_result(operator: Any) -> Callable[..., Any]:
@@ -83,6 +81,7 @@ def _with_finite_result(operator: Any) -> Callable[..., Any]:
 _check_classes = _within(_are_classes, "a class that does not exist")
 _check_bags = _within(_are_bags, "bags that are out of order, or past the end of a table")
 _check_quantile = _within(lambda _, q, *rest: _is_fraction(q), "a quantile outside 0 to 1")
+_check_shift = _within(_stays_in_the_bits, "a shift by a negative number, or past all bits")
 _check_unpooling = _within(lambda _, places, sizes, *rest: _is_place_in(places, sizes), "an index past the end")
 
 LOWERINGS: Lowerings = {

@@ -35,12 +35,16 @@ def _in_float64(operator: Any, place_of_axes: int = 0) -> Callable[..., Any]:
     return lower
 
 
+def _standardized(x: torch.Tensor, axes: list[int], eps: float) -> torch.Tensor:
+    centred = x - x.mean(axes, keepdim=True)
+    return centred * torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)
+
+
 def _group_norm(x: torch.Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
     grouped = x.reshape(x.shape[0], groups, -1)
     if not _may_be_long(grouped, 2, _LONGEST_SAFE * _LANES):
         return NotImplemented
-    centred = grouped - grouped.mean(2, keepdim=True)
-    result = (centred * torch.rsqrt((centred * centred).mean(2, keepdim=True) + eps)).reshape(x.shape)
+    result = _standardized(grouped, [2], eps).reshape(x.shape)
     by_channel = (-1, *[1] * (x.ndim - 2))
     result = result if weight is None else result * weight.reshape(by_channel)
     return result if bias is None else result + bias.reshape(by_channel)
@@ -50,8 +54,7 @@ def _layer_norm(x: torch.Tensor, shape: Any, weight: Any = None, bias: Any = Non
     axes = list(range(-len(shape), 0))
     if not _may_be_long(x, axes):
         return NotImplemented
-    centred = x - x.mean(axes, keepdim=True)
-    result = centred * torch.rsqrt((centred * centred).mean(axes, keepdim=True) + eps)
+    result = _standardized(x, axes, eps)
     result = result if weight is None else result * weight
     return result if bias is None else result + bias
 
