@@ -168,7 +168,7 @@ class Arranger:
 
         def served(graph: TunedGraph, module: TunedModule) -> ServedGraph:
             steps = tuple(place(file, module) for file in graph.files)
-            return ServedGraph(graph.contract, steps, graph.joining, graph.chunking)
+            return ServedGraph(graph.contract, steps, graph.joining, graph.chunking, graph.lookahead)
 
         serving = replace(
             serving,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..runtime.specs import Adapter, Chunking, Contract, Joining, Needs, Port
+from ..runtime.specs import Adapter, Chunking, Contract, Joining, Lookahead, Needs, Port
 from ..runtime.values.named import Named
 from .options import Layout
 from .tolerance import Tolerance
@@ -81,6 +81,7 @@ class TunedGraph:
     notes: tuple[str, ...] = ()
     joining: Joining | None = None
     chunking: Chunking | None = None
+    lookahead: Lookahead | None = None
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,12 @@ TICKET = Port("ticket", "int64", (-1, 2))
 CACHE_ROOM, CACHE_RETURNED = "cache.room", "cache.returned"
 """Inputs with defaults, of a graph that reads a cache in place. See `backends/onnxruntime/cache_in_place.py`."""
 
+RESULTS_FROM = "results.from"
+"""Another, if the graph takes several tokens: the first of them that gets a result, by default the last.
+
+A call that gives it gets only the cache's new entries, as the tokens are guesses.
+"""
+
 APPENDS_KEY = "aitune.appends"
 """In such a graph's metadata, it maps each cache input to the output that is its longer version."""
 
@@ -289,6 +295,16 @@ class Chunking:
 
 
 @dataclass(frozen=True)
+class Lookahead:
+    """How the graph of a prompt's later chunks computes several decode steps at once."""
+
+    graph: int
+    """The place, among the module's graphs, of the one that takes those steps one by one."""
+    most: int
+    """The length up to which the two were shown to agree."""
+
+
+@dataclass(frozen=True)
 class ServedGraph:
     """A contract, and the models that compute it one after the other."""
 
@@ -296,6 +312,8 @@ class ServedGraph:
     steps: tuple[GraphModel, ...]
     joining: Joining | None = None
     chunking: Chunking | None = None
+    lookahead: Lookahead | None = None
+    """Only with `chunking`."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,10 @@ from ..records.tuning import TunedGraph, TunedModule
 from ..runtime.graphs.cache_outputs import cache_outputs_of
 from ..runtime.graphs.chunks import ChunkRunner
 from ..runtime.graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, chain, graph_inputs, input_name
-from ..runtime.specs import UNBOUNDED, Chunking, Contract
+from ..runtime.graphs.lookahead import LookaheadRunner
+from ..runtime.specs import UNBOUNDED, Chunking, Contract, Lookahead
 from .exported_graph import ExportedGraph
+from .lookahead_proof import find_step_graph, prove_lookahead
 from .made_up_chunks import MIN_LONG_PROMPT, ChunkGroup, PromptGraph, find_prompt_graph
 from .replay import as_array, open_file
 
@@ -37,13 +39,9 @@ def with_chunkings(tuned: TunedModule, exported: Sequence[ExportedGraph], target
             continue
         first = graphs[place := exported.index(prompt.graph)]
         try:
-            chunking = _prove(prompt, first, _place_of_later_graph(prompt, exported), tuned, target)
+            graphs[place] = _prove(prompt, first, exported, tuned, target)
         except AttemptFailedError as error:
             graphs[place] = replace(first, notes=(*first.notes, f"prompts run whole, with no prefix cache: {error}"))
-        else:
-            reach = "at any length" if chunking.most == UNBOUNDED else f"up to {chunking.most}"
-            sizes = f"{first.sizes}; in chunks and with the prefix cache {reach}"
-            graphs[place] = replace(first, chunking=chunking, sizes=sizes)
     return replace(tuned, graphs=tuple(graphs))
 
 
@@ -56,8 +54,11 @@ def _place_of_later_graph(prompt: PromptGraph, exported: Sequence[ExportedGraph]
     raise AttemptFailedError("no graph takes several tokens after a cache with an entry for each earlier one")
 
 
-def _prove(prompt: PromptGraph, first: TunedGraph, place: int, tuned: TunedModule, target: Target) -> Chunking:
-    later = tuned.graphs[place]
+def _prove(
+    prompt: PromptGraph, first: TunedGraph, exported: Sequence[ExportedGraph], tuned: TunedModule, target: Target
+) -> TunedGraph:
+    """Returns the first graph with its chunking, and with lookahead where that holds too."""
+    later = tuned.graphs[place := _place_of_later_graph(prompt, exported)]
     if tuned.mixes_rows:
         raise AttemptFailedError("dynamic quantisation makes each position depend on the others")
     if not _has_no_other_limits(later.contract, first.contract):
@@ -74,7 +75,17 @@ def _prove(prompt: PromptGraph, first: TunedGraph, place: int, tuned: TunedModul
     while most > MIN_LONG_PROMPT and not proof.holds(chunks, most):
         most //= 2
     has_no_limit = most == longest and not prompt.graph.may_read_whole_length
-    return replace(chunking, most=UNBOUNDED if has_no_limit else most)
+    sizes = f"{first.sizes}; in chunks and with the prefix cache {'at any length' if has_no_limit else f'up to {most}'}"
+    first = replace(first, chunking=replace(chunking, most=UNBOUNDED if has_no_limit else most), sizes=sizes)
+    try:
+        step = find_step_graph(exported, chunking)
+        run_step = chain([open_file(file, target) for file in tuned.graphs[step].files])
+        feed, whole = proof.last_proven
+        ahead = LookaheadRunner(chunking, later.contract, run_later)
+        prove_lookahead(ahead, (tuned.graphs[step].contract, run_step), feed, chunks.cache_in(whole), proof.agree)
+    except AttemptFailedError as error:
+        return replace(first, notes=(*first.notes, f"replies are generated without lookahead: {error}"))
+    return replace(first, lookahead=Lookahead(step, most), sizes=f"{sizes}, and with lookahead up to {most}")
 
 
 def _has_no_other_limits(later: Contract, first: Contract) -> bool:
@@ -93,6 +104,8 @@ class _Proof:
         self._contract = contract
         self._run = run
         self._tolerance = tolerance_for([precision])
+        self.last_proven: tuple[Tensors, Tensors] = {}, {}
+        """The last prompt for which chunks held, and its outputs."""
 
     def describe(self, place: int, later: Contract) -> Chunking:
         """Finds, from two short prompts, the axis along which the cache grows. No other output may grow."""
@@ -121,9 +134,16 @@ class _Proof:
         try:
             feed, whole = self._whole(length) or ({}, {})
             spans = ((0, 32), (32, 97), (length // 2 - 7, length // 2 + 21), (length - 3, length))
-            return bool(whole) and all(self._agrees(chunks, feed, whole, *span) for span in spans)
+            if not (whole and all(self._agrees(chunks, feed, whole, *span) for span in spans)):
+                return False
         except AttemptFailedError:  # Past the model's own limit.
             return False
+        self.last_proven = feed, whole
+        return True
+
+    def agree(self, expected: Tensors, actual: Tensors) -> bool:
+        arrays = [{name: as_array(outputs[name]) for name in expected} for outputs in (expected, actual)]
+        return compare(arrays[0], arrays[1], self._tolerance, inner=True).problem is None
 
     def _agrees(self, chunks: ChunkRunner, feed: Tensors, whole: Tensors, start: int, end: int) -> bool:
         axis, cache = chunks.chunking.axis, chunks.cache_in(whole)
@@ -133,8 +153,7 @@ class _Proof:
         expected = {name: tensor.narrow(axis, 0, end) for name, tensor in cache.items()}
         if end == feed[chunks.chunking.tokens[0]].shape[1]:
             expected = {name: tensor for name, tensor in whole.items() if name != CHECKS_HOLD}
-        arrays = [{name: as_array(outputs[name]) for name in expected} for outputs in (expected, actual)]
-        return compare(arrays[0], arrays[1], self._tolerance, inner=True).problem is None
+        return self.agree(expected, actual)
 
     def _whole(self, length: int) -> tuple[Tensors, Tensors] | None:
         """Returns a prompt and its outputs, or None if the graph does not take that length."""

@@ -44,7 +44,8 @@ def _serving(tuned, target):
 
     modules = {
         module.path: tuple(
-            ServedGraph(g.contract, tuple(map(step, g.files)), g.joining, g.chunking) for g in module.graphs
+            ServedGraph(g.contract, tuple(map(step, g.files)), g.joining, g.chunking, g.lookahead)
+            for g in module.graphs
         )
         for module in tuned.tuning.modules
     }

@@ -13,11 +13,10 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from ...runtime.specs import APPENDS_KEY, CACHE_RETURNED, CACHE_ROOM, UNBOUNDED
-from .node_writer import NodeWriter, constant_of, numbered, operator_of, rank_of, take_the_place_of
+from .node_writer import NodeWriter, constant_of, numbered, operator_of, optional_input, rank_of, take_the_place_of
 
 _POSITIONS = -2
 
@@ -57,7 +56,7 @@ def read_caches_in_place(model: ir.Model, cache_outputs: Collection[str]) -> boo
 
     model.metadata_props[APPENDS_KEY] = json.dumps({append.old.name: append.joined.name for append in appends})
     writer = NodeWriter(numbered("cache"))
-    room, returned = _optional_input(graph, CACHE_ROOM, 0), _optional_input(graph, CACHE_RETURNED, UNBOUNDED)
+    room, returned = optional_input(graph, CACHE_ROOM, 0), optional_input(graph, CACHE_RETURNED, UNBOUNDED)
     for append in appends:
         _leave_room_out_of_shapes(append.old, room, writer)
     length = writer.add("Sub", writer.add("Shape", appends[0].old, start=_POSITIONS, end=-1), room)
@@ -117,13 +116,6 @@ def _is_a_view(node: ir.Node) -> bool:
         return list(node.attributes.get_ints("perm", ())) == [*range(rank - 2), rank - 1, rank - 2]
     axes = constant_of(node.inputs[1]) if operator_of(node) == "Unsqueeze" else None
     return axes is not None and all(axis % rank < rank - 2 for axis in axes)
-
-
-def _optional_input(graph: ir.Graph, name: str, default: int) -> ir.Value:
-    value = ir.val(name, ir.DataType.INT64, [1], const_value=ir.tensor(np.array([default], np.int64), name=name))
-    graph.inputs.append(value)
-    graph.register_initializer(value)
-    return value
 
 
 def _leave_room_out_of_shapes(old: ir.Value, room: ir.Value, writer: NodeWriter) -> None:

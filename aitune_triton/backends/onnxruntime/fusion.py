@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from ...runtime.specs import CACHE_RETURNED, CACHE_ROOM
+from ...runtime.specs import CACHE_RETURNED, CACHE_ROOM, RESULTS_FROM
 from ..conversion import ConversionJob
 from ..onnx_files import all_nodes, read_structure, save_model
 
@@ -25,7 +25,7 @@ def fuse(job: ConversionJob) -> Path:
 
     model = ir.from_proto(onnx.load(job.source))
     # The optimiser would turn an input that has a default into a constant.
-    optional = [value for value in model.graph.inputs if value.name in (CACHE_ROOM, CACHE_RETURNED)]
+    optional = [value for value in model.graph.inputs if value.name in (CACHE_ROOM, CACHE_RETURNED, RESULTS_FROM)]
     defaults = [value.const_value for value in optional]
     for value in optional:
         model.graph.initializers.pop(str(value.name)).const_value = None

@@ -9,6 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from ..onnx_files import save_model
 from .blockwise_attention import run_attention_in_blocks
 from .cache_in_place import read_caches_in_place
+from .every_result import offer_every_result
 
 _MIN_OPSET = 18
 """From this one on, the operators that the rewrites read and write take their axes as inputs."""
@@ -20,6 +21,8 @@ def rewrite_for_long_sequences(path: Path, folder: Path, may_be_long: bool, cach
     if model.opset_imports.get("", 0) < _MIN_OPSET:
         return path
     has_cache = read_caches_in_place(model, cache_outputs)
+    if has_cache:
+        offer_every_result(model.graph, cache_outputs)
     has_blocks = may_be_long and run_attention_in_blocks(model.graph)
     if not (has_cache or has_blocks):
         return path

@@ -50,6 +50,13 @@ def numbered(prefix: str) -> Iterator[str]:
     return (f"{prefix}/{number}" for number in itertools.count())
 
 
+def optional_input(graph: ir.Graph, name: str, default: int) -> ir.Value:
+    value = ir.val(name, ir.DataType.INT64, [1], const_value=ir.tensor(np.array([default], np.int64), name=name))
+    graph.inputs.append(value)
+    graph.register_initializer(value)
+    return value
+
+
 def take_the_place_of(old: ir.Value, new: ir.Value) -> None:
     """Gives a new value the readers, the name and the type of an old one."""
     new.type, new.shape = old.type, old.shape

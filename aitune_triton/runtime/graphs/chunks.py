@@ -7,7 +7,7 @@ import torch
 from ..specs import Chunking, Contract
 from .finite import names_not_finite, read_flags
 from .guard import CHECKS_HOLD, Guard
-from .kv_cache import with_room
+from .kv_cache import names_by_shape, with_room
 from .tensors import Runner, Tensors
 
 
@@ -40,11 +40,11 @@ class ChunkRunner:
 
     def join(self, parts: Sequence[Tensors], final_length: int, device: torch.device) -> Tensors:
         """Joins consecutive parts of a cache, with room to grow where a graph can append in place."""
-        axis = self.chunking.axis
-
-        def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-            if device.type == "cpu" and tensors[0].dtype == torch.float32 and axis == tensors[0].ndim - 2:
-                return with_room(tensors, final_length)
-            return torch.cat([tensor.to(device) for tensor in tensors], axis)
-
-        return {name: joined([part[name] for part in parts]) for name in parts[0]}
+        axis, joined = self.chunking.axis, Tensors()
+        is_on_cpu = device.type == "cpu"
+        floats = [name for name, t in parts[0].items() if is_on_cpu and t.dtype == torch.float32 and axis == t.ndim - 2]
+        for names in names_by_shape(parts[0], floats):
+            layers = with_room([[part[name] for name in names] for part in parts], final_length)
+            joined.update(zip(names, layers, strict=True))
+        others = [name for name in parts[0] if name not in joined]
+        return joined | {name: torch.cat([part[name].to(device) for part in parts], axis) for name in others}

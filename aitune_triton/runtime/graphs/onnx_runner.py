@@ -6,7 +6,8 @@ from pathlib import Path
 import onnxruntime
 import torch
 
-from ..specs import APPENDS_KEY, CACHE_RETURNED, CACHE_ROOM
+from ..specs import APPENDS_KEY, RESULTS_FROM
+from ..values.wire import Arrays
 from .kv_cache import CacheAppender
 from .lent_weights import weights_among
 from .onnx_binding import BoundSession
@@ -42,17 +43,19 @@ class OnnxRunner:
         if stream or weights or any(port.dtype == "bfloat16" for port in (*inputs, *self.outputs)):
             self._bound = BoundSession(session, place, stream, weights)
         elif appends := session.get_modelmeta().custom_metadata_map.get(APPENDS_KEY):
-            self._appender = CacheAppender(json.loads(appends))
-            self._input_names += [CACHE_ROOM, CACHE_RETURNED]
+            may_look_ahead = any(value.name == RESULTS_FROM for value in session.get_overridable_initializers())
+            self._appender = CacheAppender(json.loads(appends), self._input_names, may_look_ahead)
 
     def __call__(self, feed: Tensors) -> Tensors:
         if self._bound:
             return self._bound(feed)
-        return self._appender.run(self._run, feed) if self._appender else self._run(feed)
+        if self._appender:
+            return self._appender.run(self._run, feed)
+        outputs = self._run({name: as_numpy(feed[name]) for name in self._input_names})
+        return {name: torch.from_numpy(array) for name, array in outputs.items()}
 
-    def _run(self, feed: Tensors) -> Tensors:
-        arrays = self._session.run(self._output_names, {name: as_numpy(feed[name]) for name in self._input_names})
-        return dict(zip(self._output_names, map(torch.from_numpy, arrays), strict=True))
+    def _run(self, feed: Arrays) -> Arrays:
+        return dict(zip(self._output_names, self._session.run(self._output_names, feed), strict=True))
 
 
 def _seems_to_append(path: Path) -> bool:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from ..graphs.cache_outputs import cache_outputs_of
-from ..graphs.finite import is_known, note_as_finite, read_flags
+from ..graphs.finite import read_flags
 from ..graphs.guard import CHECKS_HOLD, Guard, Runner, Tensors, input_name
-from ..graphs.kv_cache import is_in_a_buffer, new_cache
-from ..graphs.tensors import as_numpy
 from ..specs import Contract, Length, Mask
 from .batch_costs import BatchCosts
+from .batch_layout import BatchLayout, size_of
 
 _Axis = tuple[int, int]
 """The index of a tensor among those of a contract, and one of its axes."""
@@ -101,37 +100,22 @@ class Batcher:
 
     def run(self, feeds: Sequence[Tensors]) -> list[Tensors] | None:
         """Returns the outputs for each feed, or None if the graph does not take them together."""
-        widths = [max(_size_of(length, feed) for feed in feeds) for length in self._lengths]
-        parts, start = [], 0
-        for feed in feeds:
-            gaps = [width - _size_of(length, feed) for length, width in zip(self._lengths, widths, strict=True)]
-            parts.append(_Part(slice(start, start + len(feed[self._names[0]])), self._lengths, gaps))
-            start = parts[-1].rows.stop
-        joined = feeds[0] | {name: _join(name, [feed[name] for feed in feeds], parts) for name in self._names}
+        layout = BatchLayout(feeds, self._names, self._lengths)
+        joined = feeds[0] | layout.join()
         if not self.takes(joined):
             return None
         outputs = self._runner(joined)
         flags = [outputs[CHECKS_HOLD]] if CHECKS_HOLD in outputs else []
         for length in self._lengths:
             # A mask on a GPU is looked at only now, when there is a wait anyway.
-            padded = [name for name in length.masks if any(name in part.gaps for part in parts)]
+            padded = [name for name in length.masks if layout.is_padded(name)]
             flags += [_shows_something(joined[name]) for name in padded if not joined[name].is_cpu]
         if not read_flags(flags, outputs.values()):
             return None
-        return [{name: self._own_part(name, tensor, part) for name, tensor in outputs.items()} for part in parts]
-
-    def _own_part(self, name: str, tensor: torch.Tensor, part: "_Part") -> torch.Tensor:
-        """Returns a tensor of its own, as a request gets alone. A cache stays a view, for the next step to reuse."""
-        view = tensor[part.index(name)]
-        if name in self._cache_outputs:
-            return view
-        copy = view.clone(memory_format=torch.contiguous_format)
-        if not copy.is_cpu and is_known(tensor):
-            note_as_finite(copy)
-        return copy
+        return layout.split(outputs, self._cache_outputs)
 
     def _rows_and_width(self, feed: Tensors) -> tuple[int, int]:
-        return feed[self._names[0]].shape[0], 1 + sum(_size_of(length, feed) for length in self._lengths)
+        return feed[self._names[0]].shape[0], 1 + sum(size_of(length, feed) for length in self._lengths)
 
 
 def _unread_axes_tied_to(names: Sequence[str], contract: Contract) -> dict[_Axis, _Axis]:
@@ -154,58 +138,3 @@ def has_an_empty_row(mask: torch.Tensor) -> bool:
 def _shows_something(mask: torch.Tensor) -> torch.Tensor:
     """Returns, for each row of a mask, whether it leaves any position visible."""
     return mask.reshape(len(mask), -1).any(1).bool()
-
-
-def _size_of(length: Length, feed: Tensors) -> int:
-    name, axis = length.inputs[0]
-    return feed[name].shape[axis]
-
-
-class _Part:
-    """Where one request's part of a batched tensor is."""
-
-    def __init__(self, rows: slice, lengths: Sequence[Length], gaps: Sequence[int]) -> None:
-        self.rows = rows
-        self.gaps: dict[str, dict[int, tuple[int, bool]]] = {}
-        for length, gap in zip(lengths, gaps, strict=True):
-            if gap:
-                for name, axis in (*length.inputs, *length.outputs):
-                    self.gaps.setdefault(name, {})[axis] = gap, length.is_padded_at_end
-
-    def index(self, name: str) -> tuple[slice, ...]:
-        gaps = self.gaps.get(name, {})
-        index = [self.rows, *[slice(None)] * max(gaps, default=0)]
-        for axis, (gap, is_at_end) in gaps.items():
-            index[axis] = slice(-gap) if is_at_end else slice(gap, None)
-        return tuple(index)
-
-
-def _start_of_base(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
-    """Returns the part with this shape of the floats that a tensor is a view of. A cache's buffer has room after it."""
-    base = tensor._base
-    if base is None or not base.is_floating_point() or base.ndim != len(shape) or len(base) != shape[0]:
-        return None
-    whole = base[tuple(map(slice, shape))]
-    return whole if list(whole.shape) == list(shape) else None
-
-
-def _join(name: str, tensors: Sequence[torch.Tensor], parts: Sequence[_Part]) -> torch.Tensor:
-    shape = [parts[-1].rows.stop, *tensors[0].shape[1:]]
-    for axis, (gap, _) in parts[0].gaps.get(name, {}).items():
-        shape[axis] += gap
-    # A cache that the last step left in one piece. The build showed that floats in the padding do not count.
-    if (whole := _start_of_base(tensors[0], shape)) is not None:
-        pairs = zip(tensors, parts, strict=True)
-        if all(tensor.is_set_to(whole[part.index(name)]) for tensor, part in pairs):
-            return whole
-    if any(map(is_in_a_buffer, tensors)):  # Or the graph's runner would copy it once more, to get room.
-        whole, array = new_cache(shape)
-        for tensor, part in zip(tensors, parts, strict=True):
-            array[part.index(name)] = as_numpy(tensor)
-        return whole
-    if not any(name in part.gaps for part in parts):
-        return torch.cat(list(tensors))
-    whole = tensors[0].new_zeros(shape)
-    for tensor, part in zip(tensors, parts, strict=True):
-        whole[part.index(name)] = tensor
-    return whole

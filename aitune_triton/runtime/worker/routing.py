@@ -14,12 +14,13 @@ from ..graphs.chunks import ChunkRunner
 from ..graphs.guard import Runner, Tensors, chain
 from ..graphs.hardware import why_unmet
 from ..graphs.lent_weights import lending
+from ..graphs.lookahead import LookaheadRunner
 from ..graphs.proxy import Proxy
 from ..graphs.run_step import WHOLE_RUN, through_run_step
 from ..graphs.stand_in import ForwardStandIn
 from ..graphs.stateful_step import StatefulStep
 from ..pipeline import Pipeline
-from ..specs import Chunking, GraphModel, Joining, ServedGraph, Serving
+from ..specs import Chunking, GraphModel, Joining, Lookahead, Reads, ServedGraph, Serving
 from ..state.frozen import FrozenState
 from ..values.merging import in_pieces
 from .batching import Batcher, inputs_of, with_masks
@@ -27,11 +28,12 @@ from .cache_budget import CacheBudget
 from .prompts import Prompts
 from .relay_link import RelayLink
 from .remote_graph import remote_graph
-from .tally import Metric
+from .replies import Replies
+from .tally import Metric, Tally
 from .tasks import GraphCall
 from .turns import Turns
 
-_Link = TypeVar("_Link", Joining, Chunking)
+_Link = TypeVar("_Link", Joining, Chunking, Lookahead)
 
 
 def route_modules(
@@ -62,11 +64,11 @@ def route_modules(
 
     for path, proven in serving.modules.items():
         log = _ModuleLog(path or "(root)", link, turns)
-        graphs = _for_this_machine(proven, serving.device, log.on_unfit)
+        graphs = _with_shared_reads(_for_this_machine(proven, serving.device, log.on_unfit))
         with lending(modules[path] if lends_weights else None):
             opened = [chain(list(map(open_step, graph.steps))) for graph in graphs]
         scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened)
-        routes = [(graph.contract, scheduled.make_runner(index)) for index, graph in enumerate(graphs)]
+        routes = list(zip((graph.contract for graph in graphs), scheduled.make_runners(link.tally), strict=True))
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
     in_graphs = {member for path in serving.modules for member in modules[path].modules()}
     for each in found.values():
@@ -132,7 +134,20 @@ def _for_this_machine(
     def renumbered(link: _Link | None) -> _Link | None:
         return replace(link, graph=list(kept).index(link.graph)) if link and link.graph in kept else None
 
-    return [replace(g, joining=renumbered(g.joining), chunking=renumbered(g.chunking)) for g in kept.values()]
+    return [
+        replace(g, joining=renumbered(g.joining), chunking=renumbered(g.chunking), lookahead=renumbered(g.lookahead))
+        for g in kept.values()
+    ]
+
+
+def _with_shared_reads(graphs: Sequence[ServedGraph]) -> list[ServedGraph]:
+    """Lets the graphs that froze the same values follow each other's names too, so that one check serves them all."""
+
+    def widened(own: Reads) -> Reads:
+        alike = [g.contract.reads for g in graphs if replace(g.contract.reads, names=own.names) == own]
+        return replace(own, names=tuple(sorted({name for reads in alike for name in reads.names})))
+
+    return [replace(graph, contract=replace(graph.contract, reads=widened(graph.contract.reads))) for graph in graphs]
 
 
 class _ScheduledGraphs:
@@ -157,8 +172,22 @@ class _ScheduledGraphs:
             if (joining := graph.joining) and joining.graph == index
         }
 
-    def make_runner(self, index: int) -> Runner:
-        """Returns what the proxy calls for one graph. It cuts a long prompt into chunks, and many rows into pieces."""
+    def make_runners(self, tally: Tally) -> list[Runner]:
+        """Returns what the proxy calls for each graph."""
+        runners = list(map(self._make_runner, range(len(self._graphs))))
+        for index, graph in enumerate(self._graphs):
+            if not (graph.chunking and graph.lookahead):
+                continue
+            step, later = graph.lookahead.graph, graph.chunking.graph
+            if self._graphs[later].steps[0].file:  # A Triton model gives the last position's result only.
+                ahead = LookaheadRunner(graph.chunking, self._graphs[later].contract, self._runners[later])
+                replies = Replies(self._turns, tally, ahead, graph.lookahead.most, self._further_state(step, later))
+                runners[index] = replies.around_prompts(runners[index])
+                runners[step] = replies.around_steps(runners[step])
+        return runners
+
+    def _make_runner(self, index: int) -> Runner:
+        """Returns a runner that cuts a long prompt into chunks, and many rows into pieces."""
         graph, (names, max_rows), prepare = self._graphs[index], self._rows_of(index), None
         if joining := graph.joining:
             batcher, state = self._batchers[joining.graph], self._further_state(index, joining.graph)

@@ -16,6 +16,7 @@ class Metric(Named):
     REFUSALS = "aitune_refusals_total"
     MERGED_CALLS = "aitune_merged_calls_total"
     PROMPT_TOKENS = "aitune_prompt_tokens_total"
+    GUESSES = "aitune_guessed_tokens_total"
     LOST_WORKERS = "aitune_lost_workers_total"
     SEQUENCES = "aitune_sequences_total"
 
@@ -25,6 +26,7 @@ DESCRIPTIONS = {
     Metric.REFUSALS: "Refused requests, by what refused them",
     Metric.MERGED_CALLS: "Calls that served several requests, by their number rounded up to a power of two",
     Metric.PROMPT_TOKENS: "Tokens of prompts, by whether a graph computed them or the prefix cache had them",
+    Metric.GUESSES: "Tokens that lookahead computed, and those of them that a step then used",
     Metric.LOST_WORKERS: "Worker processes that died or hung",
     Metric.SEQUENCES: "Sequences, by whether they started, ended, expired or were lost with a worker",
 }

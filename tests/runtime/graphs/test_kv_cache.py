@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,15 +12,20 @@ from aitune_triton.runtime.graphs.kv_cache import CacheAppender, with_room
 from aitune_triton.runtime.specs import CACHE_ROOM
 
 
+def steps(layers, value):
+    """Appends one entry to each layer, and checks that the graph was given the cache, with any room after it."""
+    feed = {str(number): layer for number, layer in enumerate(layers)}
+
+    def graph(arrays):
+        for name, layer in feed.items():
+            np.testing.assert_array_equal(arrays[name][:, : arrays[name].shape[1] - arrays[CACHE_ROOM].item()], layer)
+        return {f"{name} longer": np.full((len(t), 1, t.shape[2]), float(value), "f") for name, t in feed.items()}
+
+    return list(CacheAppender({name: f"{name} longer" for name in feed}, list(feed)).run(graph, feed).values())
+
+
 def step(cache, value):
-    """Appends one entry, and checks that the graph was given the cache, with any room after it."""
-
-    def graph(feed):
-        given = feed["old"]
-        assert torch.equal(given[:, : given.shape[1] - feed[CACHE_ROOM].item()], cache)
-        return {"longer": torch.full((len(cache), 1, 2), float(value))}
-
-    return CacheAppender({"old": "longer"}).run(graph, {"old": cache})["longer"]
+    return steps([cache], value)[0]
 
 
 def entries(cache):
@@ -43,9 +49,19 @@ def test_a_fork_a_crop_and_some_rows_leave_the_other_views_as_they_are():
     assert list(map(entries, [first, *others])) == [[0, 1, 2], [0, 1, 3], [0, 4], [1, 2, 5], [0, 1, 2, 6]]
 
 
+def test_layers_of_one_shape_share_a_buffer_and_a_change_to_one_moves_them_all():
+    wide, narrow = [torch.full((1, 1, 4), number) for number in (1.0, 2.0)], torch.zeros(1, 1, 2)
+    first = steps([wide[0], narrow, wide[1]], 5)
+    assert first[0]._base is first[2]._base is not first[1]._base
+    swapped, replaced = steps(first[::-1], 6), steps([first[0], first[1], -first[2]], 7)
+    second = steps(first, 8)
+    assert second[2].data_ptr() == first[2].data_ptr()
+    assert [entries(layers[2]) for layers in (swapped, replaced, second)] == [[1, 5, 6], [-2, -5, 7], [2, 5, 8]]
+
+
 def test_several_parts_go_after_a_cache_in_its_own_buffer():
-    start = with_room([torch.zeros(1, 1, 2)], final_length=100)
-    joined = with_room([start, torch.ones(1, 40, 2), torch.full((1, 50, 2), 2.0)])
+    (start,) = with_room([[torch.zeros(1, 1, 2)]], final_length=100)
+    (joined,) = with_room([[start], [torch.ones(1, 40, 2)], [torch.full((1, 50, 2), 2.0)]])
     assert (joined.data_ptr(), entries(joined)) == (start.data_ptr(), [0] + [1] * 40 + [2] * 50)
 
 
