@@ -30,7 +30,7 @@ class Doubling:
     """A graph that doubles its rows, and notes how many each call had."""
 
     def __init__(self):
-        self.rows = []
+        self.rows, self.rows_in_lanes = [], []
 
     def __call__(self, feed):
         self.rows.append(len(feed["x"]))
@@ -41,18 +41,22 @@ class Doubling:
     def choose(self, feeds):
         return list(range(len(feeds))), False
 
-    def run(self, feeds):
+    def fits_a_lane(self, feeds):
+        return True
+
+    def run(self, feeds, is_in_a_lane):
+        self.rows_in_lanes += [len(feeds)] * is_in_a_lane
         doubled = self({"x": torch.cat([feed["x"] for feed in feeds])})["y"]
         return [{"y": part} for part in doubled.split([len(feed["x"]) for feed in feeds])]
 
-    def observe(self, feeds, started_at):
+    def observe(self, feeds, started_at, is_in_a_lane):
         pass
 
 
 class Worker:
     """Each request is one text, `word`, and each answer is one too. It stands where the relay would."""
 
-    def __init__(self, model, steps, time_limit, max_in_flight, batch_requests, **interface):
+    def __init__(self, model, steps, time_limit, max_in_flight, batch_requests, cores=1, **interface):
         self.tally, self.graph, self.board = Tally(), Doubling(), Board.create(SLOTS)
         self.is_to_be_replaced = threading.Event()
         self.turns = Turns(self, self.board, time_limit)
@@ -67,7 +71,7 @@ class Worker:
         )
         pipeline.seed_own_generators = usual.seed_generators
         glue = Glue(pipeline, interface, self.turns.send_response, batch_requests, self.sequences)
-        self.turns.open(glue, Isolation(usual), max_in_flight, batch_requests)
+        self.turns.open(glue, Isolation(usual), max_in_flight, batch_requests, cores=cores)
 
     def double(self, x):
         """Calls the graph, as a tuned module does."""

@@ -27,7 +27,7 @@ _SUMMED = (torch.float32, torch.float16, torch.bfloat16)
 
 def note_as_finite(tensor: torch.Tensor, note: object = True) -> None:
     """Spares a tensor and its views further checks, until something writes to it."""
-    if not (tensor.is_inference() or is_known(tensor)):  # The former do not count their changes.
+    if not (is_known(tensor) or tensor.is_inference()):  # The latter do not count their changes.
         key = id(tensor)
         _records[key] = _Record(weakref.ref(tensor, lambda _: _records.pop(key, None)), tensor._version, note)
 
@@ -43,7 +43,7 @@ def names_not_finite(tensors: Tensors) -> list[str]:
     names: list[str] = []
     flags: Tensors = {}
     for name, tensor in tensors.items():
-        if not tensor.is_floating_point() or is_known(tensor):
+        if is_known(tensor) or not tensor.is_floating_point():
             continue
         if not tensor.is_cpu or tensor.dtype == torch.bfloat16:
             flags[name] = tensor.isfinite().all()
@@ -94,4 +94,5 @@ def is_known(tensor: torch.Tensor) -> bool:
     """Tells whether a tensor, or the one that it is a view of, has passed its check and not changed since."""
     if not _records:
         return False
-    return note_of(tensor) is not None or (tensor._base is not None and note_of(tensor._base) is not None)
+    base = tensor._base
+    return (base is not None and note_of(base) is not None) or note_of(tensor) is not None

@@ -43,6 +43,7 @@ def chain(runners: Sequence[Runner]) -> Runner:
     return runners[0] if len(runners) == 1 else run
 
 
+@functools.cache  # A new string would be hashed anew, for each tensor of a cache at each step.
 def input_name(path: str) -> str:
     return f"input.{path}"
 
@@ -120,9 +121,13 @@ class Guard:
 
     def feed(self, call: Flattener) -> Tensors:
         """Checks a call of this contract's signature, and returns the graph's inputs."""
-        contract = self.contract
         if not self.takes(sizes := sizes_of(call)):
             raise UnprovenError(self.why_not_taken(sizes))
+        return self.feed_of_taken(call)
+
+    def feed_of_taken(self, call: Flattener) -> Tensors:
+        """Checks the values of a call whose sizes it takes, and returns the graph's inputs."""
+        contract = self.contract
         for index, limit in contract.index_limits:
             if not call.tensors[index].is_cpu:  # It would take a wait, so there the graph checks this itself.
                 continue

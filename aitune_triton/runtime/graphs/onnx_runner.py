@@ -20,6 +20,9 @@ _METADATA_BYTES = 1 << 20
 class OnnxRunner:
     """Runs one file. On a GPU, its inputs and outputs stay there; on a CPU, it appends to a KV cache in place."""
 
+    maps_weights = True
+    """So opening a glue's graph twice takes little more memory."""
+
     def __init__(self, path: Path, device: str = "cpu", threads: int = 0) -> None:
         options = onnxruntime.SessionOptions()
         # Threads that spin on after a run would take the cores from whatever runs next.

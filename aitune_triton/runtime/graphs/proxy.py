@@ -72,10 +72,8 @@ class Proxy(ForwardStandIn):
         if tuple(arguments) not in self._names:  # Known before any of them is taken apart.
             raise UnprovenError(_OTHER_STRUCTURE)
         call = flatten_call(arguments, self._classes, self._unread)
-        if call.signature not in self._routes:
-            raise UnprovenError(_OTHER_STRUCTURE)
         guard, runner = self._route_for(call.signature, sizes_of(call.parts))
-        feed = guard.feed(call.parts)
+        feed = guard.feed_of_taken(call.parts)
         try:
             outputs = runner(feed)
         except RefusedError:
@@ -89,7 +87,8 @@ class Proxy(ForwardStandIn):
 
     def _route_for(self, signature: Node, sizes: Sizes) -> tuple[Guard, Runner]:
         """Finds a graph that takes these sizes, and that was traced in the module's present state."""
-        routes = self._routes[signature]
+        if not (routes := self._routes.get(signature)):
+            raise UnprovenError(_OTHER_STRUCTURE)
         fitting = [route for route in routes if route[0].takes(sizes)]
         if not fitting:
             raise UnprovenError(routes[0][0].why_not_taken(sizes))

@@ -95,8 +95,9 @@ def unread_arguments(signature: Node) -> set[UnreadArgument]:
 def _describe(tensor: torch.Tensor, path: str) -> Node:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         raise NotFlattenableError(f"{path!r} is not a plain dense tensor; pass one")
+    device = "cpu" if tensor.is_cpu else tensor.device.type  # Asking for the device makes an object.
     # Triton cannot declare an empty axis, so an empty tensor is part of the structure.
-    return (dtype_name(tensor.dtype), tensor.device.type, tensor.ndim if tensor.numel() else tuple(tensor.shape))
+    return (dtype_name(tensor.dtype), device, tensor.ndim if tensor.numel() else tuple(tensor.shape))
 
 
 def rebuild_call(

@@ -80,6 +80,10 @@ class Flattener:
             return ("constant", value)
         if cls in _NUMBERS:
             return self.visit_number(value, path)
+        if cls is torch.dtype:
+            return ("dtype", dtype_name(value))
+        if cls is torch.device:
+            return ("device", str(value))
         if is_stand_in(value):
             return self.visit_stand_in(value, path)
         if id(value) in self._seen:
@@ -101,10 +105,6 @@ class Flattener:
             return ("enum", self.classes.add(cls), value.name)
         if isinstance(value, type):
             return ("class", self.classes.add(value))
-        if cls is torch.dtype:
-            return ("dtype", dtype_name(value))
-        if cls is torch.device:
-            return ("device", str(value))
         if cls is slice:
             return ("slice", self._visit_items((value.start, value.stop, value.step), path))
         is_plain = cls.__new__ in _PLAIN_CONSTRUCTORS and not cls.__flags__ & _NO_CONSTRUCTOR_FLAG
@@ -182,6 +182,8 @@ class Builder:
                 return self._tensors[index]
             case ("constant", value):
                 return value
+            case ("device", name):
+                return torch.device(name)
             case ("number", index):
                 return self._numbers[index]
             case ("item", index):
@@ -205,8 +207,6 @@ class Builder:
                 return self._classes.find(name)
             case ("dtype", name):
                 return getattr(torch, name)
-            case ("device", name):
-                return torch.device(name)
             case ("slice", parts):
                 return slice(*map(self.build, parts))
         raise ValueError(f"unknown node {node[0]!r}")

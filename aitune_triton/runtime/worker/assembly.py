@@ -12,7 +12,7 @@ from .ensemble_steps import Postprocess, Preprocess
 from .glue import Glue
 from .isolation import Isolation
 from .relay_link import RelayLink
-from .routing import route_modules
+from .routing import cores_of, route_modules
 from .sequences import Sequences
 from .turns import RequestHandler, Turns
 from .usual_state import make_first_call, take_snapshot
@@ -75,5 +75,5 @@ def assemble(
     if max_in_flight > 1 and usual.shared_resource:
         link.log_warning(f"requests run one after the other, as all of them would use {usual.shared_resource!r}")
         max_in_flight = 1
-    turns.open(handler, Isolation(usual), max_in_flight, serving.batch_requests, budget.requests)
+    turns.open(handler, Isolation(usual), max_in_flight, serving.batch_requests, budget.requests, cores_of(serving))
     return Runtime(turns, link, sequences)

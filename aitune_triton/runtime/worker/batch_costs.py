@@ -45,6 +45,13 @@ class BatchCosts:
             end = best[end][1]
         return groups
 
+    def predicted_seconds(self, size: int) -> float | None:
+        """Returns None while size seems to cost nothing."""
+        if (fixed := self._fixed_cost()) is None:
+            return None
+        calls, sizes, seconds, _, _ = self._sums
+        return (fixed + size) * seconds / (fixed * calls + sizes)
+
     def _fixed_cost(self) -> float | None:
         """Returns the size that would take as long as the fixed part, or None while size seems to cost nothing."""
         calls, sizes, seconds, squares, products = self._sums

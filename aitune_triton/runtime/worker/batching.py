@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,10 @@ from .batch_layout import BatchLayout, size_of
 
 _Axis = tuple[int, int]
 """The index of a tensor among those of a contract, and one of its axes."""
+_MIN_LANE_SECONDS = 0.001
+"""A shorter call is cheap beside the Python around it, of which a large batch saves more."""
+_MAX_LANE_SECONDS = 0.1
+"""A longer batch gets all cores. Should the load end meanwhile, its requests would wait beside idle ones."""
 _EQUALITY = re.compile(r"shape\[(\d+)\]\[(\d+)\] == shape\[(\d+)\]\[(\d+)\]")
 
 
@@ -36,10 +40,18 @@ def with_masks(feed: Tensors, masks: Sequence[Mask]) -> Tensors:
     return feed | {mask.name: ones(mask) for mask in masks}
 
 
+class Lane(NamedTuple):
+    """A runner with one thread, of a graph that otherwise has this many `cores`."""
+
+    runner: Runner
+    cores: int
+
+
 class Batcher:
     """Batches calls for one graph, whose rows are independent.
 
-    `names` are the inputs that it reads row by row, and `numbers` those that hold one value for all rows.
+    `names` are the inputs that it reads row by row, and `numbers` those that hold one value for all rows. `lane` is
+    the same graph on a single core.
     """
 
     def __init__(
@@ -50,7 +62,9 @@ class Batcher:
         max_rows: int,
         lengths: Sequence[Length],
         numbers: Sequence[str] = (),
+        lane: Lane | None = None,
     ) -> None:
+        self._lane = lane
         self._numbers = numbers
         self._runner = runner
         self._guard = Guard(contract)
@@ -80,11 +94,16 @@ class Batcher:
         places = next(group for group in self._costs.cheapest_groups(shapes, self._max_rows) if 0 in group)
         return places, sum(shapes[place][0] for place in places) >= self._max_rows
 
-    def observe(self, feeds: Sequence[Tensors], started_at: float) -> None:
+    def fits_a_lane(self, feeds: Sequence[Tensors]) -> bool:
+        if self._lane is None or (seconds := self._costs.predicted_seconds(self._padded_size(feeds))) is None:
+            return False
+        return _MIN_LANE_SECONDS < seconds * self._lane.cores < _MAX_LANE_SECONDS
+
+    def observe(self, feeds: Sequence[Tensors], started_at: float, is_in_a_lane: bool) -> None:
         """Notes how long a batch took. Not so with a cache, where reading the weights outweighs any padding."""
         if self._lengths and not self._cache_outputs:
-            rows, widths = zip(*map(self._rows_and_width, feeds), strict=True)
-            self._costs.observe(sum(rows) * max(widths), time.monotonic() - started_at)
+            slowdown = self._lane.cores if self._lane and is_in_a_lane else 1
+            self._costs.observe(self._padded_size(feeds), (time.monotonic() - started_at) / slowdown)
 
     def takes(self, feed: Tensors) -> bool:
         """Tells whether the graph's contract holds for a feed's sizes.
@@ -98,13 +117,13 @@ class Batcher:
             sizes[unread][axis] = sizes[read][its_axis]
         return self._guard.takes(sizes)
 
-    def run(self, feeds: Sequence[Tensors]) -> list[Tensors] | None:
+    def run(self, feeds: Sequence[Tensors], is_in_a_lane: bool = False) -> list[Tensors] | None:
         """Returns the outputs for each feed, or None if the graph does not take them together."""
         layout = BatchLayout(feeds, self._names, self._lengths)
         joined = feeds[0] | layout.join()
         if not self.takes(joined):
             return None
-        outputs = self._runner(joined)
+        outputs = (self._lane.runner if self._lane and is_in_a_lane else self._runner)(joined)
         flags = [outputs[CHECKS_HOLD]] if CHECKS_HOLD in outputs else []
         for length in self._lengths:
             # A mask on a GPU is looked at only now, when there is a wait anyway.
@@ -113,6 +132,10 @@ class Batcher:
         if not read_flags(flags, outputs.values()):
             return None
         return layout.split(outputs, self._cache_outputs)
+
+    def _padded_size(self, feeds: Sequence[Tensors]) -> int:
+        rows, widths = zip(*map(self._rows_and_width, feeds), strict=True)
+        return int(sum(rows) * max(widths))
 
     def _rows_and_width(self, feed: Tensors) -> tuple[int, int]:
         return feed[self._names[0]].shape[0], 1 + sum(size_of(length, feed) for length in self._lengths)

@@ -1,15 +1,17 @@
 """Sends each tuned module's calls to its graphs: other Triton models, or files that run in this process."""
 
 import functools
+import os
 import pkgutil
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from ..graphs.cache_outputs import cache_outputs_of
 from ..graphs.chunks import ChunkRunner
 from ..graphs.guard import Runner, Tensors, chain
 from ..graphs.hardware import why_unmet
@@ -23,7 +25,7 @@ from ..pipeline import Pipeline
 from ..specs import Chunking, GraphModel, Joining, Lookahead, Reads, ServedGraph, Serving
 from ..state.frozen import FrozenState
 from ..values.merging import in_pieces
-from .batching import Batcher, inputs_of, with_masks
+from .batching import Batcher, Lane, inputs_of, with_masks
 from .cache_budget import CacheBudget
 from .prompts import Prompts
 from .relay_link import RelayLink
@@ -34,6 +36,8 @@ from .tasks import GraphCall
 from .turns import Turns
 
 _Link = TypeVar("_Link", Joining, Chunking, Lookahead)
+_MAX_BYTES_FOR_LANES = 256 << 20
+"""Each lane reads all the weights, so with more of them the lanes would wait for memory."""
 
 
 def route_modules(
@@ -56,18 +60,22 @@ def route_modules(
     modules |= steps
     prompts = Prompts(turns, budget, link.tally)
 
-    def open_step(step: GraphModel) -> Runner:
+    def open_step(step: GraphModel, threads: int = serving.graph_threads) -> Runner:
         if step.file is None or step.runner is None:
             return remote_graph(step, link)
-        opened: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, serving.graph_threads)
+        opened: Runner = pkgutil.resolve_name(step.runner)(folder / step.file, serving.device, threads)
         return opened
+
+    def open_lane(graph: ServedGraph) -> Lane:
+        return Lane(chain([open_step(step, threads=1) for step in graph.steps]), cores_of(serving))
 
     for path, proven in serving.modules.items():
         log = _ModuleLog(path or "(root)", link, turns)
         graphs = _with_shared_reads(_for_this_machine(proven, serving.device, log.on_unfit))
         with lending(modules[path] if lends_weights else None):
             opened = [chain(list(map(open_step, graph.steps))) for graph in graphs]
-        scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened)
+            lanes = {n: open_lane(g) for n, g in enumerate(graphs) if _may_use_lanes(n, g, modules[path], serving)}
+        scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened, lanes)
         routes = list(zip((graph.contract for graph in graphs), scheduled.make_runners(link.tally), strict=True))
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
     in_graphs = {member for path in serving.modules for member in modules[path].modules()}
@@ -76,6 +84,22 @@ def route_modules(
         if is_near_the_top and each.module not in in_graphs and not isinstance(each.module, torch.jit.ScriptModule):
             _YieldPoint(each.module, turns).install()
     return pipeline
+
+
+def cores_of(serving: Serving) -> int:
+    """Returns how many cores this instance's graphs have."""
+    return serving.graph_threads or len(os.sched_getaffinity(0))
+
+
+def _may_use_lanes(index: int, graph: ServedGraph, module: torch.nn.Module, serving: Serving) -> bool:
+    """Tells whether a graph is worth opening once more, for a single core. Only a padded one's costs are learnt."""
+    has_the_load = serving.device == "cpu" and 1 < cores_of(serving) < serving.most_in_flight
+    is_padded = graph.joining is not None and graph.joining.graph == index and bool(graph.joining.lengths)
+    if serving.batch_requests or not (has_the_load and is_padded) or cache_outputs_of(graph.contract):
+        return False
+    runners = [step.file and step.runner and pkgutil.resolve_name(step.runner) for step in graph.steps]
+    is_small = sum(weight.nbytes for weight in module.parameters()) <= _MAX_BYTES_FOR_LANES
+    return is_small and all(getattr(runner, "maps_weights", False) for runner in runners)
 
 
 class _YieldPoint(ForwardStandIn):
@@ -160,6 +184,7 @@ class _ScheduledGraphs:
         module: torch.nn.Module,
         graphs: Sequence[ServedGraph],
         runners: Sequence[Runner],
+        lanes: Mapping[int, Lane],
     ) -> None:
         self._turns = turns
         self._prompts = prompts
@@ -167,7 +192,14 @@ class _ScheduledGraphs:
         self._graphs = graphs
         self._runners = runners
         self._batchers = {
-            index: Batcher(runners[index], graph.contract, *self._rows_of(index), joining.lengths, joining.numbers)
+            index: Batcher(
+                runners[index],
+                graph.contract,
+                *self._rows_of(index),
+                joining.lengths,
+                joining.numbers,
+                lanes.get(index),
+            )
             for index, graph in enumerate(graphs)
             if (joining := graph.joining) and joining.graph == index
         }

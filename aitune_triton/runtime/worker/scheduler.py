@@ -10,6 +10,7 @@ This is plain logic: it has no threads, reads no clock and runs nothing. `turns.
 
 import collections
 import enum
+import math
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,9 @@ class Grouping(Protocol):
 
     def choose(self, feeds: Sequence[Any]) -> tuple[list[int], bool]:
         """Returns the places of the feeds to run with the first, and whether they fill the graph's batch."""
+
+    def fits_a_lane(self, feeds: Sequence[Any]) -> bool:
+        """Tells whether these feeds would run well on a single core."""
 
 
 @dataclass(eq=False)
@@ -76,6 +80,8 @@ class Batch:
 
     calls: list[Call]
     started_at: float
+    is_in_a_lane: bool = False
+    """It runs on one core, beside other such batches."""
 
     @property
     def is_chunk(self) -> bool:
@@ -87,9 +93,15 @@ class Scheduler:
 
     With `batch_requests`, no task begins while a batch runs, so that the requests that come meanwhile can be merged.
     Nor does one begin while those in flight hold `max_held_bytes`.
+
+    A batch usually has all `cores`, which idle while Python runs. With more tasks than cores, short batches get one
+    core each instead, as a *lane*. They then overlap with Python, and no thread of theirs waits for another.
     """
 
-    def __init__(self, max_in_flight: int, batch_requests: bool = False, max_held_bytes: int = sys.maxsize) -> None:
+    def __init__(
+        self, max_in_flight: int, batch_requests: bool = False, max_held_bytes: int = sys.maxsize, cores: int = 1
+    ) -> None:
+        self._cores = cores
         self.max_held_bytes = max_held_bytes
         self._max_in_flight = max_in_flight
         self._batch_requests = batch_requests
@@ -152,7 +164,8 @@ class Scheduler:
 
     def start_batch(self, now: float) -> Batch | None:
         """Returns the calls that should run now: the oldest that waits, and those that can join it."""
-        if self._is_busy(now) or len(self.batches) == _MAX_BATCHES_AT_ONCE:
+        has_all_cores = not self._is_busy(now) and len(self.batches) < _MAX_BATCHES_AT_ONCE
+        if not (has_all_cores or self._free_lanes()):
             return None
         # By task, so that the rows of a cache stay where the last step left them.
         waiting = [call for task in self.in_flight for call in task.calls if not call.is_started]
@@ -160,11 +173,18 @@ class Scheduler:
             return None
         # However many prompts there are, a step waits for one chunk only.
         oldest = min(waiting, key=lambda call: (call.is_chunk and self._last_was_chunk, call.made_at))
-        chosen, is_full = _group_of(oldest, waiting)
-        patience = max(GATHER_SECONDS, self._last_batch_seconds)
-        if self.running and not is_full and now < max(oldest.made_at, self._graphs_free_since) + patience:
+        if self._free_lanes() and oldest.grouping and oldest.grouping.fits_a_lane([oldest.feed]):
+            # Only the last free lane is worth keeping for a larger batch.
+            if self._free_lanes() == 1 and self._is_gathering(oldest, now):
+                return None
+            chosen, is_in_a_lane = self._group_for_a_lane(oldest, waiting), True
+        elif has_all_cores:
+            (chosen, is_full), is_in_a_lane = _group_of(oldest, waiting), False
+            if not is_full and self._is_gathering(oldest, now):
+                return None
+        else:
             return None
-        batch = Batch([call for call in waiting if call in chosen], now)
+        batch = Batch([call for call in waiting if call in chosen], now, is_in_a_lane)
         for call in batch.calls:
             call.is_started = True
         self.batches.append(batch)
@@ -184,6 +204,24 @@ class Scheduler:
         for call in batch.calls:
             call.is_started, call.grouping = False, None
 
+    def _is_gathering(self, oldest: Call, now: float) -> bool:
+        """Tells whether a call should still wait for those that the running Python may bring."""
+        patience = max(GATHER_SECONDS, self._last_batch_seconds)
+        return self.running is not None and now < max(oldest.made_at, self._graphs_free_since) + patience
+
+    def _free_lanes(self) -> int:
+        has_lanes = 1 < self._cores < len(self.in_flight) and all(batch.is_in_a_lane for batch in self.batches)
+        return self._cores - len(self.batches) if has_lanes else 0
+
+    def _group_for_a_lane(self, oldest: Call, waiting: Sequence[Call]) -> list[Call]:
+        """Returns no more than one lane's share of the tasks' calls, or the other lanes would idle."""
+        assert oldest.grouping
+        others = [call for call in _group_of(oldest, waiting)[0] if call is not oldest]
+        chosen = [oldest, *others][: math.ceil(len(self.in_flight) / self._cores)]
+        while len(chosen) > 1 and not oldest.grouping.fits_a_lane([call.feed for call in chosen]):
+            chosen.pop()
+        return chosen
+
     def _has_room(self) -> bool:
         held_bytes = sum(task.held_bytes for task in self.in_flight)
         return len(self.in_flight) < self._max_in_flight and held_bytes < self.max_held_bytes
@@ -195,10 +233,10 @@ class Scheduler:
         )
 
 
-def _group_of(oldest: Call, waiting: Sequence[Call]) -> tuple[set[Call], bool]:
+def _group_of(oldest: Call, waiting: Sequence[Call]) -> tuple[list[Call], bool]:
     if oldest.grouping is None:
-        return {oldest}, True
+        return [oldest], True
     others = [call for call in waiting if call is not oldest and call.grouping is oldest.grouping]
     alike = [oldest, *(call for call in others if call.key == oldest.key)]
     places, is_full = oldest.grouping.choose([call.feed for call in alike])
-    return {alike[place] for place in places}, is_full
+    return [alike[place] for place in places], is_full

@@ -73,12 +73,13 @@ class Turns:
         max_in_flight: int,
         batch_requests: bool,
         max_held_bytes: int = sys.maxsize,
+        cores: int = 1,
     ) -> None:
         """Gets ready for requests. The handler is made after this object, as its graphs are called through it."""
         self._handler = handler
         self._context_of_loading = contextvars.copy_context()
         self._isolation = isolation
-        self._scheduler = Scheduler(max_in_flight, batch_requests, max_held_bytes)
+        self._scheduler = Scheduler(max_in_flight, batch_requests, max_held_bytes, cores)
         self._batch_requests = batch_requests
         self._threads = max_in_flight if max_in_flight > 1 else 0
         self._first_threads = [SpareThread(self._run) for _ in range(self._threads)]
@@ -259,7 +260,7 @@ class Turns:
             for call in calls:
                 self._write_to_board(cast(RequestTask, call.task))
             first = cast(RequestTask, calls[0].task)
-            if self._scheduler.running:  # That core is taken.
+            if self._scheduler.running or len(self._scheduler.batches) > 1:  # That core may be taken.
                 first.changed.notify_all()
             else:
                 first.changed.notify_all_on(self._core)
@@ -320,7 +321,7 @@ class Turns:
         calls = cast(list[GraphCall], batch.calls)
         self._lock.release()
         try:
-            outcomes = self._run_calls(calls)
+            outcomes = self._run_calls(calls, batch.is_in_a_lane)
         finally:
             self._lock.acquire()
         if outcomes is None:
@@ -347,22 +348,23 @@ class Turns:
             task.changed.notify_all()
         self._advance()
 
-    def _run_calls(self, calls: Sequence[GraphCall]) -> Sequence[Tensors | Exception] | None:
-        """Returns each call's outputs or error, or None if several have failed together."""
+    def _run_calls(self, calls: Sequence[GraphCall], is_in_a_lane: bool) -> Sequence[Tensors | Exception] | None:
+        """Returns each call's outputs or error, or None if they have failed as a batch."""
         batcher, feeds, start = calls[0].grouping, [call.feed for call in calls], time.monotonic()
         outcomes: Sequence[Tensors | Exception]
-        if batcher is None or len(calls) == 1:
+        if batcher is None or (len(calls) == 1 and not is_in_a_lane):
             outcomes = [_outcome_of(calls[0].run_unbatched)]
         else:
             # The mode of the request whose thread this is must not show in the others' outputs.
             with torch.inference_mode(False), torch.no_grad():
-                together = _outcome_of(functools.partial(batcher.run, feeds))
+                together = _outcome_of(functools.partial(batcher.run, feeds, is_in_a_lane))
             if not isinstance(together, list):
                 return None
             outcomes = together
+        if len(calls) > 1:
             self._link.tally.add_merged_call(len(calls))
         if batcher:
-            batcher.observe(feeds, start)
+            batcher.observe(feeds, start, is_in_a_lane)
         return outcomes
 
     def _add_spare_thread(self) -> None:

@@ -1,3 +1,5 @@
+import pytest
+
 from aitune_triton.runtime.worker.batch_costs import BatchCosts
 
 SHORT_AND_LONG = [(1, 10), (1, 25), (1, 11), (1, 24)]
@@ -27,3 +29,8 @@ def test_rows_and_padding_are_bounded():
 
 def test_calls_of_one_width_run_together_whatever_a_call_costs():
     assert groups(learnt(fixed=0, rate=1), [(1, 20), (4, 20), (3, 20)]) == [[0, 1, 2]]
+
+
+def test_a_calls_time_is_predicted_once_it_is_learnt():
+    assert BatchCosts().predicted_seconds(50) is None
+    assert learnt(fixed=0.02, rate=0.001).predicted_seconds(50) == pytest.approx(0.07)

@@ -7,10 +7,13 @@ from aitune_triton.runtime.worker.scheduler import GATHER_SECONDS, LONG_CALL_SEC
 
 
 class UpTo:
-    """Batches up to a number of calls."""
+    """Batches up to a number of calls, and on one core up to `in_a_lane`."""
 
-    def __init__(self, count):
-        self.count = count
+    def __init__(self, count, in_a_lane=0):
+        self.count, self.in_a_lane = count, in_a_lane
+
+    def fits_a_lane(self, feeds):
+        return len(feeds) <= self.in_a_lane
 
     def choose(self, feeds):
         return list(range(min(len(feeds), self.count))), len(feeds) >= self.count
@@ -157,3 +160,49 @@ def test_every_task_ends_and_one_has_the_turn_at_a_time(steps, draw):
         elif not scheduler.in_flight:
             break
     assert {task.state for task in left} == {State.DONE}
+
+
+def all_waiting(count, grouping, cores=2):
+    scheduler = Scheduler(16, cores=cores)
+    for task in submitted(scheduler, count):
+        call_graph(scheduler, next_turn(scheduler) and task, grouping=grouping)
+    return scheduler
+
+
+def started(scheduler):
+    """Starts all that may run, and returns each batch's size and whether it has a lane."""
+    return [(len(batch.calls), batch.is_in_a_lane) for batch in iter(lambda: scheduler.start_batch(0), None)]
+
+
+def test_with_more_tasks_than_cores_each_core_takes_its_share_of_the_short_calls():
+    assert started(all_waiting(7, UpTo(8, in_a_lane=8))) == [(4, True), (3, True)]
+    assert started(all_waiting(7, UpTo(8, in_a_lane=2), cores=3)) == [(2, True)] * 3
+
+
+def test_few_tasks_and_long_calls_get_all_cores():
+    assert started(all_waiting(2, UpTo(8, in_a_lane=8))) == [(2, False)]
+    assert started(all_waiting(7, UpTo(8))) == [(7, False)]
+
+
+def test_a_lane_starts_while_python_runs_but_the_last_one_waits_for_it():
+    scheduler, short = Scheduler(16, cores=2), UpTo(8, in_a_lane=8)
+    submitted(scheduler, 4)
+    for _ in range(2):
+        call_graph(scheduler, next_turn(scheduler), grouping=short)
+    third = next_turn(scheduler)
+    assert started(scheduler) == [(2, True)]
+    call_graph(scheduler, third, grouping=short)
+    fourth = next_turn(scheduler)
+    assert started(scheduler) == []
+    call_graph(scheduler, fourth, grouping=short)
+    assert started(scheduler) == [(2, True)]
+
+
+def test_a_long_call_waits_for_the_lanes_to_empty_and_later_short_ones_wait_for_it():
+    scheduler = all_waiting(4, UpTo(8, in_a_lane=1))
+    _, long, *_ = scheduler.in_flight
+    long.calls[0].grouping = UpTo(8)
+    assert started(scheduler) == [(1, True)]
+    scheduler.finish_batch(scheduler.batches[0], 0)
+    assert started(scheduler) == [(1, False)]
+    assert tasks_of(scheduler.batches[0]) == [long]

@@ -33,6 +33,14 @@ def test_calls_of_a_module_that_runs_once_a_request_are_batched_and_a_bad_one_fa
         assert (good, bad.message, other) == ("2", "ValueError: negative", "6")
 
 
+def test_under_load_calls_run_in_lanes_and_a_bad_one_there_gets_its_own_error(monkeypatch):
+    monkeypatch.setattr("aitune_triton.runtime.worker.scheduler.GATHER_SECONDS", 60)
+    with working(echo, cores=2) as worker:
+        bad, *good = worker.ask("-1", *"12345")
+        assert (bad.message, good) == ("ValueError: negative", ["2", "4", "6", "8", "10"])
+        assert worker.graph.rows_in_lanes[0] == 2
+
+
 def test_after_a_failed_batch_no_request_is_charged_the_time_of_the_others(monkeypatch):
     run_graph = Doubling.__call__
     monkeypatch.setattr(Doubling, "__call__", lambda *given: time.sleep(0.25) or run_graph(*given))
