@@ -62,6 +62,7 @@ def prove_lookahead(
                 if not (feed and (outputs := runner.run(feed))):
                     raise AttemptFailedError("its graph gives no result for each of several tokens")
                 ahead = StepsAhead(chunking, feed, outputs)
-            earlier = ahead.answer(step)
-            if place in _COMPARED_PLACES and not (Guard(contract).takes_feed(step) and agree(run_step(step), earlier)):
+            answer = ahead.answer(step)
+            earlier = {output: answer[output] for output in cache}
+            if place in _COMPARED_PLACES and not (Guard(contract).takes_feed(step) and agree(run_step(step), answer)):
                 raise AttemptFailedError("several tokens at once give other outputs than one at a time")

@@ -9,13 +9,13 @@ import torch
 from ..specs import RESULTS_FROM, Chunking, Contract
 from .finite import names_not_finite
 from .guard import CHECKS_HOLD, Guard, extremes, input_name
-from .kv_cache import fingerprint, names_by_shape, with_room
+from .kv_cache import fingerprint, names_by_shape, stack_of, with_room
 from .tensors import Runner, Tensors
 
 MAX_GUESSES = 5
 """With the step's own token, they are as many rows as a CPU's kernel multiplies in one pass over the weights."""
 
-_FIRST = torch.zeros(1, dtype=torch.int64)
+_FIRST_POSITION = torch.zeros(1, dtype=torch.int64)
 
 
 def cached_positions(chunking: Chunking, step: Tensors) -> int:
@@ -32,30 +32,33 @@ class StepsAhead:
         self._start = cached_positions(chunking, feed)
         self._output_of = {name: output for output, name in chunking.cache}
         self._groups = names_by_shape(feed, self._output_of)
+        self._last_answer: Tensors = {}
         self._fingerprints = [
             np.concatenate([fingerprint([feed[name] for name in names]), fingerprint(self._entries(names))])
             for names in self._groups
         ]
 
     def has(self, step: Tensors) -> bool:
-        """Tells whether a step is one of those computed: its token was guessed, and its cache is what was assumed.
-
-        The cache is compared by its values, as a write through NumPy shows in nothing else.
-        """
+        """Tells whether a step has the token that was guessed next, and the last answer's cache, unchanged."""
         length = cached_positions(self._chunking, step)
         place = slice(length - self._start, length - self._start + 1)
-        if length < self._start or not all(torch.equal(step[n], t[:, place]) for n, t in self._tokens.items()):
+        if any(step[name] is not self._last_answer.get(output) for name, output in self._output_of.items()):
             return False
-        pairs = zip(self._groups, self._fingerprints, strict=True)
-        return all(np.array_equal(fingerprint([step[name] for name in names]), own[:length]) for names, own in pairs)
+        if not all(torch.equal(step[name], tokens[:, place]) for name, tokens in self._tokens.items()):
+            return False
+        caches = [[step[name] for name in names] for names in self._groups]
+        # A write through NumPy shows only in the values.
+        pairs = zip(caches, self._fingerprints, strict=True)
+        return all(stack_of(cache) and np.array_equal(fingerprint(cache), own[:length]) for cache, own in pairs)
 
     def answer(self, step: Tensors) -> Tensors:
-        """Returns the outputs of a step that it has."""
+        """Returns the outputs of the first step, or of one that it has."""
         place, made = cached_positions(self._chunking, step) - self._start, Tensors()
         for names in self._groups:
             entry = [tensor.narrow(-2, place, 1) for tensor in self._entries(names)]
             longer = with_room([[step[name] for name in names], entry])
             made.update(zip(map(self._output_of.__getitem__, names), longer, strict=True))
+        self._last_answer = made
         results = {name: tensor for name, tensor in self._outputs.items() if name not in made}
         return made | {name: tensor.narrow(1, place, 1).clone() for name, tensor in results.items()}
 
@@ -79,7 +82,7 @@ class LookaheadRunner:
         feed |= {name: step[name].new_ones((1, length)) for name in self.chunking.masks}
         spans = [(*extremes(feed[name]), limit) for name, limit in self._index_limits]
         is_in_tables = all(least >= 0 and most < limit for least, most, limit in spans)
-        return feed | {RESULTS_FROM: _FIRST} if is_in_tables and self._guard.takes_feed(feed) else None
+        return feed | {RESULTS_FROM: _FIRST_POSITION} if is_in_tables and self._guard.takes_feed(feed) else None
 
     def run(self, feed: Tensors) -> Tensors:
         """Returns a result and a cache entry for each position, or nothing if the graph does not give those."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from ..graphs.finite import is_known, note_as_finite
-from ..graphs.kv_cache import Layers, copy_layers, names_by_buffer, new_stack, stack_of
+from ..graphs.kv_cache import Layers, Stack, copy_layers, names_by_buffer, new_stack, stack_of
 from ..graphs.tensors import Tensors
 from ..specs import Length
 
@@ -45,10 +45,11 @@ class BatchLayout:
     def join(self) -> Tensors:
         """Returns the batch's inputs that have rows."""
         joined: Tensors = {}
-        # A cache goes into a buffer, or the graph's runner would copy it once more, to get room.
-        groups = next(filter(None, (list(self._stacks_among(feed, self._names)) for feed in self._feeds)), [])
-        for names in groups:
-            joined.update(zip(names, self._join_layers(names).unbind(), strict=True))
+        # If any call's cache is in a buffer, so is the batch's. The graph's runner would otherwise copy it again.
+        for feed in self._feeds:
+            if not joined:
+                for names in self._stacks_among(feed, self._names):
+                    joined.update(zip(names, self._join_layers(names).layers(), strict=True))
         return joined | {name: self._join(name) for name in self._names if name not in joined}
 
     def split(self, outputs: Tensors, cache_outputs: Collection[str]) -> list[Tensors]:
@@ -57,7 +58,7 @@ class BatchLayout:
         for names in self._stacks_among(outputs, [name for name in outputs if name in cache_outputs]):
             if (stack := stack_of([outputs[name] for name in names])) is not None:
                 for part, index in zip(parts, self._indices(names[0]), strict=True):
-                    part.update(zip(names, stack[(_ALL, *index)].unbind(), strict=True))
+                    part.update(zip(names, stack.part(*index).layers(), strict=True))
         for name in [name for name in outputs if name not in parts[0]]:
             for part, index in zip(parts, self._indices(name), strict=True):
                 part[name] = outputs[name][index] if name in cache_outputs else _copy_of_part(outputs[name], index)
@@ -98,24 +99,26 @@ class BatchLayout:
             whole[index] = tensor
         return whole
 
-    def _join_layers(self, names: Sequence[str]) -> torch.Tensor:
-        """Joins several tensors of a cache, and returns them as a stack."""
+    def _join_layers(self, names: Sequence[str]) -> Stack:
+        """Joins several tensors of a cache, with no copy if the last step left them in one piece."""
         calls: list[Layers] = [[feed[name] for name in names] for feed in self._feeds]
-        shape = [len(names), *self._shape(names[0])]
-        indices = [(_ALL, *index) for index in self._indices(names[0])]
-        stacks = [stack for stack in map(stack_of, calls) if stack is not None]
-        if len(stacks) == len(calls) and (whole := _whole_of(stacks, shape, indices)) is not None:
-            return whole
-        whole, array = new_stack(shape)
+        shape, indices = self._shape(names[0]), self._indices(names[0])
+        stacks = list(filter(None, map(stack_of, calls)))
+        if len(stacks) == len(calls):
+            whole = stacks[0].whole_buffer().part(*map(slice, shape))
+            pairs = zip(stacks, indices, strict=True)
+            if list(whole.array.shape[1:]) == shape and all(own.is_same_as(whole.part(*at)) for own, at in pairs):
+                return whole
+        whole = new_stack([len(names), *shape])
         for layers, index in zip(calls, indices, strict=True):
-            copy_layers(layers, array[index])
+            copy_layers(layers, whole.part(*index).array)
         return whole
 
 
 def _whole_of(parts: Sequence[torch.Tensor], shape: list[int], indices: Sequence[_Index]) -> torch.Tensor | None:
-    """Returns the floats of which these are the parts, as a cache is that the last step left in one piece.
+    """Returns the tensor of floats that these were cut from, such as a cache that the last step left in one piece.
 
-    The build showed that floats in the padding do not count. A cache's buffer has room after it.
+    The build showed that floats in the padding do not count.
     """
     base = parts[0]._base
     if base is None or not base.is_floating_point() or base.ndim != len(shape):

@@ -4,8 +4,11 @@ import numpy as np
 import torch
 
 from ..graphs.tensors import Tensors, as_numpy
+from ..values.wire import Array
 
 _MATCHED_TOKENS = 3
+_COUNTED_TOKENS = 6
+"""An input that has counted up for so many tokens is taken to hold positions."""
 _MAX_MISSES = 3
 """After so many wrong guesses in a row, guesses are withheld until one of them would have been right."""
 
@@ -16,34 +19,34 @@ class Guesser:
     def __init__(self, prompt: Tensors) -> None:
         self._dtypes = {name: tensor.dtype for name, tensor in prompt.items()}
         self._text = np.array([as_numpy(tensor)[0] for tensor in prompt.values()], np.int64)
-        self._counts_on = (np.diff(self._text) == 1).all(1)
-        """Which inputs are positions."""
-        self._guesses = self._text[:, :0]
+        self._next_guess: Array | None = None
         self._misses = 0
 
     def guess_after(self, step: Tensors, count: int) -> Tensors | None:
         """Adds a step's token to the text. Returns `count` tokens that may follow, or None without a good guess."""
-        token = np.array([[step[name].item()] for name in self._dtypes], np.int64)
-        if self._guesses.size:
-            self._misses = 0 if np.array_equal(token, self._guesses[:, :1]) else self._misses + 1
-        text = self._text = np.concatenate([self._text, token], 1)
-        self._guesses = text[:, :0]
-        if (start := self._end_of_last_match()) is None:
+        token, text = np.array([[step[name].item()] for name in self._dtypes], np.int64), self._text
+        if (guessed := self._next_guess) is not None:
+            self._misses = 0 if np.array_equal(token, guessed) else self._misses + 1
+        self._text = text = np.concatenate([text, token], 1)
+        self._next_guess = None
+        are_positions = (np.diff(text[:, -_COUNTED_TOKENS:]) == 1).all(1)
+        if (start := _end_of_last_match(text[~are_positions])) is None:
             return None
         ahead = np.arange(count)
         repeated = text[:, start + ahead % (text.shape[1] - start)]
-        self._guesses = np.where(self._counts_on[:, None], token + 1 + ahead, repeated)
+        guesses = np.where(are_positions[:, None], token + 1 + ahead, repeated)
+        self._next_guess = guesses[:, :1]
         if self._misses >= _MAX_MISSES:
             return None
-        rows = zip(self._dtypes.items(), self._guesses, strict=True)
+        rows = zip(self._dtypes.items(), guesses, strict=True)
         return {name: torch.tensor(row[None], dtype=dtype) for (name, dtype), row in rows}
 
-    def _end_of_last_match(self) -> int | None:
-        """Returns the position after the latest earlier place that has the text's last tokens."""
-        ids = self._text[~self._counts_on]
-        if ids.shape[1] <= _MATCHED_TOKENS:
-            return None
-        is_match = np.ones(ids.shape[1] - _MATCHED_TOKENS, bool)
-        for offset in range(-_MATCHED_TOKENS, 0):
-            is_match &= (ids[:, _MATCHED_TOKENS + offset : offset] == ids[:, offset, None]).all(0)
-        return int(is_match.nonzero()[0][-1]) + _MATCHED_TOKENS if is_match.any() else None
+
+def _end_of_last_match(ids: Array) -> int | None:
+    """Returns the position after the latest earlier place that has a text's last tokens."""
+    if not len(ids) or ids.shape[1] <= _MATCHED_TOKENS:
+        return None
+    is_match = np.ones(ids.shape[1] - _MATCHED_TOKENS, bool)
+    for offset in range(-_MATCHED_TOKENS, 0):
+        is_match &= (ids[:, _MATCHED_TOKENS + offset : offset] == ids[:, offset, None]).all(0)
+    return int(is_match.nonzero()[0][-1]) + _MATCHED_TOKENS if is_match.any() else None

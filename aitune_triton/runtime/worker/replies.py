@@ -62,12 +62,16 @@ class Replies:
         if reply is None or not self._is_one_whole_row(step, cached_positions(self._chunking, step)):
             return None
         guesses = reply.guesser.guess_after(step, MAX_GUESSES)
-        if (ahead := reply.ahead) and ahead.has(step):
+        ahead, reply.ahead = reply.ahead, None
+        if ahead and ahead.has(step):
             self._tally.add(Metric.GUESSES, outcome="used")
+        elif guesses and not self._turns.has_company:  # A batch shares the reading of the weights with no guess.
+            ahead = self._look_ahead(step, guesses)
         else:
-            # In company, a batch shares the reading of the weights with no need to guess.
-            ahead = reply.ahead = self._look_ahead(step, guesses) if guesses and not self._turns.has_company else None
-        return ahead.answer(step) if ahead else None
+            return None
+        answer = ahead.answer(step) if ahead else None
+        reply.ahead = ahead
+        return answer
 
     def _look_ahead(self, step: Tensors, guesses: Tensors) -> StepsAhead | None:
         if cached_positions(self._chunking, step) + MAX_GUESSES >= self._most:

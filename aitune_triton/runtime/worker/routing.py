@@ -165,10 +165,14 @@ def _for_this_machine(
 
 
 def _with_shared_reads(graphs: Sequence[ServedGraph]) -> list[ServedGraph]:
-    """Lets the graphs that froze the same values follow each other's names too, so that one check serves them all."""
+    """Lets the graphs that froze the same values follow each other's names too, so that one check serves them all.
+
+    Where two sets of names lead to the same values, so does their union, and the digest holds for it.
+    """
+    every = [graph.contract.reads for graph in graphs]
 
     def widened(own: Reads) -> Reads:
-        alike = [g.contract.reads for g in graphs if replace(g.contract.reads, names=own.names) == own]
+        alike = [reads for reads in every if (reads.digest, reads.homes) == (own.digest, own.homes)]
         return replace(own, names=tuple(sorted({name for reads in alike for name in reads.names})))
 
     return [replace(graph, contract=replace(graph.contract, reads=widened(graph.contract.reads))) for graph in graphs]

@@ -25,6 +25,9 @@ LONG_CALL_SECONDS = 0.15
 LONG_CHUNK_SECONDS = 1.0
 """The same for a chunk of a prompt. It is cut to end well before, and a call beside it would only slow both."""
 
+LANE_PAUSE_SECONDS = 1.0
+"""After a call that fits no lane, none starts for this long. Each such call would wait for them all to end."""
+
 _MAX_BATCHES_AT_ONCE = 2
 
 
@@ -112,7 +115,7 @@ class Scheduler:
         self._ready: collections.deque[Task] = collections.deque()
         self._turns_before_arrival = 0
         self._last_was_chunk = False
-        self._last_batch_seconds = self._graphs_free_since = 0.0
+        self._last_batch_seconds = self._graphs_free_since = self._lanes_paused_until = 0.0
 
     @property
     def others_want_turn(self) -> bool:
@@ -164,8 +167,9 @@ class Scheduler:
 
     def start_batch(self, now: float) -> Batch | None:
         """Returns the calls that should run now: the oldest that waits, and those that can join it."""
-        has_all_cores = not self._is_busy(now) and len(self.batches) < _MAX_BATCHES_AT_ONCE
-        if not (has_all_cores or self._free_lanes()):
+        free_lanes = self._free_lanes(now)
+        may_take_all_cores = not self._is_busy(now) and len(self.batches) < _MAX_BATCHES_AT_ONCE
+        if not (may_take_all_cores or free_lanes):
             return None
         # By task, so that the rows of a cache stay where the last step left them.
         waiting = [call for task in self.in_flight for call in task.calls if not call.is_started]
@@ -173,12 +177,14 @@ class Scheduler:
             return None
         # However many prompts there are, a step waits for one chunk only.
         oldest = min(waiting, key=lambda call: (call.is_chunk and self._last_was_chunk, call.made_at))
-        if self._free_lanes() and oldest.grouping and oldest.grouping.fits_a_lane([oldest.feed]):
+        if self._is_under_load and not (oldest.grouping and oldest.grouping.fits_a_lane([oldest.feed])):
+            self._lanes_paused_until, free_lanes = now + LANE_PAUSE_SECONDS, 0
+        if free_lanes:
             # Only the last free lane is worth keeping for a larger batch.
-            if self._free_lanes() == 1 and self._is_gathering(oldest, now):
+            if free_lanes == 1 and self._is_gathering(oldest, now):
                 return None
             chosen, is_in_a_lane = self._group_for_a_lane(oldest, waiting), True
-        elif has_all_cores:
+        elif may_take_all_cores:
             (chosen, is_full), is_in_a_lane = _group_of(oldest, waiting), False
             if not is_full and self._is_gathering(oldest, now):
                 return None
@@ -209,8 +215,13 @@ class Scheduler:
         patience = max(GATHER_SECONDS, self._last_batch_seconds)
         return self.running is not None and now < max(oldest.made_at, self._graphs_free_since) + patience
 
-    def _free_lanes(self) -> int:
-        has_lanes = 1 < self._cores < len(self.in_flight) and all(batch.is_in_a_lane for batch in self.batches)
+    @property
+    def _is_under_load(self) -> bool:
+        return 1 < self._cores < len(self.in_flight)
+
+    def _free_lanes(self, now: float) -> int:
+        is_allowed = self._is_under_load and now >= self._lanes_paused_until
+        has_lanes = is_allowed and all(batch.is_in_a_lane for batch in self.batches)
         return self._cores - len(self.batches) if has_lanes else 0
 
     def _group_for_a_lane(self, oldest: Call, waiting: Sequence[Call]) -> list[Call]:

@@ -1,6 +1,7 @@
 """A cache grows in place, and no tensor that was handed out ever changes."""
 
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from aitune_triton.runtime.graphs.finite import names_not_finite
-from aitune_triton.runtime.graphs.kv_cache import CacheAppender, with_room
+from aitune_triton.runtime.graphs.kv_cache import CacheAppender, stack_of, with_room
 from aitune_triton.runtime.specs import CACHE_ROOM
 
 
@@ -52,11 +53,16 @@ def test_a_fork_a_crop_and_some_rows_leave_the_other_views_as_they_are():
 def test_layers_of_one_shape_share_a_buffer_and_a_change_to_one_moves_them_all():
     wide, narrow = [torch.full((1, 1, 4), number) for number in (1.0, 2.0)], torch.zeros(1, 1, 2)
     first = steps([wide[0], narrow, wide[1]], 5)
-    assert first[0]._base is first[2]._base is not first[1]._base
+    assert stack_of(first[::2]) and not stack_of(first[:2])
     swapped, replaced = steps(first[::-1], 6), steps([first[0], first[1], -first[2]], 7)
     second = steps(first, 8)
     assert second[2].data_ptr() == first[2].data_ptr()
     assert [entries(layers[2]) for layers in (swapped, replaced, second)] == [[1, 5, 6], [-2, -5, 7], [2, 5, 8]]
+
+
+def test_pickling_a_layer_does_not_write_the_others():
+    layers = steps([torch.zeros(1, 100, 8)] * 20, 1)
+    assert len(pickle.dumps(layers)) < 2 * sum(layer.nbytes for layer in layers)
 
 
 def test_several_parts_go_after_a_cache_in_its_own_buffer():
@@ -74,7 +80,7 @@ def test_nan_is_found_whether_a_step_or_the_models_code_wrote_it():
 
 def test_a_buffer_goes_with_its_last_view():
     cache = step(torch.zeros(1, 1, 2), 1)
-    buffer = weakref.ref(cache._base)
+    buffer = weakref.ref(stack_of([cache]).buffer.array)
     gc.disable()
     try:
         del cache

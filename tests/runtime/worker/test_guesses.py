@@ -27,3 +27,7 @@ def test_guesses_stop_after_three_misses_until_one_would_have_been_right():
     reply = [1, 2, 3, 10, 1, 2, 3, 11, 1, 2, 3, 12, 1, 2, 3, 12, 1]
     made = [place for place, guess in enumerate(guesses([1, 2, 3, 9], reply)) if guess]
     assert made == [2, 6, 10, 15, 16]
+
+
+def test_ids_that_count_on_by_chance_are_not_taken_for_positions_for_good():
+    assert guesses([1], [2, 3, 4, 1, 2, 3]) == [*[None] * 5, [4, 1, 2]]

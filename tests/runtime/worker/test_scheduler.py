@@ -1,9 +1,18 @@
 """The scheduler's decisions, with no thread, model or clock."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aitune_triton.runtime.worker.scheduler import GATHER_SECONDS, LONG_CALL_SECONDS, Call, Scheduler, State, Task
+from aitune_triton.runtime.worker.scheduler import (
+    GATHER_SECONDS,
+    LANE_PAUSE_SECONDS,
+    LONG_CALL_SECONDS,
+    Call,
+    Scheduler,
+    State,
+    Task,
+)
 
 
 class UpTo:
@@ -169,9 +178,9 @@ def all_waiting(count, grouping, cores=2):
     return scheduler
 
 
-def started(scheduler):
+def started(scheduler, now=0):
     """Starts all that may run, and returns each batch's size and whether it has a lane."""
-    return [(len(batch.calls), batch.is_in_a_lane) for batch in iter(lambda: scheduler.start_batch(0), None)]
+    return [(len(batch.calls), batch.is_in_a_lane) for batch in iter(lambda: scheduler.start_batch(now), None)]
 
 
 def test_with_more_tasks_than_cores_each_core_takes_its_share_of_the_short_calls():
@@ -206,3 +215,11 @@ def test_a_long_call_waits_for_the_lanes_to_empty_and_later_short_ones_wait_for_
     scheduler.finish_batch(scheduler.batches[0], 0)
     assert started(scheduler) == [(1, False)]
     assert tasks_of(scheduler.batches[0]) == [long]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(0, [(3, False)]), (LANE_PAUSE_SECONDS, [(2, True), (1, True)])])
+def test_after_a_call_that_needs_all_cores_no_lane_starts_for_a_while(seconds, expected):
+    scheduler = all_waiting(4, UpTo(8, in_a_lane=8))
+    scheduler.in_flight[0].calls[0].grouping = UpTo(8)
+    scheduler.finish_batch(scheduler.start_batch(0), 0)
+    assert started(scheduler, seconds) == expected
