@@ -1,7 +1,8 @@
 """Traces a module with `torch.export`, which refuses to guess at a branch on values."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..runtime.graphs.guard import input_name, number_tensor
 from ..runtime.onnx_module import OnnxModule
 from ..runtime.specs import Outcome, Reads
 from ..runtime.state.frozen import ENVIRONMENT_PREFIX, ReadState
+from ..runtime.state.snapshot import Snapshot
 from ..runtime.state.walker import names_in
 from ..runtime.values.calls import Binder, rebuild_call
 from ..runtime.values.class_names import ClassTable
@@ -88,7 +90,7 @@ def trace_module(
     dynamic += [auto if isinstance(number, int) else {} for number in numbers.values()]
     findings = Findings()
     group.enter_state()
-    with exporting(module):
+    with _left_as_it_is(module), exporting(module):
         program = torch.export.export(
             FlatModule(module, group.signature, variables, classes, cut_at, findings),
             (*tensors.values(), *numbers.values()),
@@ -139,6 +141,16 @@ def reads_of(module: torch.nn.Module, observation: Observation) -> Reads:
     homes = sorted({*users_modules(), *(["__main__"] if has_loose_code else [])})
     names += [f"{ENVIRONMENT_PREFIX}{variable}" for variable in sorted(observation.environment)]
     return Reads(tuple(names), tuple(homes), ReadState(module, names, homes).digest)
+
+
+@contextlib.contextmanager
+def _left_as_it_is(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes what `torch.export` does to a module: it replaces each list and dict by a copy, which nothing shares."""
+    before = Snapshot(module, {}, in_full=())
+    try:
+        yield
+    finally:
+        before.restore()
 
 
 def _run_eagerly(

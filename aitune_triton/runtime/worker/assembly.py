@@ -11,8 +11,9 @@ from .cache_budget import cache_budget
 from .ensemble_steps import Postprocess, Preprocess
 from .glue import Glue
 from .isolation import Isolation
+from .lanes import cores_of
 from .relay_link import RelayLink
-from .routing import cores_of, route_modules
+from .routing import route_modules
 from .sequences import Sequences
 from .turns import RequestHandler, Turns
 from .usual_state import make_first_call, take_snapshot

@@ -47,9 +47,10 @@ class BatchLayout:
         joined: Tensors = {}
         # If any call's cache is in a buffer, so is the batch's. The graph's runner would otherwise copy it again.
         for feed in self._feeds:
-            if not joined:
-                for names in self._stacks_among(feed, self._names):
-                    joined.update(zip(names, self._join_layers(names).layers(), strict=True))
+            for names in self._stacks_among(feed, self._names):
+                joined.update(zip(names, self._join_layers(names).layers(), strict=True))
+            if joined:
+                break
         return joined | {name: self._join(name) for name in self._names if name not in joined}
 
     def split(self, outputs: Tensors, cache_outputs: Collection[str]) -> list[Tensors]:

@@ -1,7 +1,6 @@
 """Sends each tuned module's calls to its graphs: other Triton models, or files that run in this process."""
 
 import functools
-import os
 import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..graphs.cache_outputs import cache_outputs_of
 from ..graphs.chunks import ChunkRunner
 from ..graphs.guard import Runner, Tensors, chain
 from ..graphs.hardware import why_unmet
@@ -27,6 +25,7 @@ from ..state.frozen import FrozenState
 from ..values.merging import in_pieces
 from .batching import Batcher, Lane, inputs_of, with_masks
 from .cache_budget import CacheBudget
+from .lanes import cores_of, may_use_lanes
 from .prompts import Prompts
 from .relay_link import RelayLink
 from .remote_graph import remote_graph
@@ -36,8 +35,6 @@ from .tasks import GraphCall
 from .turns import Turns
 
 _Link = TypeVar("_Link", Joining, Chunking, Lookahead)
-_MAX_BYTES_FOR_LANES = 256 << 20
-"""Each lane reads all the weights, so with more of them the lanes would wait for memory."""
 
 
 def route_modules(
@@ -74,7 +71,7 @@ def route_modules(
         graphs = _with_shared_reads(_for_this_machine(proven, serving.device, log.on_unfit))
         with lending(modules[path] if lends_weights else None):
             opened = [chain(list(map(open_step, graph.steps))) for graph in graphs]
-            lanes = {n: open_lane(g) for n, g in enumerate(graphs) if _may_use_lanes(n, g, modules[path], serving)}
+            lanes = {n: open_lane(g) for n, g in enumerate(graphs) if may_use_lanes(n, g, modules[path], serving)}
         scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened, lanes)
         routes = list(zip((graph.contract for graph in graphs), scheduled.make_runners(link.tally), strict=True))
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
@@ -84,22 +81,6 @@ def route_modules(
         if is_near_the_top and each.module not in in_graphs and not isinstance(each.module, torch.jit.ScriptModule):
             _YieldPoint(each.module, turns).install()
     return pipeline
-
-
-def cores_of(serving: Serving) -> int:
-    """Returns how many cores this instance's graphs have."""
-    return serving.graph_threads or len(os.sched_getaffinity(0))
-
-
-def _may_use_lanes(index: int, graph: ServedGraph, module: torch.nn.Module, serving: Serving) -> bool:
-    """Tells whether a graph is worth opening once more, for a single core. Only a padded one's costs are learnt."""
-    has_the_load = serving.device == "cpu" and 1 < cores_of(serving) < serving.most_in_flight
-    is_padded = graph.joining is not None and graph.joining.graph == index and bool(graph.joining.lengths)
-    if serving.batch_requests or not (has_the_load and is_padded) or cache_outputs_of(graph.contract):
-        return False
-    runners = [step.file and step.runner and pkgutil.resolve_name(step.runner) for step in graph.steps]
-    is_small = sum(weight.nbytes for weight in module.parameters()) <= _MAX_BYTES_FOR_LANES
-    return is_small and all(getattr(runner, "maps_weights", False) for runner in runners)
 
 
 class _YieldPoint(ForwardStandIn):
