@@ -3,6 +3,7 @@
 The names in `__all__` are the Python API. The modules below this one are private.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from .runtime.declared_shapes import BatchDim, DynamicDim
     from .runtime.onnx_module import OnnxModule
     from .runtime.values.refusal import RefusedError
+
+# ONNX Runtime would send paths and error messages to its makers. It reads this as it is imported, by whichever library.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
 __all__ = [
