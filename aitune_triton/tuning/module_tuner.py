@@ -295,6 +295,8 @@ class ModuleTuner:
     def _with_speed(self, candidate: Candidate, tuned: TunedModule, costs: Mapping[str, list[float]]) -> TunedModule:
         gain = speedup(costs[candidate.name], costs[PYTORCH])
         where = "on one core" if self._context.target.device == "cpu" else "on the GPU"
+        if self._timed(tuned).rows != self._rows(self._context.batch_requests):
+            where += ", with the gain from batching"
         logger.info("  %s: %s times PyTorch's speed %s", candidate.name, describe_ratio(gain.median, gain.range), where)
         self._amend(candidate, speedup=gain.median, speedup_range=gain.range)
         return replace(tuned, speedup=gain.median)

@@ -162,7 +162,7 @@ class ModuleSearch:
         while self._ranked and (problem := self._first_problem(self._ranked)):
             if problem.is_beyond and self._hold_to_samples(problem):
                 continue
-            path = self._culprit()
+            path = self._culprit() if problem.module is None else problem.module
             key, reason = (path, self._ranked[path].pop(0).candidate), f"end to end, {problem.text}"
             self._attempts[key] = replace(self._attempts[key], status=Status.FAILED, reason=reason)
             if not self._ranked[path]:

@@ -1,6 +1,8 @@
 """Runs the whole model with some modules in their graphs, and judges what comes out."""
 
+import collections
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +13,7 @@ from ..errors import AttemptFailedError
 from ..host.machine import release_memory
 from ..records.accuracy import Accuracy
 from ..records.capture import Recording
+from ..records.inspection import display_path
 from ..records.options import TuneOptions
 from ..records.tolerance import Tolerance
 from ..records.tuning import TunedModule
@@ -32,11 +35,13 @@ _SERVED_MARGIN = 3
 
 @dataclass(frozen=True)
 class Problem:
-    """A whole answer that is not PyTorch's."""
+    """A whole answer that is not PyTorch's, or that its graphs had no part in."""
 
     text: str
     is_beyond: bool = False
     """Only a request larger or smaller than the samples has it."""
+    module: str | None = None
+    """The path of the one that causes it, where that is known."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,35 @@ class Subject(Protocol):
 
     def first_problem(self, tolerance: Tolerance | None, take_fallbacks: Callable[[], list[str]]) -> Problem | None:
         """Runs it with the graphs in place. `take_fallbacks` says why calls ran in PyTorch since it was last asked."""
+
+
+class _CallLog:
+    """Notes the calls of tuned modules, and why PyTorch answered some."""
+
+    def __init__(self) -> None:
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._untaken: list[str] = []
+        self.fallbacks: dict[str, list[str]] = collections.defaultdict(list)
+        """The reasons, by the module's path."""
+
+    def on_call(self, path: str) -> None:
+        self._calls[path] += 1
+
+    def on_fallback(self, path: str, reason: str) -> None:
+        self.fallbacks[path].append(reason)
+        self._untaken.append(reason)
+
+    def take_fallbacks(self) -> list[str]:
+        """Says why calls ran in PyTorch since it was last asked."""
+        taken, self._untaken = self._untaken, []
+        return taken
+
+    def unused_graphs(self) -> Problem | None:
+        """Finds a module of which no call reached a graph. Its answers are right, but prove nothing."""
+        for path, reasons in self.fallbacks.items():
+            if len(reasons) == self._calls[path]:
+                return Problem(f"every call of {display_path(path)} ran in PyTorch, as {reasons[0]}", module=path)
+        return None
 
 
 class WholeAnswers:
@@ -131,8 +165,9 @@ class WholeAnswers:
         logger.info("Checking whole answers")
         tolerance = None if self.is_gated(chosen) else self.tolerance(chosen)
         wrong_steps: list[str] = []
-        with self._in_graphs(chosen, wrong_steps if self._is_judged_by_steps(chosen) else None) as take_fallbacks:
-            problem = self._subject.first_problem(tolerance, take_fallbacks)
+        with self._in_graphs(chosen, wrong_steps if self._is_judged_by_steps(chosen) else None) as log:
+            problem = self._subject.first_problem(tolerance, log.take_fallbacks) or log.unused_graphs()
+        self.changed_state.update(path for path, reasons in log.fallbacks.items() if CHANGED_STATE in reasons)
         if problem is None and wrong_steps:
             problem = Problem(f"in one step, {wrong_steps[0]}")
         logger.info("  %s", f"No: {problem.text}" if problem else "They agree with PyTorch's")
@@ -156,31 +191,20 @@ class WholeAnswers:
         return self._verdicts[key]
 
     @contextlib.contextmanager
-    def _in_graphs(
-        self, chosen: Sequence[TunedModule], wrong_steps: list[str] | None = None
-    ) -> Iterator[Callable[[], list[str]]]:
-        """Puts the graphs in place, and yields a function that says why calls ran in PyTorch since it was last asked.
+    def _in_graphs(self, chosen: Sequence[TunedModule], wrong_steps: list[str] | None = None) -> Iterator[_CallLog]:
+        """Puts the graphs in place, and yields the log of their calls.
 
         With `wrong_steps`, each call of a graph is compared with PyTorch, and the differences are added to that list.
         """
         release_memory()
-        fallbacks: list[str] = []
-
-        def take_fallbacks() -> list[str]:
-            taken = fallbacks.copy()
-            fallbacks.clear()
-            return taken
+        log = _CallLog()
 
         def proxy(tuned: TunedModule) -> Proxy:
             recording, context = self._tried[tuned.path]
-
-            def on_fallback(reason: str) -> None:
-                fallbacks.append(reason)
-                if reason == CHANGED_STATE:
-                    self.changed_state.add(tuned.path)
-
+            on_fallback = functools.partial(log.on_fallback, tuned.path)
+            on_call = functools.partial(log.on_call, tuned.path)
             with lending(recording.module):
-                parts = recording.module, open_routes(tuned, context.target), context.classes, on_fallback
+                parts = recording.module, open_routes(tuned, context.target), context.classes, on_fallback, on_call
             if wrong_steps is None:
                 return Proxy(*parts)
             return CheckedProxy(*parts, tolerance=tolerance_for([tuned.precision]), problems=wrong_steps)
@@ -188,7 +212,7 @@ class WholeAnswers:
         with contextlib.ExitStack() as stack:
             proxies = [stack.enter_context(contextlib.closing(proxy(tuned))) for tuned in chosen]
             with installed(proxies), guarding_probes():
-                yield take_fallbacks
+                yield log
 
 
 def _is_inexact(chosen: Sequence[TunedModule]) -> bool:

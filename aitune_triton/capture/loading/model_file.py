@@ -102,7 +102,10 @@ def make_pipeline(model: Any, steps: Mapping[str, Callable[..., Any]]) -> Pipeli
 
 def put_in_eval_mode(model: Any) -> tuple[str, ...]:
     """Puts every module in eval mode. Returns a note for the report if that changed any."""
-    training = [found.module for found in find_modules(model).values() if found.module.training]
-    for module in training:
+    training = {path: found.module for path, found in find_modules(model).items() if found.module.training}
+    for module in training.values():
         module.eval()
-    return (f"Modules in training mode were put in eval mode: {len(training)}.",) if training else ()
+    if not training:
+        return ()
+    first = next(iter(training)) or "the model itself"
+    return (f"Modules in training mode were put in eval mode: {len(training)}, starting with {first}.",)
