@@ -1,8 +1,8 @@
 """Writes the graphs that `tune` made into a folder, and checks that they fit the object that they are loaded into."""
 
 import hashlib
+import itertools
 import platform
-import shutil
 import tempfile
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ..backends.base import Backend
+from ..backends.graph_store import copy_graph, place_of_copy
 from ..backends.table import BACKENDS
 from ..errors import BadInputError, MissingError
 from ..host.devices import device_choices
@@ -92,12 +93,13 @@ def write_tuning(tuning: SavedTuning, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft, modules = Path(scratch), []
         (draft / GRAPHS_FOLDER).mkdir()
-        for number, module in enumerate(tuning.modules):
+        numbers = itertools.count()
+        for module in tuning.modules:
             graphs = []
-            for place, graph in enumerate(module.graphs):
-                own_folder = Path(GRAPHS_FOLDER, f"{number}-{place}")
-                shutil.copytree(graph.path.parent, draft / own_folder)
-                graphs.append(replace(graph, path=own_folder / graph.path.name))
+            for graph in module.graphs:
+                copy = GRAPHS_FOLDER / place_of_copy(graph.path, next(numbers))
+                copy_graph(graph.path, draft / copy)
+                graphs.append(replace(graph, path=copy))
             modules.append(replace(module, graphs=tuple(graphs)))
         files = sorted(path for path in draft.rglob("*") if path.is_file())
         checksums = {str(path.relative_to(draft)): file_digest(path) for path in files}

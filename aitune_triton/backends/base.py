@@ -45,6 +45,8 @@ class Job:
     """The names of the source's inputs and outputs, in its own order."""
     folder: Path
     """For the result. The compiled file's own folder must hold nothing else, as it is copied whole."""
+    store: Path
+    """The store of ONNX graphs that all jobs of a build share. The result may lie there instead."""
     device: str
     conversion: Conversion | None
     feeds: Sequence[Path]
@@ -59,13 +61,13 @@ class Job:
     """The graph will run only in the process that holds its module, and so may read that module's weights."""
     may_be_ensemble_step: bool = False
     """There it would be its module's only graph, and the only holder of the weights."""
-    store: Path | None = None
-    """A folder that all jobs of a build share, for weights that their graphs have in common."""
+    source_bytes: int = 0
+    """With its weights."""
 
     @property
     def is_large(self) -> bool:
         """The graph is so large that the graphs of its module should not each have a copy of the weights."""
-        return sum(file.stat().st_size for file in self.source.parent.iterdir()) > _LARGE_GRAPH_BYTES
+        return self.source_bytes > _LARGE_GRAPH_BYTES
 
     @property
     def takes_weights_as_inputs(self) -> bool:

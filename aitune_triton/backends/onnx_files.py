@@ -19,6 +19,8 @@ def save_model(model: onnx.ModelProto | ir.Model, folder: Path) -> Path:
     model = model if isinstance(model, ir.Model) else ir.serde.deserialize_model(model)
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
     weights_file = f"{MODEL_FILE}.data" if size > _LARGEST_SINGLE_FILE else None
+    if weights_file is None:  # Its weights would else point at a file beside the one that it was read from.
+        ir.external_data.load_to_model(model)
     ir.save(model, folder / MODEL_FILE, external_data=weights_file, size_threshold_bytes=1024)
     return folder / MODEL_FILE
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..backends.graph_store import is_stored, save_alone
 from ..backends.target import Target
 from ..host.files import file_digest
 from ..host.libraries import distributions_of
@@ -86,9 +87,7 @@ class Emitter:
         for model in models:
             version = folder / _version_folder(model, naming)
             if model.graph:
-                # ONNX's loaders refuse external weights that have another link.
-                is_single_file = len(list(model.graph.path.parent.iterdir())) == 1
-                shutil.copytree(model.graph.path.parent, version, copy_function=link if is_single_file else shutil.copy)
+                _write_graph(model.graph.path, version)
             elif model.serving:
                 shutil.copytree(self._scratch / "bundle", version, copy_function=link)
                 on_host = model.serving.role in self._steps_without_weights
@@ -219,6 +218,15 @@ class Emitter:
 
         own = (describe(f"{WEIGHTS_FOLDER}/{name}", file, file) for name, file in entry.own_graphs.items())
         return (*(describe(model.name, model, model.graph) for model in models), *own)
+
+
+def _write_graph(graph: Path, version: Path) -> None:
+    if is_stored(graph):
+        save_alone(graph, version)
+        return
+    # ONNX's loaders refuse external weights that have another link.
+    is_single_file = len(list(graph.parent.iterdir())) == 1
+    shutil.copytree(graph.parent, version, copy_function=link if is_single_file else shutil.copy)
 
 
 def link(source: str, target: str) -> None:

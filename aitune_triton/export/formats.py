@@ -12,7 +12,7 @@ from .sources import Source
 from .trace import Trace
 
 Writer = Callable[[Trace, torch.nn.Module, str, Path], Source]
-"""Given a trace, its module, that module's path and an empty folder."""
+"""Given a trace, its module, that module's path and the folder under which all traces of the build are written."""
 
 # ONNX comes last, as it rewrites the trace.
 WRITERS: dict[SourceFormat, Writer] = {SourceFormat.PROGRAM: write_program, SourceFormat.ONNX: write_onnx}

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-from ..backends.onnx_files import save_model
+from ..backends.graph_store import STORE_FOLDER, store_model
 from ..errors import AttemptFailedError
 from ..runtime.graphs.guard import CHECKS_HOLD
 from .cutting import cut
@@ -32,12 +32,12 @@ class Translation:
     notes: Sequence[str]
 
 
-def write_onnx(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -> Source:
-    return write_translation(translate(trace, module), trace, module, path, folder)
+def write_onnx(trace: Trace, module: torch.nn.Module, path: str, scratch: Path) -> Source:
+    return write_translation(translate(trace, module), trace, module, path, scratch)
 
 
 def write_translation(
-    translation: Translation, trace: Trace, module: torch.nn.Module, path: str, folder: Path
+    translation: Translation, trace: Trace, module: torch.nn.Module, path: str, scratch: Path
 ) -> Source:
     model = translation.model
     with exporting(module):
@@ -51,7 +51,7 @@ def write_translation(
         if any(node.op_type.startswith(_RANDOM_OPERATORS) for node in part.graph.all_nodes()):
             raise AttemptFailedError("it draws random numbers")
         names = ([str(value.name) for value in values] for values in (part.graph.inputs, part.graph.outputs))
-        pieces.append(Piece(owner, save_model(part, folder / f"step-{len(pieces)}"), *names))
+        pieces.append(Piece(owner, store_model(part, scratch / STORE_FOLDER), *names))
     return Source(pieces, translation.notes)
 
 

@@ -1,6 +1,7 @@
 """Turns a trace into a saved `torch.export` program."""
 
 import copy
+import tempfile
 from pathlib import Path
 
 import torch
@@ -21,12 +22,12 @@ from .trace import Trace
 _MAY_DRAW = ("dropout", "attention", "lstm", "gru", "rnn", "rrelu")
 
 
-def write_program(trace: Trace, module: torch.nn.Module, path: str, folder: Path) -> Source:
+def write_program(trace: Trace, module: torch.nn.Module, path: str, scratch: Path) -> Source:
     """Saves a trace as a `torch.export` program.
 
     It is not cut into steps, and takes a whole number that the code branches on as an `int`.
     """
-    file, checks = folder / "model.pt2", copy.copy(trace.checks)
+    file, checks = Path(tempfile.mkdtemp(dir=scratch), "model.pt2"), copy.copy(trace.checks)
     rewrite_fused_attention(trace.program.graph)
     trace.program.graph_module.recompile()
     with exporting(module):

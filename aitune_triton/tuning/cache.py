@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
+from ..backends.graph_store import copy_graph, place_of_copy
 from ..errors import may_pass
 from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
@@ -241,11 +242,11 @@ def _with_files(tuning: Tuning, change: Callable[[GraphFile], GraphFile]) -> Tun
 
 def _as_stored(tuning: Tuning, file: GraphFile) -> GraphFile:
     """Returns `file` as the cache stores it, with paths that are relative to the cache entry's folder."""
-    folder = Path(str(tuning.files.index(file)))
-    return replace(file, path=folder / file.path.name, warmup=folder.with_suffix(".npz"), shared=None)
+    number = tuning.files.index(file)
+    return replace(file, path=place_of_copy(file.path, number), warmup=Path(f"{number}.npz"), shared=None)
 
 
 def _copy_files(tuning: Tuning, stored: Tuning, entry: Path) -> None:
     for file, copy in zip(tuning.files, stored.files, strict=True):
-        shutil.copytree(file.path.parent, entry / copy.path.parent)
+        copy_graph(file.path, entry / copy.path)
         shutil.copyfile(file.warmup, entry / copy.warmup)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..backends.base import Job
+from ..backends.graph_store import STORE_FOLDER, size_with_weights
 from ..backends.precisions import tolerance_for
 from ..backends.target import Candidate, Target
 from ..checks.comparison import compare
@@ -104,10 +105,11 @@ def _compile(
             feeds.append(folder / f"feed-{index}.npz")
             np.savez(feeds[-1], **{name: as_array(feed[name]) for name in piece.inputs})  # type: ignore[arg-type]
     backend, into = candidate.backend, folder / "compiled"
-    job = Job(piece.path, piece.inputs, piece.outputs, into, target.device, candidate.conversion, feeds, shapes)
+    store = folder.with_name(STORE_FOLDER)
+    job = Job(piece.path, piece.inputs, piece.outputs, into, store, target.device, candidate.conversion, feeds, shapes)
     job = replace(job, may_be_long=exported.may_be_long, cache_outputs=sorted(cache_outputs_of(exported.contract)))
-    job = replace(job, runs_beside_module=target.keeps_graphs_beside_modules, store=folder.with_name("weights"))
-    job = replace(job, may_be_ensemble_step=for_ensemble)
+    job = replace(job, runs_beside_module=target.keeps_graphs_beside_modules, may_be_ensemble_step=for_ensemble)
+    job = replace(job, source_bytes=size_with_weights(piece.path))
     compiled = run_in_child(backend.compile, job, seconds=COMPILE_SECONDS)
     for path in feeds[1:]:
         path.unlink()

@@ -56,7 +56,7 @@ class Tracer:
         """Yields a kept trace if there is one, then a new one. `check` may refuse that before it is written."""
         module, path, context = self._module, self._path, self._context
         if isinstance(module, OnnxModule):
-            release, folder = context.target.release, self._new_folder()
+            release, folder = context.target.release, Path(tempfile.mkdtemp(dir=context.scratch))
             trace, source = adopt_file(module, path, group, example, context.classes, release, folder)
             yield Written(trace, {SourceFormat.ONNX: source})
             return
@@ -68,7 +68,7 @@ class Tracer:
         if cache and (found := cache.find()):
             logger.info("Putting the weights of %s into the trace of an earlier build", display_path(path))
             trace, translation, why_rows_mix = found
-            source = write_translation(translation, trace, module, path, self._new_folder())
+            source = write_translation(translation, trace, module, path, context.scratch)
             self.has_a_trace = True
             yield Written(trace, {SourceFormat.ONNX: source}, why_rows_mix)
         logger.info("Exporting %s, from %s", display_path(path), example.origin)
@@ -77,14 +77,11 @@ class Tracer:
         self.has_a_trace = True
         yield self._written_to_keep(trace, cache) if cache else self._written(trace)
 
-    def _new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self._context.scratch))
-
     def _written_to_keep(self, trace: Trace, cache: TraceCache) -> Written:
         translation = translate(trace, self._module)
         why_rows_mix = why_trace_mixes_rows(trace)
         kept = cache.without_weights(trace, translation, why_rows_mix)
-        source = write_translation(translation, trace, self._module, self._path, self._new_folder())
+        source = write_translation(translation, trace, self._module, self._path, self._context.scratch)
         keep = functools.partial(cache.keep, kept) if kept else None
         return Written(trace, {SourceFormat.ONNX: source}, why_rows_mix, keep)
 
@@ -93,7 +90,7 @@ class Tracer:
         for source_format, write in WRITERS.items():
             if source_format in self._formats:
                 try:
-                    sources[source_format] = write(trace, self._module, self._path, self._new_folder())
+                    sources[source_format] = write(trace, self._module, self._path, self._context.scratch)
                 except AttemptFailedError as error:
                     sources[source_format] = error
         failures = [source for source in sources.values() if isinstance(source, AttemptFailedError)]

@@ -90,7 +90,7 @@ def test_another_weight_setting_or_code_is_refused(saved, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("*/*/model.onnx", b"Tanh", b"Relu", "missing or damaged"),
+        ("*/*/*.onnx", b"Tanh", b"Relu", "missing or damaged"),
         ("*.json", b'"device": "cpu"', b'"device": "cuda:7"', "they need cuda:7"),
         ("*.json", b'"needs": null', b'"needs": {"machine": "vax"}', "compiled for vax"),
         ("*.json", b'"torch": "', b'"torch": "0.', "tuned with torch 0."),

@@ -10,7 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from aitune_triton.backends.onnx_files import read_structure, save_model
 from aitune_triton.backends.onnxruntime.packing import pack_into
 from aitune_triton.backends.onnxruntime.shared_weights import write_with_shared_weights
-from aitune_triton.backends.onnxruntime.weight_store import PACKED_PREFIX, external_tensors
+from aitune_triton.backends.weight_store import PACKED_PREFIX, external_tensors
 from aitune_triton.runtime.graphs.onnx_session import open_session
 
 SHAPES = {"table": (512, 256), "up": (384, 256), "down": (256, 384)}

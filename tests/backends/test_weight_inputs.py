@@ -13,6 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from aitune_triton.backends.base import Job
 from aitune_triton.backends.onnxruntime import OnnxRuntime
+from aitune_triton.backends.weight_inputs import take_weights_as_inputs
 from aitune_triton.runtime.graphs.lent_weights import lending
 from aitune_triton.runtime.graphs.onnx_runner import OnnxRunner
 from aitune_triton.runtime.state.cells import MAX_COMPARED_ITEMS
@@ -86,13 +87,24 @@ def test_a_glues_folder_has_each_weight_once_for_when_none_is_lent(served, tmp_p
 
 
 def test_only_a_decoder_or_a_large_module_in_a_glue_on_a_gpu_does_so(tmp_path):
-    (tmp_path / "model.onnx").touch()
-    plain = Job(tmp_path / "model.onnx", (), (), tmp_path, "cuda:0", None, (), (), runs_beside_module=True)
+    plain = Job(tmp_path / "model.onnx", (), (), tmp_path, tmp_path, "cuda:0", None, (), (), runs_beside_module=True)
     decoder = replace(plain, cache_outputs=["output.1"])
     assert decoder.takes_weights_as_inputs
     others = [plain, replace(decoder, device="cpu"), replace(decoder, runs_beside_module=False)]
     assert not any(job.takes_weights_as_inputs for job in others)
-    with (tmp_path / "model.onnx.data").open("wb") as weights:
-        weights.truncate(1 << 30)
-    assert plain.takes_weights_as_inputs
-    assert not replace(plain, may_be_ensemble_step=True).takes_weights_as_inputs
+    large = replace(plain, source_bytes=1 << 30)
+    assert large.takes_weights_as_inputs
+    assert not replace(large, may_be_ensemble_step=True).takes_weights_as_inputs
+
+
+def test_a_graph_keeps_its_vectors_though_they_lay_in_the_file_of_its_matrices(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 20]>
+        layer (float[1, 1024] x) => (float[1, 1024] y) { product = MatMul(x, matrix)  y = Add(product, bias) }"""
+    model, matrix, bias = onnx.parser.parse_model(text), torch.randn(1024, 1024), torch.randn(1024)
+    for name, weight in (("matrix", matrix), ("bias", bias)):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight.numpy(), name))
+    onnx.save(model, source := tmp_path / "model.onnx", save_as_external_data=True)
+
+    runner = OnnxRunner(take_weights_as_inputs(source, tmp_path / "lent", "cpu"))
+
+    torch.testing.assert_close(runner({"x": torch.eye(1, 1024)})["y"][0], matrix[0] + bias)

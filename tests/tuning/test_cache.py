@@ -29,7 +29,7 @@ def test_a_new_postprocess_or_a_damaged_entry(tmp_path):
         config.write("# an operator was here\n")
     assert not tunes(2)
     assert "model/config.pbtxt had been edited, and was overwritten." in read_report(tmp_path)["warnings"][0]
-    for graph in (cache_folder() / "tuning").rglob("model.onnx"):
+    for graph in (cache_folder() / "tuning").rglob("*.onnx"):
         graph.write_bytes(graph.read_bytes()[:50])
     assert tunes(2)
 

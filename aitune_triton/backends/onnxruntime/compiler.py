@@ -16,7 +16,7 @@ def compile_job(job: Job) -> Compiled:
     if job.takes_weights_as_inputs:
         return _with_lent_weights(path, job)
     shared = None
-    if job.store and job.device == "cpu" and job.is_large:  # A build holds several graphs of a module open at once.
+    if job.device == "cpu" and job.is_large:  # A build holds several graphs of a module open at once.
         from .packing import pack_into  # Its imports take longer than most jobs.
 
         shared, session = pack_into(path, job.store)
@@ -49,8 +49,7 @@ def _prepared(job: Job) -> Path:
             return path
         from .long_sequences import rewrite_for_long_sequences  # Its imports take longer than most jobs.
 
-        folder = job.folder.with_name(f"{job.folder.name}-long")
-        return rewrite_for_long_sequences(path, folder, job.may_be_long, cache_outputs)
+        return rewrite_for_long_sequences(path, job.store, job.may_be_long, cache_outputs)
 
     if job.conversion is None:
         return rewrite(job.source)

@@ -6,6 +6,7 @@ import onnx
 
 from ...runtime.specs import CACHE_RETURNED, CACHE_ROOM, RESULTS_FROM
 from ..conversion import ConversionJob
+from ..graph_store import size_with_weights
 from ..onnx_files import all_nodes, read_structure, save_model
 
 _LEAST_BYTES = 4 << 20
@@ -13,7 +14,7 @@ _LEAST_BYTES = 4 << 20
 
 def is_worth_fusing(path: Path) -> bool:
     """Tells whether a graph is a transformer, and not so small that nothing could be gained."""
-    if sum(file.stat().st_size for file in path.parent.iterdir()) < _LEAST_BYTES:
+    if size_with_weights(path) < _LEAST_BYTES:
         return False
     operators = {node.op_type for node in all_nodes(read_structure(path).graph)}
     return {"Softmax", "LayerNormalization"} <= operators

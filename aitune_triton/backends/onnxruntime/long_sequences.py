@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from ..onnx_files import save_model
+from ..graph_store import store_model
 from .blockwise_attention import run_attention_in_blocks
 from .cache_in_place import read_caches_in_place
 from .every_result import offer_every_result
@@ -15,8 +15,8 @@ _MIN_OPSET = 18
 """From this one on, the operators that the rewrites read and write take their axes as inputs."""
 
 
-def rewrite_for_long_sequences(path: Path, folder: Path, may_be_long: bool, cache_outputs: Collection[str]) -> Path:
-    """Returns the new file, or `path` if there is nothing to change."""
+def rewrite_for_long_sequences(path: Path, store: Path, may_be_long: bool, cache_outputs: Collection[str]) -> Path:
+    """Returns the new file in `store`, or `path` if there is nothing to change."""
     model = ir.load(path)
     if model.opset_imports.get("", 0) < _MIN_OPSET:
         return path
@@ -28,4 +28,4 @@ def rewrite_for_long_sequences(path: Path, folder: Path, may_be_long: bool, cach
         return path
     model.graph.sort()
     RemoveUnusedNodesPass()(model)
-    return save_model(model, folder)
+    return store_model(model, store)

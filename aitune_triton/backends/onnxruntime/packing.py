@@ -4,7 +4,6 @@ A session maps those instead of making its own copy, so graphs and instances sha
 would have packed the same bytes itself, which keeps the files right on any other processor.
 """
 
-import json
 import tempfile
 import uuid
 from pathlib import Path
@@ -14,10 +13,12 @@ import onnxruntime
 
 from ...runtime.graphs.onnx_session import open_session
 from ...runtime.values.onnx_graphs import all_graphs
+from ..graph_store import store_file
 from ..onnx_files import read_structure
-from .weight_store import PAGE, WeightStore, external_tensors
+from ..weight_store import PAGE
 
-_WEIGHTS_FILE, _OFFSETS_FILE = "weights.data", "offsets.json"
+_WEIGHTS_FILE = "weights.data"
+_PACKED_SUFFIX = ".packed.onnx"
 
 
 def write_packed(source: Path, target: Path) -> Any:
@@ -46,23 +47,15 @@ def _drop_repeated_initializers(path: Path) -> None:
         path.write_bytes(model.SerializeToString())
 
 
-def pack_into(source: Path, folder: Path) -> tuple[Path, Any]:
-    """Adds a graph to a folder whose graphs share one file of weights. Returns its new file, and a session of it."""
-    folder.mkdir(exist_ok=True)
-    index, target = folder / _OFFSETS_FILE, folder / f"{uuid.uuid4().hex}.onnx"
-    offsets = json.loads(index.read_text()) if index.exists() else {}
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, (folder / _WEIGHTS_FILE).open("ab") as file:
-        session = write_packed(source, Path(scratch, target.name))
-        model, store = read_structure(Path(scratch, target.name)), WeightStore(_WEIGHTS_FILE, file, file.tell, offsets)
-        for tensor in external_tensors(model):
-            store.adopt(tensor, Path(scratch))
-    target.write_bytes(model.SerializeToString())
-    # A process that is killed for lack of memory must not leave half an index.
-    (draft := index.with_suffix(".draft")).write_text(json.dumps(offsets))
-    draft.replace(index)
+def pack_into(source: Path, store: Path) -> tuple[Path, Any]:
+    """Adds a graph to a store, with its packed weights. Returns its new file, and a session of it."""
+    target = store / f"{uuid.uuid4().hex}{_PACKED_SUFFIX}"
+    with tempfile.TemporaryDirectory(dir=store.parent) as scratch:
+        session = write_packed(source, packed := Path(scratch, target.name))
+        store_file(packed, target)
     return target, session
 
 
 def is_packed(path: Path) -> bool:
     """Tells whether `pack_into` wrote this graph."""
-    return path.with_name(_OFFSETS_FILE).exists()
+    return path.name.endswith(_PACKED_SUFFIX)

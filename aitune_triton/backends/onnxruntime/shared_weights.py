@@ -15,9 +15,9 @@ import numpy as np
 import onnx
 
 from ..onnx_files import read_structure
+from ..weight_store import PAGE, Place, WeightStore, digest_of, external_tensors, place_of, read_bytes
 from .packing import is_packed, write_packed
 from .transposing import Transposer
-from .weight_store import PAGE, Place, WeightStore, digest_of, external_tensors, place_of, read_bytes
 
 _MEMBER = "graph-weights"
 _HEADER = struct.Struct("<26xHH")

@@ -5,7 +5,7 @@ import collections
 import onnx
 
 from ...runtime.values.onnx_graphs import all_graphs
-from .weight_store import PACKED_PREFIX
+from ..weight_store import PACKED_PREFIX
 
 _MICROSOFT = "com.microsoft"
 _PRODUCTS = {("", "MatMul"), ("", "Gemm"), (_MICROSOFT, "FusedMatMul"), (_MICROSOFT, "FusedGemm")}

@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 import onnx
 
-from ...runtime.values.onnx_graphs import all_graphs
+from ..runtime.values.onnx_graphs import all_graphs
 
 PAGE = 1 << 12
 PACKED_PREFIX = "prepacked"
@@ -64,12 +64,15 @@ class WeightStore:
             elif entry.key.startswith(PACKED_PREFIX):
                 entry.value = re.sub(r"\|(\d+);(\d+);", moved, entry.value)
 
+    def add(self, data: Bytes) -> int:
+        """Returns the offset of these bytes, which are appended unless the file has them."""
+        if (digest := digest_of(data)) not in self._offsets:
+            self._sink.write(bytes(-self._position() % PAGE))
+            self._offsets[digest] = self._position()
+            self._sink.write(data.data)
+        return self._offsets[digest]
+
     def _take(self, place: Place) -> int:
         if place not in self._taken:
-            data = read_bytes(place)
-            if (digest := digest_of(data)) not in self._offsets:
-                self._sink.write(bytes(-self._position() % PAGE))
-                self._offsets[digest] = self._position()
-                self._sink.write(data.data)
-            self._taken[place] = self._offsets[digest]
+            self._taken[place] = self.add(read_bytes(place))
         return self._taken[place]
