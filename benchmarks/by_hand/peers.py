@@ -1,6 +1,9 @@
 """Other engines, as Python models would call them. Each factory takes the path of an example, and uses its weights."""
 
+import itertools
 import json
+import operator
+import os
 import re
 import runpy
 import sys
@@ -12,6 +15,7 @@ import torch
 
 Step = Callable[..., dict]
 INSTALLED = Path(__file__).parents[2] / "build" / "benchmarks" / "peers"
+_LONGEST_CONVERSATION = 2048
 
 
 def _sentence_transformers(path: str, backend: str, options: dict) -> Step:
@@ -108,6 +112,35 @@ def ctranslate2_conversation(path: str) -> Step:
         return tokenizer.tokenize(text)
 
     return _generating(path, as_tokens, may_end_early=False)
+
+
+def onnxruntime_genai_conversation(path: str) -> Step:
+    """Answers one request at a time. It keeps the last one's cache, and rewinds that to their common start."""
+    sys.path.append(str(INSTALLED))
+    import onnxruntime_genai as genai
+    from onnxruntime_genai.models import builder
+
+    example = runpy.run_path(path)
+    tokenizer = example["load_model"]()["tokenizer"]
+    with tempfile.TemporaryDirectory() as folder:
+        job = (example["NAME"], "", folder, "fp32", "cpu", os.environ["HF_HUB_CACHE"])
+        builder.create_model(*job, **builder.parse_extra_options(*job, ["hf_token=false"]))
+        model = genai.Model(folder)
+    parameters = genai.GeneratorParams(model)
+    parameters.set_search_options(min_length=_LONGEST_CONVERSATION, max_length=_LONGEST_CONVERSATION)
+    generator = genai.Generator(model, parameters)
+
+    def generate(rows: object, counts: object) -> dict:
+        ids = tokenizer.apply_chat_template(json.loads(rows.item()), add_generation_prompt=True)["input_ids"]
+        are_equal = map(operator.eq, generator.get_sequence(0)[:-1], ids[:-1])
+        known = sum(itertools.takewhile(bool, are_equal))
+        generator.rewind_to(known)
+        generator.append_tokens(ids[known:])
+        for _ in range(counts.item()):
+            generator.generate_next_token()
+        return {"text": [tokenizer.decode(generator.get_sequence(0)[len(ids) :], skip_special_tokens=True)]}
+
+    return generate
 
 
 def ctranslate2_speech(path: str) -> Step:

@@ -74,7 +74,11 @@ def write_generators(repository: Path, example: Path, inputs: Tensors, kind: str
     answer = {"text": _TEXT}
     _python(repository / "eager", example, f"eager_{kind}", inputs, answer, merges=False)
     _python(repository / "ctranslate2", example, f"ctranslate2_{kind}", inputs, answer, merges=True, file="peers.py")
-    return ["eager", "ctranslate2"]
+    if kind != "conversation":
+        return ["eager", "ctranslate2"]
+    name = "onnxruntime_genai"
+    _python(repository / name, example, f"{name}_{kind}", inputs, answer, merges=False, file="peers.py")
+    return ["eager", "ctranslate2", name]
 
 
 def _same(tensors: Tensors) -> dict[str, str]:

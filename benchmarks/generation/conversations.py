@@ -27,8 +27,11 @@ from benchmarks.served import spread
 from benchmarks.workloads import WORK, build
 
 from .conversation_model import NAME
+from .llama_cpp import serving_llama_cpp
 
 MODEL = Path(__file__).with_name("conversation_model.py")
+_LLAMA_CPP = "llama.cpp"
+_WAYS = ("eager", "ctranslate2", "onnxruntime_genai", "ours", _LLAMA_CPP)
 _INPUTS = {"conversation": ("STRING", [1]), "count": ("INT64", [1])}
 _TOKENS_OF_A_MESSAGE, _TOKENS_OF_THE_REPLYS_START = 5, 4
 """What the chat template adds."""
@@ -83,6 +86,10 @@ def ask(entry, client, conversation, count):
         moments.append(time.perf_counter())
         parts.append(response["text"].item())
     return Reply(b"".join(parts).decode(), [later - earlier for earlier, later in itertools.pairwise(moments)])
+
+
+def ask_in_one_piece(reply, conversation, count):
+    return Reply(reply(conversation, count), [])
 
 
 def converse(way, workload, seed):
@@ -141,7 +148,7 @@ def repository_of_ours(reuse):
 
 @contextlib.contextmanager
 def serving(repository, names):
-    """Serves these ways on one Triton, and yields a warmed-up function for each, by its name."""
+    """Serves these ways, all but llama.cpp on one Triton. Yields a warmed-up function for each, by its name."""
     for other in (other for other in repository.iterdir() if not other.name.startswith("ours")):
         shutil.rmtree(other)
     peers = write_generators(repository, MODEL, _INPUTS, "conversation")
@@ -151,8 +158,10 @@ def serving(repository, names):
     with running_server(repository, environment={"HF_HUB_CACHE": HF_HUB_CACHE}) as server:
         ours, plain = server.entry(manifest), replace(manifest.interface, streams=False, max_batch_size=8)
         entries = {peer: replace(ours, name=peer, models=(peer,), interface=plain) for peer in peers} | {"ours": ours}
-        with ours.connect() as client:
-            ways = {name: functools.partial(ask, entries[name], client) for name in names}
+        with ours.connect() as client, contextlib.ExitStack() as stack:
+            ways = {name: functools.partial(ask, entries[name], client) for name in names if name != _LLAMA_CPP}
+            if _LLAMA_CPP in names:
+                ways[_LLAMA_CPP] = functools.partial(ask_in_one_piece, stack.enter_context(serving_llama_cpp(NAME)))
             for way in ways.values():
                 converse(way, Workload(2, 1, 10, 150, 3), "warm-up")
             yield ways
@@ -160,7 +169,7 @@ def serving(repository, names):
 
 @click.command()
 @click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
-@click.option("--way", "names", multiple=True, default=["eager", "ctranslate2", "ours"])
+@click.option("--way", "names", type=click.Choice(_WAYS), multiple=True, default=_WAYS[:-1])
 @click.option("--rounds", default=3)
 @click.option("--reuse", is_flag=True, help="Keep the repository of the last run.")
 def main(workloads, names, rounds, reuse):
