@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BadInputError, user_code
+from ...records.inspection import display_path
 from ...records.stored_calls import SEED
 from ...records.user_model import UserModel
 from ...runtime.accuracy_gate import AccuracyGate
@@ -107,5 +108,5 @@ def put_in_eval_mode(model: Any) -> tuple[str, ...]:
         module.eval()
     if not training:
         return ()
-    first = next(iter(training)) or "the model itself"
+    first = display_path(next(iter(training)))
     return (f"Modules in training mode were put in eval mode: {len(training)}, starting with {first}.",)
