@@ -33,6 +33,12 @@ _DESCRIBE = (
     "import json, site, sys, sysconfig; print(json.dumps(['%d.%d' % sys.version_info[:2], sys.base_prefix,"
     " *map(sysconfig.get_config_var, ('LIBDIR', 'MULTIARCH')), site.getsitepackages()]))"
 )
+_IMPORT_THE_LAST_MODEL = """import os, sys
+sys.path.insert(0, next(folder for folder in reversed(sys.path) if os.path.isfile(f"{folder}/model.py")))
+del sys.modules["model"]
+import model
+"""
+"""Triton appends a backend's folder to the path, and imports `model`. The user's `model.py` would be found first."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,7 @@ def write_environment(python: BackendPython, folder: Path, import_roots: Sequenc
     paths = [_in_ascii(path, folder / f"packages-{number}") for number, (_, path) in enumerate(steps)]
     lines = [f"import site, sys; {add}({str(path)!r})\n" for (add, _), path in zip(steps, paths, strict=True)]
     (packages / "user.pth").write_text("".join(lines))
+    (packages / "model.py").write_text(_IMPORT_THE_LAST_MODEL)
     return folder / "bin", libraries
 
 

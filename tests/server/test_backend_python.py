@@ -131,3 +131,14 @@ def test_triton_finds_the_packages_on_pythonpath_before_the_installed_ones(tmp_p
     script = "import numpy, onnxruntime; print(numpy.__version__, onnxruntime.__version__)"
     # Like Triton's, this Python ignores the variable.
     assert subprocess.check_output([programs / "python", "-E", "-c", script], text=True).split() == ["1.26.4", "mine"]
+
+
+def test_a_model_file_on_pythonpath_is_not_taken_for_a_backend(tmp_path, monkeypatch):
+    for owner in ("user", "backend"):
+        (tmp_path / owner).mkdir()
+        (tmp_path / owner / "model.py").write_text(f"owner = {owner!r}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "user"))
+    programs, _ = write_environment(find_backend_python(), tmp_path / "environment", [])
+    script = "import sys; sys.path += sys.argv[1:]; import model; print(model.owner)"
+    command = [programs / "python", "-I", "-c", script, tmp_path / "backend", tmp_path]
+    assert subprocess.check_output(command, text=True) == "backend\n"
