@@ -48,6 +48,8 @@ def path_of(parent: str, key: object) -> str:
 class Gauges:
     """What has to be read to see that some cells have not moved, sorted so that each list is read in one call of C."""
 
+    tables: list[dict[Any, Any]] = field(default_factory=list)
+    """Plain dicts, of which each key and value counts."""
     sized: list[Collection[Any]] = field(default_factory=list)
     keys: list[Iterable[Any]] = field(default_factory=list)
     items: list[Iterable[Any]] = field(default_factory=list)
@@ -149,6 +151,9 @@ class TableCell(Cell):
     def add_gauges(self, gauges: Gauges) -> None:
         if self._ignored:  # They move all the time.
             gauges.getters.append(self.has_changed)
+            return
+        if self._is_whole and type(self._table) is dict and self._table:
+            gauges.tables.append(self._table)
             return
         gauges.sized.append(self._table)
         if self._is_whole and len(self._table):

@@ -4,7 +4,8 @@ import collections
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ _FAN_OUT = 16
 _OFTEN, _MAX_VOLATILE_CELLS = 16, 8
 _version_of = operator.attrgetter("_version")
 _flatten = itertools.chain.from_iterable
+_DICTS_HAVE_VERSIONS = sys.version_info < (3, 13)
+"""From then on, an object's attributes may lie in the object itself, where a write can pass its dict by."""
 
 
 class Watch:
@@ -83,11 +86,12 @@ class _Group:
         # Most containers of a model are its modules' empty tables of hooks, and `any` is the quickest way past them.
         self._empty = [container for container in gauges.sized if not len(container)]
         gauges.sized = [container for container in gauges.sized if len(container)]
+        self._tables = _Tables(gauges.tables)
         self._figures, self._objects = self._read_figures(), list(self._read_objects())
 
     def _is_still(self) -> bool:
         try:
-            if any(self._empty) or self._read_figures() != self._figures:
+            if any(self._empty) or not self._tables.are_still() or self._read_figures() != self._figures:
                 return False
             return all(map(operator.is_, self._read_objects(), self._objects))
         except (AttributeError, ValueError):  # A slot or a variable was emptied.
@@ -106,3 +110,30 @@ class _Group:
     def _read_objects(self) -> Any:
         gauges = self._gauges
         return itertools.chain(_flatten(gauges.items), map(getattr, gauges.owners, gauges.attribute_names))
+
+
+class _Tables:
+    """Watches plain dicts that are not empty. Their entries are read only if Python has counted a write to one."""
+
+    def __init__(self, tables: Sequence[dict[Any, Any]]) -> None:
+        self._tables = tables
+        self._versions = self._read_versions()  # First, so that no write between the two is missed.
+        self._keys, self._values = self._read_keys(), list(self._read_values())
+
+    def are_still(self) -> bool:
+        versions = self._read_versions()
+        if versions and versions == self._versions:
+            return True
+        if self._read_keys() != self._keys or not all(map(operator.is_, self._read_values(), self._values)):
+            return False
+        self._versions = versions
+        return True
+
+    def _read_versions(self) -> list[int]:
+        return list(map(torch._C._dynamo.guards.dict_version, self._tables)) if _DICTS_HAVE_VERSIONS else []
+
+    def _read_keys(self) -> list[Any]:
+        return [*map(len, self._tables), *_flatten(self._tables)]
+
+    def _read_values(self) -> Iterator[Any]:
+        return _flatten(map(dict.values, self._tables))

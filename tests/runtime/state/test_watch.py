@@ -32,3 +32,40 @@ def test_a_change_by_another_thread_while_gauges_are_read_anew_is_not_taken_for_
     for _ in range(20):
         watch.changed_cells()
     assert late in watch.changed_cells()
+
+
+class Settings:
+    def __init__(self):
+        self.first, self.second = 0, 0
+
+
+def set_often(settings):
+    """Python compiles a loop's write into quicker ones, which must count too."""
+    for value in (*[0] * 1000, 1):
+        yield
+        settings.second = value
+
+
+def refill(settings):
+    vars(settings).clear()
+    vars(settings).update({"first": 0, "second": 1})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        set_often,
+        refill,
+        lambda settings: delattr(settings, "second"),
+        lambda settings: setattr(settings, "third", 0),
+        lambda settings: vars(settings).update(first=vars(settings).pop("first")),
+    ],
+)
+def test_each_kind_of_write_to_an_object_is_seen_and_so_is_its_undoing(change):
+    settings = Settings()
+    watch = Watch([cell := TableCell("settings", vars(settings))])
+    for _ in change(settings) or ():
+        assert not watch.changed_cells()
+    assert watch.changed_cells() == [cell]
+    cell.restore()
+    assert not watch.changed_cells()
