@@ -1,4 +1,4 @@
-"""Rewrites a graph for long sequences: attention in blocks, and a KV cache that is read in place."""
+"""Rewrites a graph for long sequences: attention in blocks, a KV cache that is read in place, and fewer nodes a step."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -10,6 +10,7 @@ from ..graph_store import store_model
 from .blockwise_attention import run_attention_in_blocks
 from .cache_in_place import read_caches_in_place
 from .every_result import offer_every_result
+from .rms_norm import fuse_rms_norms
 
 _MIN_OPSET = 18
 """From this one on, the operators that the rewrites read and write take their axes as inputs."""
@@ -23,6 +24,7 @@ def rewrite_for_long_sequences(path: Path, store: Path, may_be_long: bool, cache
     has_cache = read_caches_in_place(model, cache_outputs)
     if has_cache:
         offer_every_result(model.graph, cache_outputs)
+        fuse_rms_norms(model.graph)
     has_blocks = may_be_long and run_attention_in_blocks(model.graph)
     if not (has_cache or has_blocks):
         return path
