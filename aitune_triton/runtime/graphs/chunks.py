@@ -1,14 +1,31 @@
 """Runs some positions of a prompt, given the cache of those before them."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
 from ..specs import Chunking, Contract
 from .finite import names_not_finite, read_flags
 from .guard import CHECKS_HOLD, Guard
-from .kv_cache import names_by_shape, with_room
+from .kv_cache import Layers, with_room
 from .tensors import Runner, Tensors
+
+Block = dict[tuple[str, ...], torch.Tensor]
+"""Some positions of a cache. Its tensors of one form are stacked, so that a single copy moves them all."""
+
+
+def block_of(cache: Tensors, axis: int, start: int, length: int) -> Block:
+    """Copies those positions into the host's memory."""
+    stacks = {names: [cache[name].narrow(axis, start, length) for name in names] for names in _names_by_form(cache)}
+    return {names: torch.stack(layers).cpu() for names, layers in stacks.items()}
+
+
+def _names_by_form(cache: Tensors) -> list[tuple[str, ...]]:
+    groups: dict[object, list[str]] = {}
+    for name, tensor in cache.items():
+        groups.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append(name)
+    return list(map(tuple, groups.values()))
 
 
 class ChunkRunner:
@@ -38,13 +55,16 @@ class ChunkRunner:
     def cache_in(self, outputs: Tensors) -> Tensors:
         return {output: outputs[output] for output, _ in self.chunking.cache}
 
-    def join(self, parts: Sequence[Tensors], final_length: int, device: torch.device) -> Tensors:
-        """Joins consecutive parts of a cache, with room to grow where a graph can append in place."""
+    def join(self, cache: Tensors, blocks: Sequence[Block], final_length: int, device: torch.device) -> Tensors:
+        """Returns a cache, which may be empty, and then the blocks, with room where a graph can append in place."""
         axis, joined = self.chunking.axis, Tensors()
-        is_on_cpu = device.type == "cpu"
-        floats = [name for name, t in parts[0].items() if is_on_cpu and t.dtype == torch.float32 and axis == t.ndim - 2]
-        for names in names_by_shape(parts[0], floats):
-            layers = with_room([[part[name] for name in names] for part in parts], final_length)
+        for names in blocks[0] if blocks else _names_by_form(cache):
+            parts: list[Layers] = [[cache[name] for name in names]] if cache else []
+            parts += [cast(Layers, block[names]) for block in blocks]
+            example = parts[0][0]
+            if device.type == "cpu" and example.dtype == torch.float32 and axis == example.ndim - 2:
+                layers = with_room(parts, final_length)
+            else:
+                layers = [torch.cat([part.to(device) for part in layer], axis) for layer in zip(*parts, strict=True)]
             joined.update(zip(names, layers, strict=True))
-        others = [name for name in parts[0] if name not in joined]
-        return joined | {name: torch.cat([part[name].to(device) for part in parts], axis) for name in others}
+        return joined

@@ -20,6 +20,7 @@ import torch
 from ..specs import CACHE_RETURNED, CACHE_ROOM, RESULTS_FROM
 from ..values.wire import Array, Arrays
 from .finite import note_as_finite, note_of
+from .spare_memory import SPARE_MEMORY
 from .tensors import Tensors, as_numpy
 
 _MIN_ROOM = 32
@@ -30,7 +31,7 @@ _NO_OLD_ENTRIES = np.zeros(1, np.int64)
 _claiming = threading.Lock()
 
 Layers = Sequence[torch.Tensor]
-"""Tensors of one cache that have the same shape."""
+"""Tensors of one cache that have the same shape. To be copied from, they may be stacked as one tensor."""
 
 
 @dataclass(eq=False)
@@ -149,7 +150,7 @@ def new_stack(shape: Sequence[int], final_length: int = 0) -> Stack:
     *leading, length, width = shape
     capacity = max(length, final_length)
     capacity += max(_MIN_ROOM, capacity // _ROOM_SHARE)
-    buffer = _Buffer(np.zeros((*leading, capacity, width), np.float32), length)
+    buffer = _Buffer(SPARE_MEMORY.zeros((*leading, capacity, width)), length)
     with torch.inference_mode(False):  # A tensor of that mode would not count its changes.
         wholes = list(map(torch.from_numpy, buffer.array))
     for number, whole in enumerate(wholes):
@@ -158,6 +159,9 @@ def new_stack(shape: Sequence[int], final_length: int = 0) -> Stack:
 
 
 def copy_layers(layers: Layers, target: Array) -> None:
+    if isinstance(layers, torch.Tensor):
+        target[...] = as_numpy(layers)
+        return
     for layer, place in zip(layers, target, strict=True):
         place[...] = as_numpy(layer)
 

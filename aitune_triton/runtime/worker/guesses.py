@@ -19,23 +19,28 @@ class Guesser:
     def __init__(self, prompt: Tensors) -> None:
         self._dtypes = {name: tensor.dtype for name, tensor in prompt.items()}
         self._text = np.array([as_numpy(tensor)[0] for tensor in prompt.values()], np.int64)
+        self._later_tokens: list[list[float]] = []
         self._next_guess: Array | None = None
         self._misses = 0
 
-    def guess_after(self, step: Tensors, count: int) -> Tensors | None:
-        """Adds a step's token to the text. Returns `count` tokens that may follow, or None without a good guess."""
-        token, text = np.array([[step[name].item()] for name in self._dtypes], np.int64), self._text
+    def follow(self, step: Tensors) -> None:
+        """Adds a step's token to the text."""
+        self._later_tokens.append([step[name].item() for name in self._dtypes])
         if (guessed := self._next_guess) is not None:
-            self._misses = 0 if np.array_equal(token, guessed) else self._misses + 1
-        self._text = text = np.concatenate([text, token], 1)
+            self._misses = 0 if self._later_tokens[-1] == guessed.tolist() else self._misses + 1
         self._next_guess = None
+
+    def guess(self, count: int) -> Tensors | None:
+        """Returns `count` tokens that may come after the step just followed, or None without a good guess."""
+        self._text = text = np.concatenate([self._text, np.array(self._later_tokens, np.int64).T], 1)
+        self._later_tokens.clear()
         are_positions = (np.diff(text[:, -_COUNTED_TOKENS:]) == 1).all(1)
         if (start := _end_of_last_match(text[~are_positions])) is None:
             return None
         ahead = np.arange(count)
         repeated = text[:, start + ahead % (text.shape[1] - start)]
-        guesses = np.where(are_positions[:, None], token + 1 + ahead, repeated)
-        self._next_guess = guesses[:, :1]
+        guesses = np.where(are_positions[:, None], text[:, -1:] + 1 + ahead, repeated)
+        self._next_guess = guesses[:, 0]
         if self._misses >= _MAX_MISSES:
             return None
         rows = zip(self._dtypes.items(), guesses, strict=True)

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 import torch
 
+from ..graphs.chunks import Block, block_of
 from ..graphs.tensors import Tensors
 
-BLOCK_POSITIONS = 32
+BLOCK_POSITIONS = 16
 
 
 def block_keys(context: object, whole: Tensors, by_position: Tensors) -> list[bytes]:
@@ -42,10 +43,10 @@ class PrefixCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.held_bytes = 0
-        self._blocks: collections.OrderedDict[bytes, Tensors] = collections.OrderedDict()
+        self._blocks: collections.OrderedDict[bytes, Block] = collections.OrderedDict()
         self._lock = threading.Lock()
 
-    def find(self, keys: Sequence[bytes]) -> list[Tensors]:
+    def find(self, keys: Sequence[bytes]) -> list[Block]:
         """Returns the blocks of the longest start that it has. They must not be written to."""
         with self._lock:
             found = list(itertools.takewhile(self._blocks.__contains__, keys))
@@ -59,7 +60,7 @@ class PrefixCache:
         with self._lock:
             for number, key in enumerate(keys):
                 if key not in self._blocks:
-                    self._blocks[key] = {name: _copy_of_block(tensor, axis, number) for name, tensor in cache.items()}
+                    self._blocks[key] = block_of(cache, axis, number * BLOCK_POSITIONS, BLOCK_POSITIONS)
                     self.held_bytes += block_bytes
             self._mark_as_used(keys)
             while self.held_bytes > self.max_bytes:
@@ -69,8 +70,3 @@ class PrefixCache:
     def _mark_as_used(self, keys: Sequence[bytes]) -> None:
         for key in reversed(keys):  # A block is of no use without those before it, so it goes first.
             self._blocks.move_to_end(key)
-
-
-def _copy_of_block(tensor: torch.Tensor, axis: int, number: int) -> torch.Tensor:
-    block = tensor.narrow(axis, number * BLOCK_POSITIONS, BLOCK_POSITIONS)
-    return block.to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -100,7 +100,7 @@ class _Pace:
         # Requests that are sent together may not all have arrived by the first chunk.
         tokens = self._tokens * (_TIMES_AS_LONG_ALONE if start and not self._has_company() else 1)
         size = max(min(tokens, _MAX_CHUNK) // rows // BLOCK_POSITIONS, 1) * BLOCK_POSITIONS
-        is_last = length - start <= size + BLOCK_POSITIONS // 2  # A small rest is not worth a call.
+        is_last = length - start <= size + BLOCK_POSITIONS  # A small rest is not worth a call.
         return length if is_last else start + size
 
     def observe(self, tokens: int, seconds: float) -> None:
@@ -139,8 +139,8 @@ class _Prompt:
         blocks = self._prefixes.find(self._keys[: (length - _MIN_REST) // BLOCK_POSITIONS])
         if (known := len(blocks) * BLOCK_POSITIONS) > self._done:
             self._count("prefix_cache", rows * (known - self._done))
-            parts = [self._cache, *blocks[self._done // BLOCK_POSITIONS :]] if self._done else blocks
-            self._done, self._cache = known, self._chunks.join(parts, length, tokens.device)
+            further = blocks[self._done // BLOCK_POSITIONS :]
+            self._done, self._cache = known, self._chunks.join(self._cache, further, length, tokens.device)
         start, end, started_at = self._done, self._pace.end_of_chunk(self._done, length, rows), time.perf_counter()
         outputs = self._chunks.run(feed, start, end, self._cache)
         self.is_over = outputs is None or end == length
@@ -151,5 +151,5 @@ class _Prompt:
         self._done, self._cache = end, self._chunks.cache_in(outputs)
         self._prefixes.keep(self._keys[: end // BLOCK_POSITIONS], self._cache, self._chunks.chunking.axis)
         if not (start or self.is_over):
-            self._cache = self._chunks.join([self._cache], length, tokens.device)
+            self._cache = self._chunks.join(self._cache, [], length, tokens.device)
         return outputs

@@ -61,14 +61,15 @@ class Replies:
         reply = self._replies.get(task) if task else None
         if reply is None or not self._is_one_whole_row(step, cached_positions(self._chunking, step)):
             return None
-        guesses = reply.guesser.guess_after(step, MAX_GUESSES)
+        reply.guesser.follow(step)
         ahead, reply.ahead = reply.ahead, None
         if ahead and ahead.has(step):
             self._tally.add(Metric.GUESSES, outcome="used")
-        elif guesses and not self._turns.has_company:  # A batch shares the reading of the weights with no guess.
-            ahead = self._look_ahead(step, guesses)
-        else:
+        elif self._turns.has_company:  # A batch shares the reading of the weights with no guess.
             return None
+        else:
+            guesses = reply.guesser.guess(MAX_GUESSES)
+            ahead = self._look_ahead(step, guesses) if guesses else None
         answer = ahead.answer(step) if ahead else None
         reply.ahead = ahead
         return answer

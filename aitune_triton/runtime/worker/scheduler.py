@@ -25,6 +25,9 @@ LONG_CALL_SECONDS = 0.15
 LONG_CHUNK_SECONDS = 1.0
 """The same for a chunk of a prompt. It is cut to end well before, and a call beside it would only slow both."""
 
+STEP_PATIENCE_SECONDS = 0.2
+"""A step waits this long behind older chunks. Short prompts that came together then join its batch all at once."""
+
 LANE_PAUSE_SECONDS = 1.0
 """After a call that fits no lane, none starts for this long. Each such call would wait for them all to end."""
 
@@ -175,8 +178,7 @@ class Scheduler:
         waiting = [call for task in self.in_flight for call in task.calls if not call.is_started]
         if not waiting:
             return None
-        # However many prompts there are, a step waits for one chunk only.
-        oldest = min(waiting, key=lambda call: (call.is_chunk and self._last_was_chunk, call.made_at))
+        oldest = self._first_in_line(waiting, now)
         if self._is_under_load and not (oldest.grouping and oldest.grouping.fits_a_lane([oldest.feed])):
             self._lanes_paused_until, free_lanes = now + LANE_PAUSE_SECONDS, 0
         if free_lanes:
@@ -209,6 +211,11 @@ class Scheduler:
         self.batches.remove(batch)
         for call in batch.calls:
             call.is_started, call.grouping = False, None
+
+    def _first_in_line(self, waiting: Sequence[Call], now: float) -> Call:
+        """Returns the oldest call. After a chunk, a step that has waited long enough goes before all other chunks."""
+        overdue = [call for call in waiting if not call.is_chunk and now >= call.made_at + STEP_PATIENCE_SECONDS]
+        return min(overdue if overdue and self._last_was_chunk else waiting, key=lambda call: call.made_at)
 
     def _is_gathering(self, oldest: Call, now: float) -> bool:
         """Tells whether a call should still wait for those that the running Python may bring."""

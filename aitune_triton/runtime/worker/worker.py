@@ -20,6 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..graphs.spare_memory import SPARE_MEMORY
 from ..specs import SERVING_FILE, Serving
 from ..threads import OUR_THREAD, follow_threads
 from ..values.board import Board
@@ -52,6 +53,7 @@ def _load(folder: Path, link: RelayLink, board: Board, time_limit: float, copies
     set_up_worker(serving.device)
     count_writes_through_data()
     follow_threads()
+    SPARE_MEMORY.keep()
     runtime = assemble(pipeline, serving, folder, link, board, time_limit, copies_weights)
     release_pages_of(folder / SAVED_FILE)
     return runtime
@@ -78,7 +80,9 @@ def _listen(connection: socket.socket, link: RelayLink, runtime: "Runtime") -> N
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + _TICK_SECONDS / 2
                 runtime.tick(now)
-            if trim_at and now > trim_at and runtime.turns.is_idle:
+            if not runtime.turns.is_idle:
+                trim_at = now + _IDLE_SECONDS_BEFORE_TRIM
+            elif trim_at and now > trim_at:
                 trim_at = None
                 _give_memory_back()
 
@@ -89,6 +93,7 @@ def _give_memory_back() -> None:
     The C library keeps what a large request has freed, for as long as the process lives.
     """
     gc.collect()
+    SPARE_MEMORY.release()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 

@@ -9,7 +9,8 @@ def guesses(prompt, reply):
     """Returns the ids guessed after each token of the reply, and checks that positions count on."""
     guesser, found = Guesser({"ids": torch.tensor([prompt]), "positions": torch.arange(len(prompt))[None]}), []
     for place, token in enumerate(reply, len(prompt)):
-        guess = guesser.guess_after({"ids": torch.tensor([[token]]), "positions": torch.tensor([[place]])}, 3)
+        guesser.follow({"ids": torch.tensor([[token]]), "positions": torch.tensor([[place]])})
+        guess = guesser.guess(3)
         assert guess is None or guess["positions"].tolist() == [[place + 1, place + 2, place + 3]]
         found.append(guess and guess["ids"][0].tolist())
     return found

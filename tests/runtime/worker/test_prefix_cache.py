@@ -28,7 +28,7 @@ def test_it_keeps_copies_and_drops_the_end_of_the_oldest_prompt_first():
     prefixes.keep(keys_of(IDS + 1), {"keys": cache}, axis=1)
     assert (len(prefixes.find(keys_of(IDS + 1))), prefixes.held_bytes) == (3, 4 * BLOCK_BYTES)
     (block,) = prefixes.find(keys_of())
-    assert torch.equal(block["keys"], IDS[:, :BLOCK_POSITIONS])
+    assert torch.equal(block["keys",], IDS[None, :, :BLOCK_POSITIONS])
 
 
 def test_of_a_prompt_that_is_too_long_it_keeps_the_start():

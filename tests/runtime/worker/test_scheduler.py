@@ -8,6 +8,7 @@ from aitune_triton.runtime.worker.scheduler import (
     GATHER_SECONDS,
     LANE_PAUSE_SECONDS,
     LONG_CALL_SECONDS,
+    STEP_PATIENCE_SECONDS,
     Call,
     Scheduler,
     State,
@@ -110,7 +111,7 @@ def test_others_run_beside_a_long_call():
     assert tasks_of(scheduler.start_batch(LONG_CALL_SECONDS)) == [short]
 
 
-def test_a_step_waits_for_one_chunk_only_and_does_not_run_beside_it():
+def test_an_overdue_step_waits_for_one_chunk_only_and_does_not_run_beside_it():
     scheduler = Scheduler(8)
     tasks = submitted(scheduler, 4)
     for now, task in enumerate(tasks):
@@ -122,6 +123,19 @@ def test_a_step_waits_for_one_chunk_only_and_does_not_run_beside_it():
         assert not batch.is_chunk or scheduler.start_batch(9 + 2 * LONG_CALL_SECONDS) is None
         scheduler.finish_batch(batch, 9)
     assert order == [tasks[0], tasks[3], tasks[1], tasks[2]]
+
+
+def test_short_prompts_that_came_together_all_run_before_the_first_ones_step():
+    scheduler = Scheduler(8)
+    tasks = submitted(scheduler, 4)
+    for place, task in enumerate(tasks):
+        call_graph(scheduler, next_turn(scheduler), place / 1000, grouping=None)
+        task.calls[0].is_chunk = place < 3
+    order = []
+    while batch := scheduler.start_batch(STEP_PATIENCE_SECONDS):
+        order += tasks_of(batch)
+        scheduler.finish_batch(batch, STEP_PATIENCE_SECONDS)
+    assert order == tasks
 
 
 def test_tasks_that_are_always_ready_do_not_keep_a_new_one_from_beginning():

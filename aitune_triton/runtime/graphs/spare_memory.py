@@ -1,0 +1,62 @@
+"""Hands the memory of a cache's last buffer to the next. New pages cost more than copying into them does."""
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..values.wire import Array
+
+_MIN_ITEMS = 1 << 20
+"""The allocator itself reuses anything smaller."""
+_HEADROOM = 1.25
+"""The next buffer is usually a little larger. A page that is never written takes no memory."""
+_MAX_OVERSIZE = 2
+
+
+class SpareMemory:
+    """Makes arrays of float32. Once told to `keep` memory, it reuses that of the arrays which have no view left."""
+
+    def __init__(self) -> None:
+        self._is_kept = False
+        self._blocks: list[Array] = []
+        """The garbage collector appends to it in any thread, so that takes no lock."""
+        self._taking = threading.Lock()
+
+    def keep(self) -> None:
+        """Starts to keep memory. The caller has to `release` it when no more is needed."""
+        self._is_kept = True
+
+    def release(self) -> None:
+        with self._taking:
+            self._blocks.clear()
+
+    def zeros(self, shape: Sequence[int]) -> Array:
+        size = math.prod(shape)
+        if size < _MIN_ITEMS or not self._is_kept:
+            return np.zeros(shape, np.float32)
+        if (block := self._take(size)) is None:
+            block = np.zeros(int(size * _HEADROOM), np.float32)
+        else:
+            block[:size] = 0
+        # Views of a plain slice would refer to the block itself, and could outlive the slice.
+        array = np.frombuffer(block.data, np.float32, size)
+        weakref.finalize(array, self._blocks.append, block)
+        return array.reshape(shape)
+
+    def _take(self, size: int) -> Array | None:
+        """Returns the block that fits best. Without one, it frees as much as a new one takes, to keep the peak down."""
+        with self._taking:
+            fitting = [
+                (len(b), place) for place, b in enumerate(self._blocks) if size <= len(b) <= size * _MAX_OVERSIZE
+            ]
+            if fitting:
+                return self._blocks.pop(min(fitting)[1])
+            while self._blocks and size > 0:
+                size -= len(self._blocks.pop(0))
+            return None
+
+
+SPARE_MEMORY = SpareMemory()
