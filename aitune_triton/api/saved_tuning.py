@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ..backends.base import Backend
-from ..backends.graph_store import copy_graph, place_of_copy
+from ..backends.graph_store import copy_graphs, place_of_copy
 from ..backends.table import BACKENDS
 from ..errors import BadInputError, MissingError
 from ..host.devices import device_choices
@@ -93,12 +93,12 @@ def write_tuning(tuning: SavedTuning, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft, modules = Path(scratch), []
         (draft / GRAPHS_FOLDER).mkdir()
+        copy_graphs([graph.path for module in tuning.modules for graph in module.graphs], draft / GRAPHS_FOLDER)
         numbers = itertools.count()
         for module in tuning.modules:
             graphs = []
             for graph in module.graphs:
                 copy = GRAPHS_FOLDER / place_of_copy(graph.path, next(numbers))
-                copy_graph(graph.path, draft / copy)
                 graphs.append(replace(graph, path=copy))
             modules.append(replace(module, graphs=tuple(graphs)))
         files = sorted(path for path in draft.rglob("*") if path.is_file())

@@ -8,7 +8,7 @@ import contextlib
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,13 +31,15 @@ def store_model(model: ir.Model, store: Path) -> Path:
     return path
 
 
-def store_file(source: Path, target: Path) -> None:
-    """Copies a graph whose weights lie beside it, packed ones too, into the store that is the folder of `target`."""
-    model = read_structure(source)
-    with _appending_to(target.parent) as weights:
-        for tensor in external_tensors(model):
-            weights.adopt(tensor, source.parent)
-    target.write_bytes(model.SerializeToString())
+def store_files(copies: Collection[tuple[Path, Path]], store: Path) -> None:
+    """Copies graphs whose weights lie beside them, packed ones too, each to its target in a store."""
+    models = {target: (read_structure(source), source.parent) for source, target in copies}
+    with _appending_to(store) as weights:
+        for model, folder in models.values():
+            for tensor in external_tensors(model):
+                weights.adopt(tensor, folder)
+    for target, (model, _) in models.items():
+        target.write_bytes(model.SerializeToString())
 
 
 def is_stored(graph: Path) -> bool:
@@ -57,12 +59,14 @@ def place_of_copy(graph: Path, number: int) -> Path:
     return Path(STORE_FOLDER, f"{number}.onnx") if is_stored(graph) else Path(str(number), graph.name)
 
 
-def copy_graph(graph: Path, target: Path) -> None:
-    """Copies a graph, with all that it reads, to its `place_of_copy`."""
-    if is_stored(graph):
-        store_file(graph, target)
-    else:
-        shutil.copytree(graph.parent, target.parent)
+def copy_graphs(graphs: Sequence[Path], folder: Path) -> None:
+    """Copies graphs, with all that they read, to their `place_of_copy` in a folder."""
+    copies = [(graph, folder / place_of_copy(graph, number)) for number, graph in enumerate(graphs)]
+    if stored := [copy for copy in copies if is_stored(copy[0])]:
+        store_files(stored, folder / STORE_FOLDER)
+    for graph, target in copies:
+        if not is_stored(graph):
+            shutil.copytree(graph.parent, target.parent)
 
 
 def save_alone(graph: Path, folder: Path) -> None:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from ..backends.graph_store import copy_graph, place_of_copy
+from ..backends.graph_store import copy_graphs, place_of_copy
 from ..errors import may_pass
 from ..host.files import PACKAGE_FOLDER, cache_folder, file_digest
 from ..host.machine import hardware
@@ -247,6 +247,6 @@ def _as_stored(tuning: Tuning, file: GraphFile) -> GraphFile:
 
 
 def _copy_files(tuning: Tuning, stored: Tuning, entry: Path) -> None:
+    copy_graphs([file.path for file in tuning.files], entry)
     for file, copy in zip(tuning.files, stored.files, strict=True):
-        copy_graph(file.path, entry / copy.path)
         shutil.copyfile(file.warmup, entry / copy.warmup)

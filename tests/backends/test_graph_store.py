@@ -5,7 +5,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from aitune_triton.backends.graph_store import (
-    copy_graph,
+    copy_graphs,
     is_stored,
     place_of_copy,
     save_alone,
@@ -62,8 +62,7 @@ def test_graphs_and_their_rewrites_hold_equal_weights_once(graphs, tmp_path):
 def test_copies_share_their_weights_and_take_no_others_along(graphs, tmp_path):
     wanted = [*graphs[1:], save_model(product_in_parts(2 * MATRIX, 3), tmp_path / "own")]
     copies = [tmp_path / "copies" / place_of_copy(graph, number) for number, graph in enumerate(wanted)]
-    for graph, copy in zip(wanted, copies, strict=True):
-        copy_graph(graph, copy)
+    copy_graphs(wanted, tmp_path / "copies")
     (tmp_path / "store").rename(tmp_path / "gone")
 
     assert list(map(is_stored, copies)) == [True, True, False]

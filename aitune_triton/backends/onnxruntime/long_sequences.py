@@ -1,4 +1,4 @@
-"""Rewrites a graph for long sequences: attention in blocks, a KV cache that is read in place, and fewer nodes a step."""
+"""Rewrites a graph for long sequences: attention in blocks, a KV cache that is read in place, and fused norms."""
 
 from collections.abc import Collection
 from pathlib import Path
