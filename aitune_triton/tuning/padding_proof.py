@@ -12,6 +12,8 @@ from ..runtime.worker.batching import has_an_empty_row
 _GAPS = (1, 6, 3, 2)
 _CACHE_LENGTHS = (500, 1000, 2048)
 """A cache outgrows the probes, and a long one is quick to try. The model's own limit may lie below the last."""
+_LONGER_CACHE_LENGTHS, _MAX_CACHE_BYTES = (4096, 8192), 512 << 20
+"""These are tried too, where one row's cache takes no more than that."""
 _NOISE = 10
 """The scale of the floats that stand in the padding during a proof, so that any leak shows."""
 
@@ -53,8 +55,7 @@ class PaddingProof:
                 grown, most = found, max(most, self._size_of(padded))
         if grown is None:
             return None
-        is_cache = any(shortest[name].is_floating_point() and axis > 1 for name, axis in self._axes)
-        sizes = {most, min(4 * most, longest), longest, *(_CACHE_LENGTHS if is_cache else ())}
+        sizes = {most, min(4 * most, longest), longest, *self._cache_lengths(shortest)}
         proven = 0
         for size in sorted(size for size in sizes if size >= min(most, longest) and size > self._size_of(shortest)):
             padded = self._padded(shortest, gap := size - self._size_of(shortest), at_end)
@@ -64,6 +65,13 @@ class PaddingProof:
                 break
             proven = size
         return Length(self._axes, grown, at_end, proven, self._masks) if proven else None
+
+    def _cache_lengths(self, feed: Tensors) -> list[int]:
+        """Returns no lengths unless a cache is among the axes."""
+        cache = [(feed[name], axis) for name, axis in self._axes if feed[name].is_floating_point() and axis > 1]
+        position_bytes = sum(tensor.nbytes // tensor.shape[axis] for tensor, axis in cache)
+        longer = [length for length in _LONGER_CACHE_LENGTHS if length * position_bytes <= _MAX_CACHE_BYTES]
+        return [*_CACHE_LENGTHS, *longer] if cache else []
 
     def _size_of(self, feed: Tensors) -> int:
         name, axis = self._axes[0]

@@ -1,5 +1,7 @@
 """Which calls of a loop are joined with those of other requests."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -62,6 +64,21 @@ def test_a_cache_is_padded_through_a_mask_that_no_request_gives(padded):
         torch.testing.assert_close(outputs, list(map(alone, feeds)))
         caches = [output["output.0"] for output in outputs]
     assert all(cache.is_contiguous() for cache in caches), "the user's own code may call `view` on it"
+
+
+def test_a_small_cache_is_padded_up_to_the_length_of_a_long_conversation(padded):
+    assert [length.most for length in padded.graphs[0].joining.lengths] == [8192]
+
+
+def test_calls_run_one_by_one_while_each_row_has_taken_too_long_to_gain_from_a_batch(padded):
+    joining = padded.graphs[0].joining
+    contract, names = padded.graphs[joining.graph].contract, ["input.cache", "input.mask"]
+    batcher = Batcher(None, contract, names, 8, joining.lengths, most_row_seconds=100)
+    feeds, chosen = [with_masks({"input.cache": torch.zeros(1, 3, 2)}, joining.masks)] * 2, []
+    for seconds in (300, 150, 900):
+        batcher.observe(feeds, time.monotonic() - seconds, is_in_a_lane=False)
+        chosen.append(batcher.choose(feeds)[0])
+    assert chosen == [[0], [0, 1], [0, 1]]
 
 
 def test_where_padding_changes_the_answer_only_equal_sizes_join(tmp_path):

@@ -11,7 +11,7 @@ from ..specs import Contract
 from ..values.refusal import RefusedError
 from ..values.tree import Builder, Flattener
 from .cache_outputs import cache_outputs_of
-from .finite import names_not_finite, note_as_finite, read_flags
+from .finite import is_known, names_not_finite, note_as_finite, read_flags
 from .tensors import Runner as Runner
 from .tensors import Tensors as Tensors
 from .tensors import as_numpy
@@ -143,12 +143,12 @@ class Guard:
     def finish(self, call: Flattener, outputs: Tensors) -> Any:
         """Checks the graph's outputs, writes back what the module changes in its arguments, and returns its result."""
         contract, outcome = self.contract, self.contract.outcome
-        checked = {name: outputs[name] for name in self._finite_outputs}
+        checked = {name: outputs[name] for name in self._finite_outputs if not is_known(outputs[name])}
         if not read_flags([outputs[CHECKS_HOLD]] if contract.value_checks else [], checked.values()):
             raise UnprovenError(", or ".join(contract.value_checks))
         if names_not_finite(checked):
             raise UnprovenError(f"the values of {list(contract.tensor_names)} lead to NaN or inf, as no sample did")
-        for name in self._finite_cache:
+        for name in self._finite_cache.intersection(checked):
             note_as_finite(outputs[name])
         tensors = list(call.tensors)
         for name, rank, device in outcome.outputs:

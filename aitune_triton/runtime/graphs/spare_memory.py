@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ _MIN_ITEMS = 1 << 20
 _HEADROOM = 1.25
 """The next buffer is usually a little larger. A page that is never written takes no memory."""
 _MAX_OVERSIZE = 2
+SECONDS_KEPT = 60
+"""Long enough for a conversation's next turn."""
 
 
 class SpareMemory:
@@ -21,17 +24,18 @@ class SpareMemory:
 
     def __init__(self) -> None:
         self._is_kept = False
-        self._blocks: list[Array] = []
-        """The garbage collector appends to it in any thread, so that takes no lock."""
+        self._blocks: list[tuple[Array, float]] = []
+        """Each with the time at which it fell free, the oldest first. The garbage collector appends without the lock."""
         self._taking = threading.Lock()
 
     def keep(self) -> None:
-        """Starts to keep memory. The caller has to `release` it when no more is needed."""
+        """Starts to keep memory. The caller has to call `release_unused` from time to time."""
         self._is_kept = True
 
-    def release(self) -> None:
+    def release_unused(self, now: float) -> None:
         with self._taking:
-            self._blocks.clear()
+            while self._blocks and now > self._blocks[0][1] + SECONDS_KEPT:
+                del self._blocks[0]
 
     def zeros(self, shape: Sequence[int]) -> Array:
         size = math.prod(shape)
@@ -43,19 +47,17 @@ class SpareMemory:
             block[:size] = 0
         # Views of a plain slice would refer to the block itself, and could outlive the slice.
         array = np.frombuffer(block.data, np.float32, size)
-        weakref.finalize(array, self._blocks.append, block)
+        weakref.finalize(array, lambda: self._blocks.append((block, time.monotonic())))
         return array.reshape(shape)
 
     def _take(self, size: int) -> Array | None:
         """Returns the block that fits best. Without one, it frees as much as a new one takes, to keep the peak down."""
         with self._taking:
-            fitting = [
-                (len(b), place) for place, b in enumerate(self._blocks) if size <= len(b) <= size * _MAX_OVERSIZE
-            ]
-            if fitting:
-                return self._blocks.pop(min(fitting)[1])
+            sizes = [len(block) for block, _ in self._blocks]
+            if fitting := [own for own in sizes if size <= own <= size * _MAX_OVERSIZE]:
+                return self._blocks.pop(sizes.index(min(fitting)))[0]
             while self._blocks and size > 0:
-                size -= len(self._blocks.pop(0))
+                size -= len(self._blocks.pop(0)[0])
             return None
 
 

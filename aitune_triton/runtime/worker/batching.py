@@ -1,5 +1,6 @@
 """Runs the calls of several requests as one call of a graph, padded where the build showed that this is harmless."""
 
+import math
 import re
 import time
 from collections.abc import Hashable, Sequence
@@ -20,6 +21,9 @@ _MIN_LANE_SECONDS = 0.001
 """A shorter call is cheap beside the Python around it, of which a large batch saves more."""
 _MAX_LANE_SECONDS = 0.1
 """A longer batch gets all cores. Should the load end meanwhile, its requests would wait beside idle ones."""
+_READ_BYTES_A_SECOND, _SECONDS_OF_A_CALL = 10e9, 0.005
+"""Generous guesses at what a batch saves on a CPU: it reads the weights once, and is one call."""
+_LEAST_SAVING = 0.1
 _EQUALITY = re.compile(r"shape\[(\d+)\]\[(\d+)\] == shape\[(\d+)\]\[(\d+)\]")
 
 
@@ -40,6 +44,12 @@ def with_masks(feed: Tensors, masks: Sequence[Mask]) -> Tensors:
     return feed | {mask.name: ones(mask) for mask in masks}
 
 
+def most_row_seconds(module: torch.nn.Module) -> float:
+    """Returns how long a row may take on a CPU for batches to be worth their memory, and the wait for the last row."""
+    weight_bytes = sum(weight.nbytes for weight in module.parameters())
+    return (weight_bytes / _READ_BYTES_A_SECOND + _SECONDS_OF_A_CALL) / _LEAST_SAVING
+
+
 class Lane(NamedTuple):
     """A runner with one thread, of a graph that otherwise has this many `cores`."""
 
@@ -51,7 +61,7 @@ class Batcher:
     """Batches calls for one graph, whose rows are independent.
 
     `names` are the inputs that it reads row by row, and `numbers` those that hold one value for all rows. `lane` is
-    the same graph on a single core.
+    the same graph on a single core. While no row has taken less than `most_row_seconds`, calls run one by one.
     """
 
     def __init__(
@@ -63,7 +73,10 @@ class Batcher:
         lengths: Sequence[Length],
         numbers: Sequence[str] = (),
         lane: Lane | None = None,
+        most_row_seconds: float = math.inf,
     ) -> None:
+        self._most_row_seconds = most_row_seconds
+        self._least_row_seconds: float | None = None
         self._lane = lane
         self._numbers = numbers
         self._runner = runner
@@ -90,6 +103,8 @@ class Batcher:
 
     def choose(self, feeds: Sequence[Tensors]) -> tuple[list[int], bool]:
         """Returns the places of the feeds that are worth running with the first, and whether no more would fit."""
+        if (self._least_row_seconds or 0) > self._most_row_seconds:
+            return [0], True
         shapes = list(map(self._rows_and_width, feeds))
         places = next(group for group in self._costs.cheapest_groups(shapes, self._max_rows) if 0 in group)
         return places, sum(shapes[place][0] for place in places) >= self._max_rows
@@ -100,10 +115,12 @@ class Batcher:
         return _MIN_LANE_SECONDS < seconds * self._lane.cores < _MAX_LANE_SECONDS
 
     def observe(self, feeds: Sequence[Tensors], started_at: float, is_in_a_lane: bool) -> None:
-        """Notes how long a batch took. Not so with a cache, where reading the weights outweighs any padding."""
-        if self._lengths and not self._cache_outputs:
-            slowdown = self._lane.cores if self._lane and is_in_a_lane else 1
-            self._costs.observe(self._padded_size(feeds), (time.monotonic() - started_at) / slowdown)
+        """Notes how long a batch took."""
+        seconds = (time.monotonic() - started_at) / (self._lane.cores if self._lane and is_in_a_lane else 1)
+        row_seconds = seconds / sum(len(feed[self._names[0]]) for feed in feeds)
+        self._least_row_seconds = min(row_seconds, self._least_row_seconds or math.inf)
+        if self._lengths and not self._cache_outputs:  # With a cache, reading the weights outweighs any padding.
+            self._costs.observe(self._padded_size(feeds), seconds)
 
     def takes(self, feed: Tensors) -> bool:
         """Tells whether the graph's contract holds for a feed's sizes.

@@ -1,6 +1,7 @@
 """Sends each tuned module's calls to its graphs: other Triton models, or files that run in this process."""
 
 import functools
+import math
 import pkgutil
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,7 @@ from ..pipeline import Pipeline
 from ..specs import Chunking, GraphModel, Joining, Lookahead, Reads, ServedGraph, Serving
 from ..state.frozen import FrozenState
 from ..values.merging import in_pieces
-from .batching import Batcher, Lane, inputs_of, with_masks
+from .batching import Batcher, Lane, inputs_of, most_row_seconds, with_masks
 from .cache_budget import CacheBudget
 from .lanes import cores_of, may_use_lanes
 from .prompts import Prompts
@@ -72,7 +73,7 @@ def route_modules(
         with lending(modules[path] if lends_weights else None):
             opened = [chain(list(map(open_step, graph.steps))) for graph in graphs]
             lanes = {n: open_lane(g) for n, g in enumerate(graphs) if may_use_lanes(n, g, modules[path], serving)}
-        scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened, lanes)
+        scheduled = _ScheduledGraphs(turns, prompts, modules[path], graphs, opened, lanes, serving.device)
         routes = list(zip((graph.contract for graph in graphs), scheduled.make_runners(link.tally), strict=True))
         Proxy(modules[path], routes, pipeline.classes, log.on_fallback, log.on_call).install()
     in_graphs = {member for path in serving.modules for member in modules[path].modules()}
@@ -170,6 +171,7 @@ class _ScheduledGraphs:
         graphs: Sequence[ServedGraph],
         runners: Sequence[Runner],
         lanes: Mapping[int, Lane],
+        device: str,
     ) -> None:
         self._turns = turns
         self._prompts = prompts
@@ -184,6 +186,7 @@ class _ScheduledGraphs:
                 joining.lengths,
                 joining.numbers,
                 lanes.get(index),
+                most_row_seconds(module) if device == "cpu" else math.inf,
             )
             for index, graph in enumerate(graphs)
             if (joining := graph.joining) and joining.graph == index

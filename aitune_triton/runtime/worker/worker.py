@@ -80,6 +80,7 @@ def _listen(connection: socket.socket, link: RelayLink, runtime: "Runtime") -> N
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + _TICK_SECONDS / 2
                 runtime.tick(now)
+                SPARE_MEMORY.release_unused(now)
             if not runtime.turns.is_idle:
                 trim_at = now + _IDLE_SECONDS_BEFORE_TRIM
             elif trim_at and now > trim_at:
@@ -93,7 +94,6 @@ def _give_memory_back() -> None:
     The C library keeps what a large request has freed, for as long as the process lives.
     """
     gc.collect()
-    SPARE_MEMORY.release()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 

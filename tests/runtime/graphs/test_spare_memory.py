@@ -1,12 +1,13 @@
 """Memory is used again only when nothing can see it any more, and holds nothing of its last user."""
 
+import time
 import weakref
 
 import numpy as np
 import pytest
 import torch
 
-from aitune_triton.runtime.graphs.spare_memory import SpareMemory
+from aitune_triton.runtime.graphs.spare_memory import SECONDS_KEPT, SpareMemory
 
 SHAPE = (4, 1 << 18)
 
@@ -34,12 +35,14 @@ def test_memory_comes_back_as_zeros_once_its_last_view_is_gone(memory):
     assert np.shares_memory(larger, block()) and not larger.any()
 
 
-def test_memory_is_freed_when_it_is_released_or_fits_no_longer(memory):
+def test_memory_is_freed_when_it_has_long_been_unused_or_fits_no_longer(memory):
     small = block_of(memory.zeros(SHAPE))
     assert small() is not None
     large = block_of(memory.zeros((3, *SHAPE)))
     assert small() is None and large() is not None
-    memory.release()
+    memory.release_unused(time.monotonic())
+    assert large() is not None
+    memory.release_unused(time.monotonic() + SECONDS_KEPT + 1)
     assert large() is None
 
 
