@@ -10,6 +10,7 @@ from aitune_triton.backends.target import choose_target
 from aitune_triton.records.options import TuneOptions
 from aitune_triton.runtime.graphs.guard import graph_inputs
 from aitune_triton.runtime.worker.batching import Batcher, with_masks
+from aitune_triton.tuning import padding_proof
 from aitune_triton.tuning.replay import open_file
 from tests.support.modules import ONNX, tuned
 
@@ -66,8 +67,19 @@ def test_a_cache_is_padded_through_a_mask_that_no_request_gives(padded):
     assert all(cache.is_contiguous() for cache in caches), "the user's own code may call `view` on it"
 
 
-def test_a_small_cache_is_padded_up_to_the_length_of_a_long_conversation(padded):
-    assert [length.most for length in padded.graphs[0].joining.lengths] == [8192]
+@pytest.mark.parametrize(("allowed_bytes", "most"), [(8 * 8192, 8192), (8 * 5000, 4096), (8, 2048)])
+def test_a_cache_is_padded_up_to_the_length_of_a_long_conversation_if_that_fits(allowed_bytes, most, monkeypatch):
+    def run(feed):
+        return {"sum": (feed["cache"] * feed["mask"][:, None, :, None]).sum(2)}
+
+    def agree(expected, actual):
+        return torch.allclose(expected["sum"], actual["sum"])
+
+    monkeypatch.setattr(padding_proof, "_MAX_CACHE_BYTES", allowed_bytes)
+    feeds = [{"cache": torch.full((1, 1, length, 2), 2.0), "mask": torch.ones(1, length).long()} for length in (3, 5)]
+    axes = [("cache", 2), ("mask", 1)]
+    proof = padding_proof.PaddingProof(run, lambda _: True, agree, ["cache", "mask"], axes, feeds)
+    assert proof.length(at_end=False, longest=20).most == most
 
 
 def test_calls_run_one_by_one_while_each_row_has_taken_too_long_to_gain_from_a_batch(padded):

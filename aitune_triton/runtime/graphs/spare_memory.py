@@ -25,7 +25,7 @@ class SpareMemory:
     def __init__(self) -> None:
         self._is_kept = False
         self._blocks: list[tuple[Array, float]] = []
-        """Each with the time at which it fell free, the oldest first. The garbage collector appends without the lock."""
+        """Each with the time when it fell free, oldest first. The garbage collector appends without the lock."""
         self._taking = threading.Lock()
 
     def keep(self) -> None:

@@ -25,8 +25,8 @@ LONG_CALL_SECONDS = 0.15
 LONG_CHUNK_SECONDS = 1.0
 """The same for a chunk of a prompt. It is cut to end well before, and a call beside it would only slow both."""
 
-STEP_PATIENCE_SECONDS = 0.2
-"""A step waits this long behind older chunks. Short prompts that came together then join its batch all at once."""
+STEP_PATIENCE_SECONDS = 0.45
+"""A step waits behind older chunks that should end within this. Short prompts then join its batch all at once."""
 
 LANE_PAUSE_SECONDS = 1.0
 """After a call that fits no lane, none starts for this long. Each such call would wait for them all to end."""
@@ -117,7 +117,8 @@ class Scheduler:
         self.batches: list[Batch] = []
         self._ready: collections.deque[Task] = collections.deque()
         self._turns_before_arrival = 0
-        self._last_was_chunk = False
+        self._last_chunk_seconds: float | None = None
+        """None if another call has ended since."""
         self._last_batch_seconds = self._graphs_free_since = self._lanes_paused_until = 0.0
 
     @property
@@ -196,12 +197,12 @@ class Scheduler:
         for call in batch.calls:
             call.is_started = True
         self.batches.append(batch)
-        self._last_was_chunk = batch.is_chunk
         return batch
 
     def finish_batch(self, batch: Batch, now: float) -> None:
         self.batches.remove(batch)
         self._last_batch_seconds, self._graphs_free_since = min(now - batch.started_at, LONG_CALL_SECONDS), now
+        self._last_chunk_seconds = now - batch.started_at if batch.is_chunk else None
         for call in batch.calls:
             call.is_done = True
             self.make_ready(call.task)
@@ -213,9 +214,11 @@ class Scheduler:
             call.is_started, call.grouping = False, None
 
     def _first_in_line(self, waiting: Sequence[Call], now: float) -> Call:
-        """Returns the oldest call. After a chunk, a step that has waited long enough goes before all other chunks."""
-        overdue = [call for call in waiting if not call.is_chunk and now >= call.made_at + STEP_PATIENCE_SECONDS]
-        return min(overdue if overdue and self._last_was_chunk else waiting, key=lambda call: call.made_at)
+        """Returns the oldest call, or else a step that cannot wait for one more chunk like the last."""
+        if (seconds := self._last_chunk_seconds) is not None:
+            overdue = [c for c in waiting if not c.is_chunk and now + seconds > c.made_at + STEP_PATIENCE_SECONDS]
+            waiting = overdue or waiting
+        return min(waiting, key=lambda call: call.made_at)
 
     def _is_gathering(self, oldest: Call, now: float) -> bool:
         """Tells whether a call should still wait for those that the running Python may bring."""

@@ -125,17 +125,18 @@ def test_an_overdue_step_waits_for_one_chunk_only_and_does_not_run_beside_it():
     assert order == [tasks[0], tasks[3], tasks[1], tasks[2]]
 
 
-def test_short_prompts_that_came_together_all_run_before_the_first_ones_step():
+@pytest.mark.parametrize(("share", "place_of_step"), [(0.3, 3), (0.4, 2), (0.6, 1)])
+def test_a_step_waits_for_as_many_older_chunks_as_end_within_its_patience(share, place_of_step):
     scheduler = Scheduler(8)
     tasks = submitted(scheduler, 4)
     for place, task in enumerate(tasks):
         call_graph(scheduler, next_turn(scheduler), place / 1000, grouping=None)
         task.calls[0].is_chunk = place < 3
-    order = []
-    while batch := scheduler.start_batch(STEP_PATIENCE_SECONDS):
+    order, now = [], 0
+    while batch := scheduler.start_batch(now):
         order += tasks_of(batch)
-        scheduler.finish_batch(batch, STEP_PATIENCE_SECONDS)
-    assert order == tasks
+        scheduler.finish_batch(batch, now := now + share * STEP_PATIENCE_SECONDS)
+    assert order.index(tasks[3]) == place_of_step
 
 
 def test_tasks_that_are_always_ready_do_not_keep_a_new_one_from_beginning():
