@@ -15,7 +15,7 @@ _MIN_ITEMS = 1 << 20
 _HEADROOM = 1.25
 """The next buffer is usually a little larger. A page that is never written takes no memory."""
 _MAX_OVERSIZE = 2
-SECONDS_KEPT = 60
+SECONDS_KEPT = 300
 """Long enough for a conversation's next turn."""
 
 

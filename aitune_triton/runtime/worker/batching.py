@@ -93,9 +93,10 @@ class Batcher:
 
     def key(self, feed: Tensors) -> Hashable:
         """Returns what the feeds of one batch have in common."""
-        sizes = [feed[name].shape[axis] for name, axis in self._equal_axes]
+        shapes = {name: feed[name].shape for name in self._names}
+        sizes = [shapes[name][axis] for name, axis in self._equal_axes]
         for length in self._lengths:
-            first, *others = (feed[name].shape[axis] for name, axis in length.inputs)
+            first, *others = [shapes[name][axis] for name, axis in length.inputs]
             masks_on_host = [feed[name] for name in length.masks if feed[name].is_cpu]
             may_pad = first <= length.most and not any(map(has_an_empty_row, masks_on_host))
             sizes += [0 if may_pad else first, *(other - first for other in others)]
