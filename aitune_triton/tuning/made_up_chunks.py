@@ -50,13 +50,16 @@ class PromptGraph:
         limits, draw = dict(self.graph.contract.index_limits), torch.Generator().manual_seed(length)
         has_rows = {place for place, axis in self.graph.axes if axis == 0}
         tensors = self.example.tensors()
+        positions = [place for place in self.tokens if (tensors[place].diff() == 1).all()]
+        if len(positions) == len(self.tokens):  # A sample's ids may count up too, and some input has to hold them.
+            del positions[0]
         for place, tensor in enumerate(tensors):
             if place in has_rows:
                 tensor = tensors[place] = torch.cat([tensor[:1]] * rows)
             if place not in (*self.tokens, *self.masks):
                 continue
             steps = torch.arange(length, device=tensor.device)
-            if place in self.tokens and (tensor.diff() == 1).all():
+            if place in positions:
                 tensors[place] = (tensor[:, :1] + steps).to(tensor.dtype)
             elif place in self.tokens and place in limits:
                 tensors[place] = torch.randint(limits[place], (len(tensor), length), generator=draw).to(tensor)

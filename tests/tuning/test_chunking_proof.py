@@ -40,7 +40,7 @@ def tuned_decoder(stretches_from, folder):
     def run(model, ids):
         return model(ids[None], argparse.Namespace(keys=()))[0]  # Any class of a library will do for a cache.
 
-    samples = [torch.randint(9, (length,)) for length in (3, 8)]
+    samples = [torch.arange(length) for length in (3, 8)]  # Ids that count up are not to be taken for positions.
     (module,) = tuned(Decoder(stretches_from), samples, folder, steps={"run": run}, layout="glue").modules
     return module
 
