@@ -25,7 +25,7 @@ LONG_CALL_SECONDS = 0.15
 LONG_CHUNK_SECONDS = 1.0
 """The same for a chunk of a prompt. It is cut to end well before, and a call beside it would only slow both."""
 
-STEP_PATIENCE_SECONDS = 0.45
+STEP_PATIENCE_SECONDS = 0.4
 """A step waits behind older chunks that should end within this. Short prompts then join its batch all at once."""
 
 LANE_PAUSE_SECONDS = 1.0
