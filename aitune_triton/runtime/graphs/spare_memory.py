@@ -32,10 +32,12 @@ class SpareMemory:
         """Starts to keep memory. The caller has to call `release_unused` from time to time."""
         self._is_kept = True
 
-    def release_unused(self, now: float) -> None:
+    def release_unused(self, now: float, max_bytes: int) -> None:
+        """Frees the oldest blocks, until the rest are recent and take no more than `max_bytes`."""
         with self._taking:
-            while self._blocks and now > self._blocks[0][1] + SECONDS_KEPT:
-                del self._blocks[0]
+            excess = sum(block.nbytes for block, _ in self._blocks) - max_bytes
+            while self._blocks and (excess > 0 or now > self._blocks[0][1] + SECONDS_KEPT):
+                excess -= self._blocks.pop(0)[0].nbytes
 
     def zeros(self, shape: Sequence[int]) -> Array:
         size = math.prod(shape)

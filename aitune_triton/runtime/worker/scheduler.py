@@ -125,6 +125,10 @@ class Scheduler:
     def others_want_turn(self) -> bool:
         return bool(self._ready) or (bool(self.queued) and self._has_room())
 
+    @property
+    def free_bytes(self) -> int:
+        return self.max_held_bytes - sum(task.held_bytes for task in self.in_flight)
+
     def submit(self, task: Task) -> None:
         if not self.queued:
             self._turns_before_arrival = len(self._ready)
@@ -244,8 +248,7 @@ class Scheduler:
         return chosen
 
     def _has_room(self) -> bool:
-        held_bytes = sum(task.held_bytes for task in self.in_flight)
-        return len(self.in_flight) < self._max_in_flight and held_bytes < self.max_held_bytes
+        return len(self.in_flight) < self._max_in_flight and self.free_bytes > 0
 
     def _is_busy(self, now: float) -> bool:
         return any(

@@ -106,6 +106,11 @@ class Turns:
         return not (self._scheduler.in_flight or self._scheduler.queued)
 
     @property
+    def free_bytes(self) -> int:
+        """What the requests in flight leave of their memory for caches."""
+        return self._scheduler.free_bytes
+
+    @property
     def has_company(self) -> bool:
         """Whether there is another request than the one that asks."""
         return len(self._scheduler.in_flight) > 1 or bool(self._scheduler.queued)

@@ -80,7 +80,7 @@ def _listen(connection: socket.socket, link: RelayLink, runtime: "Runtime") -> N
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + _TICK_SECONDS / 2
                 runtime.tick(now)
-                SPARE_MEMORY.release_unused(now)
+                SPARE_MEMORY.release_unused(now, runtime.turns.free_bytes)
             if not runtime.turns.is_idle:
                 trim_at = now + _IDLE_SECONDS_BEFORE_TRIM
             elif trim_at and now > trim_at:

@@ -35,14 +35,15 @@ def test_memory_comes_back_as_zeros_once_its_last_view_is_gone(memory):
     assert np.shares_memory(larger, block()) and not larger.any()
 
 
-def test_memory_is_freed_when_it_has_long_been_unused_or_fits_no_longer(memory):
+@pytest.mark.parametrize(("later", "fewer_bytes"), [(SECONDS_KEPT + 1, 0), (0, 1)])
+def test_memory_is_freed_when_it_fits_no_longer_is_old_or_is_past_the_budget(memory, later, fewer_bytes):
     small = block_of(memory.zeros(SHAPE))
     assert small() is not None
     large = block_of(memory.zeros((3, *SHAPE)))
     assert small() is None and large() is not None
-    memory.release_unused(time.monotonic())
+    memory.release_unused(time.monotonic(), large().nbytes)
     assert large() is not None
-    memory.release_unused(time.monotonic() + SECONDS_KEPT + 1)
+    memory.release_unused(time.monotonic() + later, large().nbytes - fewer_bytes)
     assert large() is None
 
 
