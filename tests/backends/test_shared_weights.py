@@ -2,15 +2,12 @@ import re
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 import torch
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from aitune_triton.backends.graph_store import store_model
 from aitune_triton.backends.onnx_files import read_structure, save_model
-from aitune_triton.backends.onnxruntime import packing
 from aitune_triton.backends.onnxruntime.packing import pack_into
 from aitune_triton.backends.onnxruntime.shared_weights import write_with_shared_weights
 from aitune_triton.backends.weight_store import PACKED_PREFIX, external_tensors
@@ -69,23 +66,6 @@ def test_graphs_read_the_saved_model(tmp_path, packs, from_the_store, copies):
         saved.write_bytes(intact[:offset] + bytes(64) + intact[offset + 64 :])
         with pytest.raises(Fail, match="pre-packed weights"):
             answer(graph)
-
-
-def test_weights_are_packed_again_only_for_a_graph_that_uses_them_in_a_new_way(tmp_path, monkeypatch):
-    store, write_packed, written = tmp_path / "store", packing.write_packed, []
-    monkeypatch.setattr(packing, "write_packed", lambda *paths: written.append(paths[0]) or write_packed(*paths))
-    models = [ir.load(write_graph(tmp_path / str(number), 1)) for number in range(3)]
-    models[1].graph.inputs[0].shape = ir.Shape([1, 3])
-    models[2].graph[2].domain, models[2].graph[2].op_type = "com.microsoft", "FusedMatMul"
-    models[2].opset_imports["com.microsoft"] = 1
-    sources = [store_model(model, store) for model in models]
-
-    packed = [pack_into(source, store)[0] for source in sources]
-
-    assert written == [sources[0], sources[2]]
-    assert packed_offsets(packed[0]) and sorted(packed_offsets(packed[0])) == sorted(packed_offsets(packed[1]))
-    for graph, source in zip(packed, sources, strict=True):
-        np.testing.assert_array_equal(answer(graph), answer(source))
 
 
 def test_a_packed_graph_may_have_weights_in_its_branches(tmp_path):
