@@ -38,6 +38,11 @@ class RecordedCall:
         return self.must_answer or self.is_beyond
 
     @property
+    def held_rows(self) -> int:
+        """Those of `entry_rows` that it can hold. A request's first axis may be a length, as in a list of tokens."""
+        return min(self.entry_rows, max((shape[0] for shape in self.shapes if shape), default=1))
+
+    @property
     def elements(self) -> int:
         return sum(map(math.prod, self.shapes))
 

@@ -80,7 +80,7 @@ class _Graph:
         """Those that it takes, the smallest first."""
         takes = Guard(self.tuned.contract).takes
         taken = [call for call in self.exported.calls if call.is_wanted and takes(call.sizes)]
-        return sorted(taken, key=lambda call: (call.entry_rows, call.elements))
+        return sorted(taken, key=lambda call: (call.held_rows, call.elements))
 
     def feed(self, call: RecordedCall) -> Tensors:
         return graph_inputs(self.tuned.contract, call.tensors(), call.numbers)
@@ -148,7 +148,7 @@ class _Graph:
 
     def agrees_when_batched(self, batcher: Batcher, masks: Sequence[Mask]) -> bool:
         """Batches the smallest recorded call as the server would: with itself, unlike ones and the largest."""
-        fewest_rows = [call for call in self.calls if call.entry_rows == self.calls[0].entry_rows]
+        fewest_rows = [call for call in self.calls if call.held_rows == self.calls[0].held_rows]
         usual = list({call.shapes: call for call in self.calls if not call.is_beyond}.values())
         if not usual:
             return False

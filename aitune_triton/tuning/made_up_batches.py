@@ -30,7 +30,7 @@ def joined_calls(recording: Recording, replayer: Replayer, classes: ClassTable, 
     if not loops:
         return None
     # Calls that have a mask only when a request pads its own rows never have one row, and their graph is not batched.
-    group = max(loops, key=lambda group: (-min(call.entry_rows for call in group.calls), len(group.tensor_names)))
+    group = max(loops, key=lambda group: (-min(call.held_rows for call in group.calls), len(group.tensor_names)))
     varying = varying_axes([call.sizes for call in group.calls])
     if group.bounds or any(place == len(group.tensor_names) for place, _ in varying):
         return None
@@ -49,8 +49,8 @@ class _Maker:
         self._group = group
         self._replayer = replayer
         self._classes = classes
-        fewest_rows = min(call.entry_rows for call in group.calls)
-        wanted = [call for call in group.calls if call.is_wanted and call.entry_rows == fewest_rows]
+        fewest_rows = min(call.held_rows for call in group.calls)
+        wanted = [call for call in group.calls if call.is_wanted and call.held_rows == fewest_rows]
         wanted.sort(key=lambda call: call.must_answer)  # Of the calls with the same shapes, the last one is kept.
         self._calls = sorted({call.shapes: call for call in wanted}.values(), key=lambda call: call.elements)
 
@@ -75,7 +75,7 @@ class _Maker:
                 return None
             flat = flatten_call(self._arguments(call, requests, masks, is_padded=True), self._classes)
             joined = call.with_values(flat.parts.tensors, call.numbers, f"{call.origin}, joined with others")
-            rows = call.entry_rows * requests
+            rows = call.held_rows * requests
             made.append(replace(joined, entry_rows=rows, must_answer=call.must_answer, is_beyond=call.is_beyond))
         if not made:
             return None
