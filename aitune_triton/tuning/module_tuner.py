@@ -15,6 +15,7 @@ from ..records.options import PYTORCH, Strategy
 from ..records.report import describe_ratio
 from ..records.tolerance import Tolerance
 from ..records.tuning import Attempt, Status, TunedModule
+from ..runtime.graphs.cache_outputs import cache_outputs_of
 from ..runtime.graphs.guard import Guard
 from ..runtime.values.dtypes import own_precision
 from .chunking_proof import with_chunkings
@@ -151,8 +152,8 @@ class ModuleTuner:
     ) -> None:
         """Raises `NotRunError` if a candidate is not worth a proof.
 
-        That is so if time is up, if it would turn merging off, if it has no tolerance and its exact form has failed, or
-        if it is a conversion that keeps the precision and a short race shows no gain.
+        That is so if time is up, if it would turn merging off, if it has no tolerance and its exact form has failed, if
+        a decoder has its precision already, or if it keeps the precision and a short race shows no gain.
         """
         context = self._context
         if proven and context.why_time_is_up:
@@ -162,6 +163,12 @@ class ModuleTuner:
             raise NotRunError("it takes its scale from the whole batch, and so would turn merging off")
         if self._tolerance(candidate) is None and self._attempts[candidate.exact].status is Status.FAILED:
             raise NotRunError(f"{candidate.exact.name} is wrong already")
+        if candidate.loses_precision and any(cache_outputs_of(graph.contract) for graph in graphs):
+            # Each further form would take minutes to calibrate, and a step waits for its weights in any of them.
+            for earlier in proven:
+                is_alike = (earlier.backend, earlier.precision) == (candidate.backend, candidate.precision)
+                if is_alike and self._attempts[earlier].status is Status.PASSED:
+                    raise NotRunError(f"{earlier.name} is accurate enough, and is the form that suits generation")
         if candidate.loses_precision or not (plain := proven.get(replace(candidate, conversion=None))):
             return
         # A change that keeps the precision often gains nothing, and timing a few calls is far cheaper than a proof.
@@ -183,7 +190,7 @@ class ModuleTuner:
 
     def _proof(self, graph: ExportedGraph, candidate: Candidate) -> Proof:
         """Compiles a graph as a candidate and proves it, or raises `AttemptFailedError`. It remembers the outcome."""
-        key, context = (graph, candidate), self._context
+        key, context, tolerance = (graph, candidate), self._context, self._tolerance(candidate)
         if key not in self._proofs:
             if refusal := context.refusals.reason(candidate.backend.name, self._recording):
                 raise NotRunError(refusal)
@@ -194,11 +201,12 @@ class ModuleTuner:
                     candidate,
                     context.target,
                     self._replayer,
-                    self._tolerance(candidate),
+                    tolerance,
                     context.scratch,
                     self._goal.is_ensemble,
                 )
-                logger.info("  It agrees with PyTorch (largest error %.2g)", proof.largest_error)
+                verdict = "agrees with PyTorch" if tolerance else "has the form of PyTorch's results"
+                logger.info("  It %s (largest error %.2g)", verdict, proof.largest_error)
             except AttemptFailedError as error:
                 logger.info("  No: %s", error)
                 self._proofs[key] = type(error)(str(error))  # Without its traceback, which holds sessions open.

@@ -170,7 +170,8 @@ class WholeAnswers:
         self.changed_state.update(path for path, reasons in log.fallbacks.items() if CHANGED_STATE in reasons)
         if problem is None and wrong_steps:
             problem = Problem(f"in one step, {wrong_steps[0]}")
-        logger.info("  %s", f"No: {problem.text}" if problem else "They agree with PyTorch's")
+        passed = "They agree with PyTorch's" if tolerance else "They have the form of PyTorch's"
+        logger.info("  %s", f"No: {problem.text}" if problem else passed)
         if problem is None:
             self.equal_share = self._subject.equal_share
         return problem

@@ -43,7 +43,7 @@ def only_static_int8_and_it_wins():
 
 def test_the_layer_that_hurts_stays_in_float_until_the_gate_passes(tmp_path):
     gate = "accuracy_gate = AccuracyGate(agreement, held_out, at_least=0.9)"
-    said = build(tmp_path, NETWORK + gate, "--precision=int8", prepare=[only_static_int8_and_it_wins]).ok().out
+    said = build(tmp_path, NETWORK + gate, "--precision=int8", prepare=[only_static_int8_and_it_wins]).ok().said
     report = read_report(tmp_path)
     attempts = {attempt["candidate"].removeprefix("onnxruntime "): attempt for attempt in report["attempts"]}
     assert {name: attempt["status"] for name, attempt in attempts.items()} == {
@@ -56,6 +56,10 @@ def test_the_layer_that_hurts_stays_in_float_until_the_gate_passes(tmp_path):
     assert report["models"][0]["why_not_merged"] is None
     assert report["validation"]["accuracy"]["score"] >= 0.9
     assert "on 12 held-out samples, where at least 0.9 is asked" in said
+    verdicts = [part.partition("\n")[2] for part in said.split("as onnxruntime ")[1:]]
+    assert "It agrees with PyTorch" in verdicts[0]
+    assert "They have the form of PyTorch's" in verdicts[1]
+    assert not any("with PyTorch" in verdict for verdict in verdicts[1:]), "under a gate, no value was compared"
     plot = (tmp_path / "report.html").read_text().partition('id="accuracy"')[2]
     assert "onnxruntime int8, failed" in plot
     assert "Served, agreement is" in run("verify", tmp_path / "repo").ok().out
