@@ -6,6 +6,7 @@ from torch import nn
 
 from aitune_triton.backends.conversion import ConversionJob
 from aitune_triton.backends.onnx_files import save_model
+from aitune_triton.backends.onnxruntime.long_sequences import rewrite_for_long_sequences
 from aitune_triton.backends.precisions import PRECISIONS
 from aitune_triton.runtime.graphs.onnx_session import open_session
 from tests.support import networks
@@ -73,6 +74,23 @@ def test_the_gentler_way_for_weights_spares_the_last_layer(tmp_path, monkeypatch
     gentler = PRECISIONS["int4"].conversions[0].gentler
     graph = onnx.load(gentler.apply(ConversionJob(job.source, tmp_path / "converted", job.feeds))).graph
     assert [node.op_type for node in graph.node if node.op_type.startswith("MatMul")] == ["MatMulNBits", "MatMul"]
+
+
+@pytest.fixture(scope="module")
+def attention_job(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        return networks.backend_job(*networks.transformer(), tmp_path_factory.mktemp("attention"), monkeypatch)
+
+
+@pytest.mark.parametrize("conversion", ["fp16", "int8", "int8 dynamic", "int8 weights", "int4 weights"])
+def test_attention_still_runs_in_blocks(conversion, attention_job, tmp_path):
+    converted = convert(attention_job, tmp_path / "converted", conversion)
+    rewritten = rewrite_for_long_sequences(converted, tmp_path / "store", True, ())
+    assert "Softmax" not in {node.op_type for node in onnx.load(rewritten).graph.node}
+    values = np.arange(1400).reshape(2, 700) % 50, np.ones((2, 700), bool)
+    feed = dict(zip(attention_job.inputs, values, strict=True))
+    whole, in_blocks = (open_session(path).run(None, feed)[0] for path in (converted, rewritten))
+    np.testing.assert_allclose(in_blocks, whole, atol=0.02)
 
 
 class NothingSeen(nn.Linear):

@@ -15,14 +15,18 @@ def load_for_quantising(path: Path) -> onnx.ModelProto:
     """Loads a model, and gives weights of its own to an output layer that shares the table of embeddings."""
     model = onnx.load(path)
     graph = model.graph
-    # The quantiser transposes the weights of Gemm, and then trips over their old shapes.
-    del graph.value_info[:]
     weights = {tensor.name: tensor for tensor in graph.initializer}
     for node in [node for node in graph.node if node.op_type == "Transpose" and node.input[0] in weights]:
         order = next((list(attribute.ints) for attribute in node.attribute if attribute.name == "perm"), None)
         transposed = numpy_helper.to_array(weights[node.input[0]]).transpose(order)
         graph.initializer.append(numpy_helper.from_array(transposed, node.output[0]))
         graph.node.remove(node)
+    # The quantiser transposes the weights of Gemm, and then trips over their old shapes. The other shapes must stay,
+    # as the rewrites for long sequences find attention and a cache by them.
+    stored = {tensor.name for tensor in graph.initializer}
+    computed = [value for value in graph.value_info if value.name not in stored]
+    del graph.value_info[:]
+    graph.value_info.extend(computed)
     return model
 
 

@@ -16,6 +16,8 @@ from .layers import layers_of, load_for_quantising
 
 # A CPU then multiplies in int8, with a scale for each block of each row. In floats it is slower than fp32.
 _IN_INT8 = 4
+_BLOCK_SIZE = 32
+"""One huge activation takes the digits of its whole block. Blocks of 128 lose three times as much, for little speed."""
 
 
 def is_mostly_products(path: Path) -> bool:
@@ -27,14 +29,14 @@ def is_mostly_products(path: Path) -> bool:
 
 
 def convert_to_8_bits(job: ConversionJob) -> Path:
-    return _convert(job, bits=8, block_size=128)
+    return _convert(job, bits=8)
 
 
 def convert_to_4_bits(job: ConversionJob) -> Path:
-    return _convert(job, bits=4, block_size=32)
+    return _convert(job, bits=4)
 
 
-def _convert(job: ConversionJob, bits: int, block_size: int) -> Path:
+def _convert(job: ConversionJob, bits: int) -> Path:
     """Quantises the weights of products in blocks, and returns the new file."""
     model = load_for_quantising(job.source)
     ONNXModel(model).replace_gemm_with_matmul()
@@ -42,7 +44,7 @@ def _convert(job: ConversionJob, bits: int, block_size: int) -> Path:
     if job.last_in_float and not earlier:
         raise AttemptFailedError("it has only one layer")
     spared = [last.name] if job.last_in_float else []
-    config = DefaultWeightOnlyQuantConfig(block_size, is_symmetric=True, accuracy_level=_IN_INT8, bits=bits)
+    config = DefaultWeightOnlyQuantConfig(_BLOCK_SIZE, is_symmetric=True, accuracy_level=_IN_INT8, bits=bits)
     quantizer = MatMulNBitsQuantizer(model, algo_config=config, nodes_to_exclude=spared)
     quantizer.process()
     return save_model(quantizer.model.model, job.folder)

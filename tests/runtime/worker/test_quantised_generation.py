@@ -1,4 +1,4 @@
-"""A decoder whose weights are in 8 bits keeps its batches and its prefix cache."""
+"""A decoder whose weights are in 8 bits keeps its batches, its prefix cache and its lookahead."""
 
 import numpy as np
 import torch
@@ -34,11 +34,13 @@ def test_int8_weights_are_served_and_nothing_is_calibrated(tmp_path, monkeypatch
         answers = worker.ask(*({"ids": text} for text in texts))
         assert worker.counted(Metric.MODULE_CALLS, route="pytorch") == 0
         assert worker.counted(Metric.PROMPT_TOKENS, source="prefix_cache") == 96
+        answers += worker.ask({"ids": (echo := np.array([5, 6, 7, 8] * 3))})
+        assert worker.counted(Metric.GUESSES, outcome="used") > 0, "lookahead needs the cache in place"
     attempts = {attempt.candidate.removeprefix("onnxruntime "): attempt for attempt in worker.tuning.attempts}
     assert (attempts["int8 weights"].status, attempts["int8"].status) == ("chosen", "not run")
     assert "int8 weights is accurate enough" in attempts["int8"].reason
     assert worker.tuning.modules[0].why_not_joined == (), "a request's first axis is its length here, not its rows"
-    for text, answer in zip(texts, answers, strict=True):
+    for text, answer in zip([*texts, echo], answers, strict=True):
         with torch.no_grad():
             expected = run(new_model(), torch.tensor(text)).numpy()
         np.testing.assert_allclose(answer["output"], expected, atol=0.05 * np.abs(expected).max())
