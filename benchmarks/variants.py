@@ -1,4 +1,4 @@
-"""The examples with an `accuracy_gate`, for the benchmarks of int8. Each is text to put after the example's own."""
+"""The examples with an `accuracy_gate`, for int8 and int4. Each is text to put after the example's own."""
 
 from pathlib import Path
 
@@ -36,6 +36,22 @@ def held_out():
 
 accuracy_gate = AccuracyGate(equal_texts, held_out, at_least=0.75)
 """
+_REPLIES = """
+from difflib import SequenceMatcher
+from aitune_triton import AccuracyGate
+
+def words_of(responses):
+    return "".join(response["text"] for response in responses).split()
+
+def shared_words(expected, actual):
+    shares = [SequenceMatcher(None, words_of(a), words_of(b)).ratio() for a, b in zip(expected, actual)]
+    return sum(shares) / len(shares)
+
+def held_out():
+    return [{{"question": f"Explain this: {{line}}", "max_new_tokens": 8}} for line in {lines!r}]
+
+accuracy_gate = AccuracyGate(shared_words, held_out, at_least={at_least})
+"""
 _SAMPLES, _HELD_OUT = 16, 200
 
 
@@ -45,6 +61,10 @@ def gated_embeddings(lines: list[bytes]) -> str:
 
 def gated_texts(lines: list[bytes]) -> str:
     return _TEXTS.format(lines=[line.decode() for line in lines])
+
+
+def gated_replies(lines: list[bytes], at_least: float) -> str:
+    return _REPLIES.format(lines=[line.decode() for line in lines], at_least=at_least)
 
 
 def gated_photos(files: list[Path]) -> str:

@@ -17,13 +17,15 @@ from aitune_triton.records.manifest import read_versions
 from aitune_triton.server.lifetime import running_server
 from benchmarks.by_hand.repositories import write_generators
 from benchmarks.served import spread
-from benchmarks.variants import gated_texts
+from benchmarks.variants import gated_replies, gated_texts
 from benchmarks.workloads import WORK, build, build_variant, lines
 
 from .transformers_batching import TransformersBatching
 from .workloads import WORKLOADS
 
 _SHORT, _LONG, _LONG_REQUESTS = 4, 200, 4
+_CHAT_GATES = {"int8": 0.75, "int4": 0.3}
+"""The share of PyTorch's words that short replies must keep. So small a model loses over half in int4."""
 
 
 def ask(entry, client, request):
@@ -74,6 +76,9 @@ def build_ours(name, folder):
     build(path, folder, "--name=ours", "--no-perf")
     if name == "distilgpt2":
         build_variant(path, gated_texts(lines(5, 20)), folder, "ours_int8", "--precision=int8", "--no-perf")
+    for precision, at_least in _CHAT_GATES.items() if name == "chat" else ():
+        gate = gated_replies(lines(5, 20)[:32], at_least)
+        build_variant(path, gate, folder, f"ours_{precision}", f"--precision={precision}", "--no-perf")
 
 
 def compare_ways(name, loads, rounds, reuse):
@@ -89,7 +94,7 @@ def compare_ways(name, loads, rounds, reuse):
         server = stack.enter_context(running_server(repository, environment={"HF_HUB_CACHE": HF_HUB_CACHE}))
         ours, plain = server.entry(manifest), replace(manifest.interface, streams=False, max_batch_size=8)
         entries = [*(replace(ours, name=peer, models=(peer,), interface=plain) for peer in peers), ours]
-        entries += map(server.entry, read_versions(repository / "ours_int8"))
+        entries += [server.entry(each) for lower in sorted(repository.glob("ours_*")) for each in read_versions(lower)]
         client = stack.enter_context(ours.connect())
         ways = {entry.name: functools.partial(ask, entry, client) for entry in entries}
         if name == "distilgpt2":
