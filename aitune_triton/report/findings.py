@@ -44,7 +44,9 @@ def layout(report: Report) -> str:
 
 def validation(result: Validation) -> str:
     agreement = "agree with PyTorch" if result.compares_values else "have the form of PyTorch's answers"
-    text = f"{result.requests} served requests {agreement} (largest error {result.largest_error:.2g})."
+    # Only floats have an error, so under a gate an error of 0 would suggest that texts and labels were equal.
+    error = f" (largest error {result.largest_error:.2g})" if result.compares_values or result.largest_error else ""
+    text = f"{result.requests} served requests {agreement}{error}."
     if result.with_other_tokens:
         text += f" Of these, {result.with_other_tokens} have other tokens, as near ties in 16 bits allow."
     text += f" {len(result.refused)} more, beyond the samples, were refused." if result.refused else ""

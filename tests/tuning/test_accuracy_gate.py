@@ -60,6 +60,7 @@ def test_the_layer_that_hurts_stays_in_float_until_the_gate_passes(tmp_path):
     assert "It agrees with PyTorch" in verdicts[0]
     assert "They have the form of PyTorch's" in verdicts[1]
     assert not any("with PyTorch" in verdict for verdict in verdicts[1:]), "under a gate, no value was compared"
+    assert "served requests have the form of PyTorch's answers. Served" in said
     plot = (tmp_path / "report.html").read_text().partition('id="accuracy"')[2]
     assert "onnxruntime int8, failed" in plot
     assert "Served, agreement is" in run("verify", tmp_path / "repo").ok().out
