@@ -43,7 +43,7 @@ def only_static_int8_and_it_wins():
 
 def test_the_layer_that_hurts_stays_in_float_until_the_gate_passes(tmp_path):
     gate = "accuracy_gate = AccuracyGate(agreement, held_out, at_least=0.9)"
-    said = build(tmp_path, NETWORK + gate, "--precision=int8", prepare=[only_static_int8_and_it_wins]).ok().said
+    outcome = build(tmp_path, NETWORK + gate, "--precision=int8", prepare=[only_static_int8_and_it_wins]).ok()
     report = read_report(tmp_path)
     attempts = {attempt["candidate"].removeprefix("onnxruntime "): attempt for attempt in report["attempts"]}
     assert {name: attempt["status"] for name, attempt in attempts.items()} == {
@@ -55,12 +55,12 @@ def test_the_layer_that_hurts_stays_in_float_until_the_gate_passes(tmp_path):
     assert attempts["int8"]["score"] < 0.9 <= attempts["int8 with 10% in fp32"]["score"]
     assert report["models"][0]["why_not_merged"] is None
     assert report["validation"]["accuracy"]["score"] >= 0.9
-    assert "on 12 held-out samples, where at least 0.9 is asked" in said
-    verdicts = [part.partition("\n")[2] for part in said.split("as onnxruntime ")[1:]]
+    assert "on 12 held-out samples, where at least 0.9 is asked" in outcome.out
+    verdicts = [part.partition("\n")[2] for part in outcome.err.split("as onnxruntime ")[1:]]
     assert "It agrees with PyTorch" in verdicts[0]
     assert "They have the form of PyTorch's" in verdicts[1]
     assert not any("with PyTorch" in verdict for verdict in verdicts[1:]), "under a gate, no value was compared"
-    assert "served requests have the form of PyTorch's answers. Served" in said
+    assert "served requests have the form of PyTorch's answers. Served" in outcome.out
     plot = (tmp_path / "report.html").read_text().partition('id="accuracy"')[2]
     assert "onnxruntime int8, failed" in plot
     assert "Served, agreement is" in run("verify", tmp_path / "repo").ok().out
